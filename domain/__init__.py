@@ -1,0 +1,1 @@
+"""Aggregates, events, money and decisions. No I/O and no clock."""

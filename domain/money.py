@@ -1,0 +1,26 @@
+"""Amounts are integers in the minor unit that ISO 4217 gives their currency."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+
+from iso4217 import Currency
+
+MAX_AMOUNT = 999_999_999_999
+
+# Metals and the codes for testing have no minor unit, so nothing can be counted in them.
+EXPONENTS: Mapping[str, int] = {
+    currency.code: currency.exponent for currency in Currency if currency.exponent is not None
+}
+
+
+def share(amount: int, numerator: int, denominator: int) -> int:
+    """`amount * numerator / denominator`, with a half rounded up."""
+    return (2 * amount * numerator + denominator) // (2 * denominator)
+
+
+def major_units(amount: int, currency: str) -> Decimal:
+    return Decimal(amount).scaleb(-EXPONENTS[currency])
+
+
+def format_money(amount: int, currency: str) -> str:
+    return f"{major_units(amount, currency):,} {currency}"

@@ -1,0 +1,139 @@
+"""What Counterfoil asks of a provider and what it can learn back, in no provider's words.
+
+Amounts here are ISO 4217 minor units and currencies are upper case; adapters convert both ways.
+These values are stored in events, so they hold tokens and codes only, never a provider's prose.
+"""
+
+from typing import Literal
+
+from domain.values import Instant, Value
+
+Action = Literal["authorize", "capture", "void", "refund"]
+Initiator = Literal["shopper", "recurring", "unscheduled"]
+DeclineKind = Literal["hard", "soft", "authenticate"]
+
+
+class Instruction(Value):
+    """Everything in a request to a provider, so that a resend is identical to the first send."""
+
+    action: Action
+    reference: str
+    """The attempt's id: our reference at the provider and its idempotency key there."""
+    payment_id: str
+    amount: int
+    currency: str
+    endpoint: str
+    """The provider's base URL and API version, as `Provider.endpoint` gave them."""
+    account: str | None = None
+    """The merchant's own account at the provider (its MID), or else the platform's."""
+
+    approval_ref: str | None = None
+    """For a capture, void or refund: the provider's id of the authorization."""
+
+    token: str | None = None
+    customer: str | None = None
+    capture: bool = False
+    """Capture at once if the provider can; an adapter may always place a hold instead."""
+    initiator: Initiator = "shopper"
+    save_for: Initiator | None = None
+    """Save the card for later payments by this initiator."""
+    network_transaction_id: str | None = None
+    return_url: str | None = None
+    challenge: bool = False
+    """Ask for a 3-D Secure challenge even if the provider would not."""
+    descriptor: str | None = None
+    mcc: str | None = None
+
+
+Outcome = Literal[
+    # It was done: the card is authorized, or the capture, void or refund went through.
+    "approved",
+    # It ran and the result is no. Trustworthy on a resend too, since the key is the same.
+    "declined",
+    # The shopper must authenticate first.
+    "requires_action",
+    # The provider has it and will give the result later.
+    "pending",
+    # The authorization no longer stands: it was cancelled or it expired.
+    "voided",
+    # A capture or refund that the provider had accepted failed afterwards.
+    "reversed",
+    # This one send provably did not run, and may work later: no connection, 429, 401.
+    "not_processed",
+    # This one send provably did not run, and never will: the request itself is refused.
+    "rejected",
+    # It may or may not have run. From a lookup: the provider can't tell.
+    "unknown",
+    # From a lookup only: the provider has no trace of it at this moment.
+    "absent",
+]
+
+
+class Answer(Value):
+    outcome: Outcome
+    code: str | None = None
+    """The provider's decline or error code, or ours for a transport fault, such as `timeout`."""
+    decline: DeclineKind | None = None
+    network_code: str | None = None
+    """The card network's response code, such as Visa's `41`."""
+    advice_code: str | None = None
+    """The card network's merchant advice code, such as Mastercard's `03`."""
+    outage: bool = False
+    """The provider itself failed (no connection, a time-out, a reset, a 5xx): breakers count it."""
+
+    provider_ref: str | None = None
+    """The provider's id of this authorization, capture, void or refund."""
+    aliases: tuple[str, ...] = ()
+    """Other ids that a settlement line may name it by: a charge, a balance transaction."""
+    captured: int = 0
+    """How much of the authorization is captured by now, where the provider says."""
+    expires_at: Instant | None = None
+    next_action: str | None = None
+    """JSON for the shopper's browser. It can hold a secret, so it is sealed before it is stored."""
+
+    card_brand: str | None = None
+    card_country: str | None = None
+    network_transaction_id: str | None = None
+    saved_token: str | None = None
+
+
+class AttemptReport(Value):
+    """What a provider says, unasked, about an authorization, capture, void or refund."""
+
+    action: Action
+    answer: Answer
+    reference: str | None = None
+    """Our reference as the provider has it. Absent on what was made in its own dashboard."""
+    approval_ref: str | None = None
+    """The provider's id of the authorization that this is, or acts on."""
+    amount: int
+    currency: str
+
+
+DisputeStatus = Literal["inquiry", "open", "under_review", "won", "lost"]
+
+
+class DisputeMovement(Value):
+    key: str
+    """The same in every report of this movement, and unique within its dispute."""
+    amount: int
+    """Positive when the provider takes money back from us, negative when it returns it."""
+    aliases: tuple[str, ...] = ()
+
+
+class DisputeReport(Value):
+    dispute_ref: str
+    reference: str | None = None
+    """Our reference of the disputed authorization, where the provider repeats it."""
+    approval_ref: str | None = None
+    status: DisputeStatus
+    stage: int
+    """Rises along a dispute's life, so that a late report of an earlier stage changes nothing."""
+    amount: int
+    currency: str
+    reason: str | None = None
+    respond_by: Instant | None = None
+    movements: tuple[DisputeMovement, ...] = ()
+
+
+Report = AttemptReport | DisputeReport

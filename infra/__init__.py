@@ -1,0 +1,1 @@
+"""The event store, the writer, provider adapters, settings and private PostgreSQL."""

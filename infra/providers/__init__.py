@@ -1,0 +1,1 @@
+"""One folder per provider protocol, and what they share."""

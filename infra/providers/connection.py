@@ -1,0 +1,17 @@
+"""What an adapter needs to reach one provider account, with secrets already resolved."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    api_key: str = field(repr=False)
+    webhook_secrets: tuple[str, ...] = field(default=(), repr=False)
+    live: bool = False
+    url: str | None = None
+    """Replaces the provider's own base URL: a sandbox on loopback, or a proxy with TLS."""
+    live_prefix: str | None = None
+    account: str | None = None
+    ca_file: str | None = None
+    max_connections: int = 100
+    webhook_tolerance_seconds: int = 300

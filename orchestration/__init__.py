@@ -1,0 +1,1 @@
+"""Use cases and workers, written against protocols that `infra` implements."""

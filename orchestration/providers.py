@@ -1,0 +1,96 @@
+"""The contract that every provider adapter keeps."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from domain.providers import Answer, Instruction, Report
+from domain.values import Duration, Instant
+
+
+class Call(NamedTuple):
+    """One send of an instruction, or one lookup of it."""
+
+    instruction: Instruction
+    timeout: Duration
+    """For the whole call. No byte of a request that moves money may leave after it."""
+    first_sent_at: Instant
+    last_deadline: Instant
+    provider_ref: str | None = None
+    details: Mapping[str, str] | None = None
+    """What the shopper brought back from a challenge: send this instead of the instruction."""
+
+
+class Notice(NamedTuple):
+    """One event from a provider, as the inbox keeps it."""
+
+    id: str
+    """Equal in every redelivery, and different whenever the provider says something new."""
+    type: str
+    subject: str
+    """The provider's id of the payment: notices with one subject are processed one at a time."""
+    payload: bytes
+
+
+class Finding(NamedTuple):
+    ok: bool
+    check: str
+    detail: str
+
+
+class BadSignatureError(Exception):
+    """A delivery that is not provably the provider's. The message never quotes it."""
+
+
+class PoisonNoticeError(Exception):
+    """A notice that is signed but can never be understood, so retrying is useless."""
+
+
+class ProviderUnreachableError(Exception):
+    """A read failed for a reason that may pass."""
+
+
+class Provider(Protocol):
+    @property
+    def endpoint(self) -> str:
+        """Base URL and API version. A key means nothing at another endpoint."""
+
+    @property
+    def account(self) -> str | None:
+        """The account that is used for merchants without one of their own."""
+
+    @property
+    def has_lookup(self) -> bool:
+        """Whether `look_up`, `notices` and `reports` can learn anything."""
+
+    @property
+    def key_lifetime(self) -> Duration:
+        """How long after the first send a resend with the same key is safe."""
+
+    def cannot_carry(self, amount: int, currency: str) -> str | None:
+        """A code that says why this amount cannot be sent exactly, if it cannot."""
+
+    async def send(self, call: Call) -> Answer:
+        """Make the request exactly once, with no retry. Every failure is an answer."""
+
+    async def look_up(self, call: Call) -> Answer:
+        """Read how an instruction stands, moving no money: found, `absent` or `unknown`."""
+
+    def verify(self, body: bytes, headers: Mapping[str, str], now: Instant) -> Sequence[Notice]:
+        """Check a delivery on its raw bytes and split it. Header names are lower case."""
+
+    def claims(self, notice: Notice) -> Sequence[Report]:
+        """What the notice itself says, with no I/O. Nothing, for a type we have no use for."""
+
+    async def confirm(self, notice: Notice) -> Sequence[Report]:
+        """How the notice's object stands now, or its claims where nothing can be re-read."""
+
+    def notices(self, since: Instant, until: Instant) -> AsyncIterator[Notice]:
+        """The events of a window that we have a use for, as they would have been delivered."""
+
+    def reports(self, since: Instant, until: Instant) -> AsyncIterator[Report]:
+        """How the payments, refunds and disputes made in a window stand now."""
+
+    async def check(self) -> Sequence[Finding]:
+        """Try the address, the credentials and the settings without moving money."""
+
+    async def close(self) -> None: ...

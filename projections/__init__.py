@@ -1,0 +1,1 @@
+"""Read models: functions of the log, with their SQL and their queries."""

@@ -1,0 +1,1 @@
+"""Settlement readers, matching, cases and the checks of the books."""

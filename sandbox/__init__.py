@@ -1,0 +1,1 @@
+"""A separate program that plays the providers and keeps books of its own."""
