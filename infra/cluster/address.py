@@ -1,0 +1,82 @@
+"""How a client reaches the server: the socket's folder and the libpq connection string."""
+
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+from psycopg import pq
+from psycopg.conninfo import make_conninfo
+
+from infra.cluster.errors import ClusterError
+from infra.cluster.folder import PORT, Folder
+
+ROLE = "counterfoil"
+_MAX_HOST_BYTES = 89  # macOS allows a socket's path 103 bytes, and its name takes 14 of them.
+
+# libpq obeys these variables whatever a connection string says.
+_BEYOND_OVERRIDE = ("PGSERVICE", "PGTZ", "PGDATESTYLE", "PGGEQO")
+# libpq reports no default for these options, yet refuses an empty value.
+_UNREPORTED_DEFAULTS = {
+    "sslcertmode": "allow",
+    "min_protocol_version": "3.0",
+    "max_protocol_version": "3.0",
+}
+
+
+def conninfo(folder: Folder) -> str:
+    """A connection string that none of the user's PG* variables can redirect or spoil."""
+    for variable in _BEYOND_OVERRIDE:
+        os.environ.pop(variable, None)
+    options = {}
+    for option in pq.Conninfo.get_defaults():
+        if option.envvar and option.envvar.decode() in os.environ:
+            keyword = option.keyword.decode()
+            options[keyword] = _UNREPORTED_DEFAULTS.get(keyword, (option.compiled or b"").decode())
+    options |= {
+        "host": str(_host(folder)),
+        "port": str(PORT),
+        "user": ROLE,
+        "dbname": "postgres",
+        "connect_timeout": "10",
+        "requirepeer": folder.account().pw_name,
+    }
+    return make_conninfo("", **options)
+
+
+def forget(folder: Folder) -> None:
+    link = _link(folder)
+    if _is_ours_alone(link.parent):
+        link.unlink(missing_ok=True)
+
+
+def _host(folder: Folder) -> Path:
+    text = str(folder.server)
+    # libpq reads a comma as the start of another host.
+    if text.isprintable() and "," not in text and len(text.encode()) <= _MAX_HOST_BYTES:
+        return folder.server
+    link = _link(folder)
+    link.parent.mkdir(0o700, exist_ok=True)
+    if not _is_ours_alone(link.parent):
+        raise ClusterError(
+            f"{link.parent} is not a private folder of yours, so it cannot lead to the database. "
+            "Have it removed, or move the installation to a short path without commas."
+        )
+    if not link.is_symlink():
+        link.symlink_to(folder.server)
+    return link
+
+
+def _link(folder: Folder) -> Path:
+    # Not TMPDIR: that may be long itself, and differs between processes.
+    digest = hashlib.sha256(bytes(folder.path)).hexdigest()[:24]
+    return Path(f"/tmp/counterfoil-{os.geteuid()}") / digest
+
+
+def _is_ours_alone(path: Path) -> bool:
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return False
+    closed = stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
+    return closed and status.st_uid == os.geteuid()

@@ -1,0 +1,204 @@
+"""Making, starting and stopping the server. Callers hold the folder's control lock."""
+
+import fcntl
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from psycopg import pq
+
+from infra.cluster import address, locks, processes, settings
+from infra.cluster.errors import ClusterError
+from infra.cluster.folder import DESCRIPTORS, PORT, Folder
+from infra.cluster.programs import find_programs, run_as
+
+PATIENCE_SECONDS = 300  # Enough to replay or flush a full WAL on a slow disk.
+_POLL_SECONDS = 0.01
+_LOG_DAYS = 6
+_MAX_LOG_BYTES = 4 * 1024 * 1024
+
+
+def bring_up(folder: Folder) -> str:
+    """Get from any state to a server that accepts connections; return the connection string."""
+    conninfo = address.conninfo(folder)
+    started = False
+    for _ in _waiting(folder, "accept connections"):
+        if not locks.is_held(folder.server_lock):
+            if started:
+                raise ClusterError(f"PostgreSQL did not start in {folder.path}:\n{_log(folder)}")
+            _start(folder)
+            started = True
+        elif pq.PGconn.ping(conninfo.encode()) == pq.Ping.OK:
+            break
+        elif not started:
+            # A polite shutdown would wait for ever on the connections of those who wait for us.
+            _clear_away(folder, postmaster_too=_is_stopping(folder))
+    return conninfo
+
+
+def stop(folder: Folder) -> None:
+    for _ in _waiting(folder, "stop"):
+        if not locks.is_held(folder.server_lock):
+            break
+        _clear_away(folder, postmaster_too=True)
+    address.forget(folder)
+
+
+def _waiting(folder: Folder, goal: str) -> Iterator[None]:
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < PATIENCE_SECONDS:
+        yield
+        time.sleep(_POLL_SECONDS if waited < 2 else 10 * _POLL_SECONDS)
+    raise ClusterError(
+        f"PostgreSQL in {folder.path} did not {goal} within {PATIENCE_SECONDS} seconds. "
+        f"Its process is named in {folder.pid_file}, and its log ends:\n{_log(folder)}"
+    )
+
+
+def _clear_away(folder: Folder, *, postmaster_too: bool) -> None:
+    found = processes.named(folder.server_lock.read_text())
+    if not found.postmasters:
+        # A busy backend outlives its postmaster, and no new server may start beside it.
+        processes.send(found.children, signal.SIGKILL)
+    elif postmaster_too:
+        processes.send(found.postmasters, signal.SIGINT)
+
+
+def _is_stopping(folder: Folder) -> bool:
+    try:
+        return folder.pid_file.read_bytes().split()[-1:] == [b"stopping"]
+    except FileNotFoundError:
+        return False
+
+
+def _start(folder: Folder) -> None:
+    account = folder.account()
+    programs = find_programs(account, _data_major(folder))
+    folder.hand_to(account)
+    with locks.opened(folder.server_lock) as lock, _reachable(folder, account) as (server, passed):
+        # Never unlocked: it ends with the last process that inherits it, initdb's included.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        name = f"counterfoil-{secrets.token_hex(8)}"
+        folder.server_lock.write_text(name)
+        inherited = (lock, *passed)
+        if not folder.data.exists():
+            _initialise(folder, programs, account, server, inherited)
+        # The lock has proved these stale. PostgreSQL would believe them if their pid were in use.
+        folder.pid_file.unlink(missing_ok=True)
+        (folder.server / f".s.PGSQL.{PORT}.lock").unlink(missing_ok=True)
+        _prune_logs(folder)
+        options = [f"--{setting}={value}" for setting, value in settings.FIXED.items()]
+        with locks.opened(folder.startup_log) as output:
+            os.ftruncate(output, 0)
+            postmaster = subprocess.Popen(
+                [programs / "postgres", "-D", server / "data", f"--cluster_name={name}", *options],
+                stdout=output,
+                stderr=output,
+                pass_fds=inherited,
+                **run_as(account),
+            )
+    threading.Thread(target=postmaster.wait, name="postmaster-reaper", daemon=True).start()
+
+
+@contextmanager
+def _reachable(
+    folder: Folder, account: pwd.struct_passwd
+) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    """A path to the server's folder that works for its account, and the descriptors it needs.
+
+    Root's folder may lie below a home that the account cannot enter. An open descriptor leads
+    past it, with no permission changed.
+    """
+    if account.pw_uid == os.geteuid() or not DESCRIPTORS.is_dir():
+        yield folder.server, ()
+    else:
+        with _open_folder(folder.server) as descriptor:
+            yield DESCRIPTORS / str(descriptor), (descriptor,)
+
+
+@contextmanager
+def _open_folder(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _initialise(
+    folder: Folder,
+    programs: Path,
+    account: pwd.struct_passwd,
+    server: Path,
+    inherited: tuple[int, ...],
+) -> None:
+    """Build the data folder under another name, so that it exists only when it is whole."""
+    draft = folder.server / "unfinished"
+    if draft.exists():
+        shutil.rmtree(draft)
+    initdb = subprocess.run(
+        [
+            programs / "initdb",
+            f"--pgdata={server / draft.name}",
+            f"--username={address.ROLE}",
+            "--encoding=UTF8",
+            "--locale=C",
+            "--data-checksums",
+            "--auth-local=trust",
+            "--auth-host=reject",
+        ],
+        capture_output=True,
+        pass_fds=inherited,
+        **run_as(account),
+    )
+    if initdb.returncode != 0:
+        reason = initdb.stderr.decode(errors="replace").strip() or "initdb was interrupted."
+        raise ClusterError(f"PostgreSQL could not make a database in {folder.path}:\n{reason}")
+    with locks.opened(draft / "postgresql.conf") as configuration:
+        os.lseek(configuration, 0, os.SEEK_END)
+        os.write(configuration, settings.TUNING.encode())
+        os.fsync(configuration)
+    draft.rename(folder.data)
+    # A power cut must not undo the rename: the next start would take the ledger for a draft.
+    for path in (folder.server, folder.path, folder.path.parent):
+        with _open_folder(path) as descriptor:
+            os.fsync(descriptor)
+
+
+def _data_major(folder: Folder) -> int | None:
+    if not folder.data.exists():
+        return None
+    try:
+        return int((folder.data / "PG_VERSION").read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise ClusterError(
+            f"{folder.data} is damaged: its PG_VERSION file is missing or unreadable. "
+            "Restore the folder from a backup."
+        ) from None
+
+
+def _prune_logs(folder: Folder) -> None:
+    """The server overwrites last week's file only if it is running at midnight."""
+    for path in folder.logs.glob("*.log"):
+        status = path.lstat()
+        if status.st_size > _MAX_LOG_BYTES or time.time() - status.st_mtime > _LOG_DAYS * 86400:
+            path.unlink()
+
+
+def _log(folder: Folder) -> str:
+    """The server's last words: on its standard error, or in the log that then took over."""
+    text = b""
+    with suppress(FileNotFoundError):
+        text = folder.startup_log.read_bytes()
+    if b"redirecting log output" in text:
+        for path in sorted(folder.logs.glob("*.log"), key=lambda path: path.stat().st_mtime)[-1:]:
+            text = path.read_bytes()
+    return "\n".join(text.decode(errors="replace").splitlines()[-8:])

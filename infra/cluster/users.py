@@ -1,0 +1,56 @@
+"""Sharing one server among processes: the first to come starts it, the last to go stops it."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from infra.cluster import locks, server
+from infra.cluster.errors import ClusterError
+from infra.cluster.folder import Folder
+
+
+@contextmanager
+def private_cluster(folder: Path) -> Iterator[str]:
+    """Use the cluster in `folder`, made and started if need be. Yields its connection string.
+
+    The string is the same in every process of one user, and works while any holds the context.
+    """
+    cluster = Folder(folder.resolve())
+    with ExitStack() as stack:
+        with _explained(cluster):
+            cluster.make()
+            with locks.holding(cluster.control_lock):
+                stack.callback(_stop_if_unused, cluster)
+                stack.enter_context(locks.holding(cluster.users_lock, fcntl.LOCK_SH))
+                conninfo = server.bring_up(cluster)
+        yield conninfo
+
+
+def ensure_running(folder: Path) -> None:
+    """Start the server again if it is down. Blocks until it accepts connections."""
+    cluster = Folder(folder.resolve())
+    with _explained(cluster), locks.holding(cluster.control_lock):
+        # A call that comes just after the last user left must not start what nobody will stop.
+        if not locks.is_held(cluster.users_lock):
+            raise ClusterError(f"The database in {cluster.path} is not in use, so it stays down.")
+        server.bring_up(cluster)
+
+
+def _stop_if_unused(cluster: Folder) -> None:
+    with _explained(cluster), locks.holding(cluster.control_lock):
+        if not locks.is_held(cluster.users_lock):
+            server.stop(cluster)
+
+
+@contextmanager
+def _explained(cluster: Folder) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise ClusterError(
+            f"Cannot use the database in {cluster.path}: {error}. "
+            "Run this as the user who owns the installation."
+        ) from error
+    except OSError as error:
+        raise ClusterError(f"Cannot use the database in {cluster.path}: {error}.") from error
