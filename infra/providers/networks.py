@@ -1,0 +1,22 @@
+"""What the card networks' own codes add to a provider's reason for a decline."""
+
+from domain.providers import DeclineKind
+
+# Visa's category 1: the issuer will never approve this credential.
+_NEVER_RESPONSES = {"04", "07", "12", "14", "15", "41", "43", "46", "57", "R0", "R1", "R3"}
+_AUTHENTICATE_RESPONSE = "1A"
+
+# Mastercard's merchant advice: stop; or not without new data, a delay, or another kind of token.
+_NEVER_ADVICE = {"03", "21"}
+_NOT_NOW_ADVICE = {"01", "02", "04", "24", "25", "26", "27", "28", "29", "30"}
+
+
+def tightened(kind: DeclineKind, network_code: str | None, advice_code: str | None) -> DeclineKind:
+    """The rules attach to the card, so they bind at a second provider too. They never loosen."""
+    if network_code in _NEVER_RESPONSES or advice_code in _NEVER_ADVICE:
+        return "hard"
+    if kind == "soft" and network_code == _AUTHENTICATE_RESPONSE:
+        return "authenticate"
+    if kind == "soft" and advice_code in _NOT_NOW_ADVICE:
+        return "hard"
+    return kind

@@ -1,0 +1,282 @@
+"""The Stripe adapter: what to send, and what to read before believing an error."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+import orjson
+import structlog
+from pydantic import ValidationError
+
+from domain.providers import Answer, Instruction, Report
+from domain.values import HOUR, SECOND, Instant
+from infra.providers import findings
+from infra.providers.amounts import AmountError
+from infra.providers.connection import Connection
+from infra.providers.instructions import flaw_in, rejected
+from infra.providers.stripe import answers, webhooks
+from infra.providers.stripe.finder import MARGIN_BEFORE_SECONDS, Finder, clock_skew
+from infra.providers.stripe.objects import (
+    UNITS,
+    Dispute,
+    Error,
+    ErrorReply,
+    Intent,
+    Listed,
+    Page,
+    Refund,
+)
+from infra.providers.stripe.reader import Reader, ReadError, parse
+from infra.providers.stripe.reports import report
+from infra.providers.stripe.requests import WITH_CHARGE, Form, object_path, request
+from infra.providers.transport import (
+    READ_TIMEOUT,
+    Deadline,
+    NoReplyError,
+    Reply,
+    Transport,
+    deadline_in,
+)
+from infra.providers.wire import token
+from orchestration.providers import Call, Finding, Notice, PoisonNoticeError
+
+API_VERSION = "2026-12-16.endive"
+_URL = "https://api.stripe.com"
+_FORM = "application/x-www-form-urlencoded"
+
+# For each kind of object: its collection, and the link that a report needs expanded.
+_COLLECTIONS: dict[type[Intent | Refund | Dispute], tuple[str, str | None]] = {
+    Intent: ("payment_intents", "latest_charge"),
+    Refund: ("refunds", None),
+    Dispute: ("disputes", "payment_intent"),
+}
+
+_log = structlog.get_logger()
+
+
+class Stripe:
+    has_lookup = True
+    # Stripe keeps a key for 24 hours. The last is left for clocks and a slow resend.
+    key_lifetime = 23 * HOUR
+
+    def __init__(self, connection: Connection) -> None:
+        _check_key(connection)
+        headers = {"Authorization": f"Bearer {connection.api_key}", "Stripe-Version": API_VERSION}
+        self._connection = connection
+        self._secrets = [secret.encode() for secret in connection.webhook_secrets]
+        self._transport = Transport(connection.url or _URL, headers, connection)
+        self._reader = Reader(self._transport)
+        self._finder = Finder(self._reader)
+        self.endpoint = f"{self._transport.url}/v1@{API_VERSION}"
+        self.account = connection.account
+
+    def cannot_carry(self, amount: int, currency: str) -> str | None:
+        return UNITS.cannot_carry(amount, currency)
+
+    async def send(self, call: Call) -> Answer:
+        instruction = call.instruction
+        if call.details is not None:
+            # The shopper's browser has finished the challenge with Stripe: only read the result.
+            answer = await self.look_up(call)
+            return _unknown("not_found") if answer.outcome == "absent" else answer
+        deadline = deadline_in(call.timeout)
+        if flaw := flaw_in(instruction):
+            return rejected(flaw)
+        try:
+            path, body = request(instruction)
+        except AmountError as error:
+            return rejected(str(error))
+        except UnicodeEncodeError:
+            return rejected("bad_text")
+        try:
+            reply = await self._transport.post(
+                path, body, content_type=_FORM, key=instruction.reference, deadline=deadline
+            )
+        except NoReplyError as error:
+            return error.answer()
+        try:
+            if reply.status == 200:
+                return _result(instruction, reply)
+            return await self._refusal(call, reply, deadline)
+        except ValidationError:
+            return reply.unreadable()
+        except AmountError:
+            return _unknown("amount_mismatch")
+
+    async def look_up(self, call: Call) -> Answer:
+        if flaw := flaw_in(call.instruction):
+            return _unknown(flaw)
+        return await self._read_state(call, deadline_in(call.timeout))
+
+    def verify(self, body: bytes, headers: Mapping[str, str], now: Instant) -> Sequence[Notice]:
+        webhooks.check_signature(
+            body,
+            headers.get("stripe-signature", ""),
+            self._secrets,
+            now=now,
+            tolerance_seconds=self._connection.webhook_tolerance_seconds,
+        )
+        return (webhooks.delivered(body),)
+
+    def claims(self, notice: Notice) -> Sequence[Report]:
+        found = webhooks.object_in(notice, live=self._connection.live)
+        return (_report_or_poison(found),) if found else ()
+
+    async def confirm(self, notice: Notice) -> Sequence[Report]:
+        claimed = webhooks.object_in(notice, live=self._connection.live)
+        if claimed is None:
+            return ()
+        collection, link = _COLLECTIONS[type(claimed)]
+        path = object_path(collection, claimed.id)
+        reply = await self._reader.fetch(path, {"expand[0]": link})
+        return (_report_or_poison(parse(type(claimed), reply)),)
+
+    async def notices(self, since: Instant, until: Instant) -> AsyncIterator[Notice]:
+        types = {f"types[{index}]": name for index, name in enumerate(webhooks.WEBHOOK_TYPES)}
+        query = {**_window(since, until), **types}
+        async for page in self._reader.pages(Page[dict[str, Any]], "/v1/events", query):
+            for event in page:
+                notice = webhooks.as_notice(event, orjson.dumps(event))
+                if notice is None:
+                    raise ReadError("unreadable_answer")
+                yield notice
+
+    async def reports(self, since: Instant, until: Instant) -> AsyncIterator[Report]:
+        for model, (collection, link) in _COLLECTIONS.items():
+            query = {**_window(since, until), "expand[0]": link and f"data.{link}"}
+            async for page in self._reader.pages(Page[dict[str, Any]], f"/v1/{collection}", query):
+                for item in page:
+                    try:
+                        yield report(model.model_validate(item))
+                    except (ValidationError, AmountError):
+                        # One object, perhaps another program's, must not hide all the older ones.
+                        _log.warning("stripe_object_unreadable", id=token(item.get("id")))
+
+    async def check(self) -> Sequence[Finding]:
+        url = self._transport.url
+        secrets = findings.webhook_secrets(self._connection)
+        try:
+            reply = await self._transport.get("/v1/events?limit=1", deadline_in(READ_TIMEOUT))
+        except NoReplyError as error:
+            return findings.unreachable(url, error), secrets
+        collections = ["events", *(collection for collection, _ in _COLLECTIONS.values())]
+        reads = [await self._can_read(collection) for collection in collections]
+        return findings.reached(url), *reads, *_clock(reply), secrets
+
+    async def close(self) -> None:
+        await self._finder.close()
+        await self._transport.close()
+
+    async def _refusal(self, call: Call, reply: Reply, deadline: Deadline) -> Answer:
+        error = ErrorReply.model_validate_json(reply.body).error
+        code = error.code or f"http_{reply.status}"
+        if error.type == "idempotency_error":
+            # The key has been used, so the first send may have run.
+            return _unknown(error.code or "idempotency_error")
+        if reply.status in (401, 403, 429) or (reply.status, code) == (400, "rate_limit"):
+            return Answer(outcome="not_processed", code=code)
+        if reply.status not in (400, 402, 404) or error.type == "api_error":
+            return Answer(outcome="unknown", code=code, outage=reply.status >= 500)
+        if call.instruction.action == "authorize":
+            return _failed_authorization(call.instruction, error, reply.status)
+        if reply.status == 404 or code == "resource_missing" or code.startswith("parameter_"):
+            return rejected(code)
+        # The object's state is in the way, and an earlier send of ours may be why.
+        state = await self._read_state(call, deadline)
+        if state.outcome == "absent":
+            return Answer(outcome="declined", code=error.decline_code or code)
+        return state
+
+    async def _read_state(self, call: Call, deadline: Deadline) -> Answer:
+        instruction = call.instruction
+        try:
+            if instruction.action == "refund":
+                refund = await self._find_refund(call, deadline)
+                return answers.of_refund(instruction, refund) if refund else _ABSENT
+            intent_id = instruction.approval_ref
+            if instruction.action == "authorize":
+                intent_id = call.provider_ref or await self._finder.find(call, deadline)
+            if intent_id is None:
+                return _ABSENT
+            path = object_path("payment_intents", intent_id)
+            intent = await self._reader.one(Intent, path, WITH_CHARGE, deadline)
+            return answers.of_intent(instruction, intent)
+        except ReadError as error:
+            return error.answer
+        except AmountError:
+            return _unknown("amount_mismatch")
+
+    async def _find_refund(self, call: Call, deadline: Deadline) -> Refund | None:
+        if call.provider_ref:
+            path = object_path("refunds", call.provider_ref)
+            return await self._reader.one(Refund, path, {}, deadline)
+        query = {"payment_intent": call.instruction.approval_ref}
+        async for page in self._reader.pages(Page[Refund], "/v1/refunds", query, deadline):
+            for refund in page:
+                if refund.reference == call.instruction.reference:
+                    return refund
+        return None
+
+    async def _can_read(self, collection: str) -> Finding:
+        check = f"key reads {collection}"
+        try:
+            await self._reader.one(Page[Listed], f"/v1/{collection}", {"limit": 1})
+        except ReadError as error:
+            return Finding(False, check, f"refused: {error.answer.code}")
+        return Finding(True, check, f"API version {API_VERSION}")
+
+
+_ABSENT = Answer(outcome="absent")
+
+
+def _unknown(code: str) -> Answer:
+    return Answer(outcome="unknown", code=code)
+
+
+def _result(instruction: Instruction, reply: Reply) -> Answer:
+    if instruction.action == "refund":
+        return answers.of_refund(instruction, Refund.model_validate_json(reply.body))
+    intent = Intent.model_validate_json(reply.body)
+    answer = answers.of_intent(instruction, intent)
+    if answer.outcome == "absent":
+        return _unknown("unexpected_status")
+    if instruction.action == "capture" and answer.code == "already_captured":
+        return answers.mismatch(intent.id)
+    return answer
+
+
+def _failed_authorization(instruction: Instruction, error: Error, status: int) -> Answer:
+    intent = error.payment_intent
+    if intent and intent.status not in (*answers.UNCONFIRMED, "canceled"):
+        return answers.of_intent(instruction, intent)
+    if status == 402 or error.type == "card_error":
+        return answers.decline(error, intent)
+    return rejected(error.code or f"http_{status}")
+
+
+def _report_or_poison(found: Intent | Refund | Dispute) -> Report:
+    try:
+        return report(found)
+    except AmountError as error:
+        raise PoisonNoticeError(f"{found.id}: {error}") from None
+
+
+def _window(since: Instant, until: Instant) -> Form:
+    """Stripe counts whole seconds, so both ends are rounded outward."""
+    return {"created[gte]": since // SECOND, "created[lte]": until // SECOND}
+
+
+def _clock(reply: Reply) -> Sequence[Finding]:
+    if "Date" not in reply.headers:
+        return ()
+    skew = max(clock_skew(reply))
+    return (Finding(skew < MARGIN_BEFORE_SECONDS, "clock", f"{skew} s from Stripe's"),)
+
+
+def _check_key(connection: Connection) -> None:
+    kind, _, rest = connection.api_key.partition("_")
+    if kind in ("pk", "whsec"):
+        raise ValueError("the API key must be a secret (sk_) or restricted (rk_) Stripe key")
+    if connection.live and rest.startswith("test_"):
+        raise ValueError("the provider is set to live, but its API key is a test key")
+    if not connection.live and rest.startswith("live_"):
+        raise ValueError("the API key is a live key, but the provider is not set to live")

@@ -1,0 +1,181 @@
+"""What a Stripe intent or refund means for the instruction that it answers."""
+
+import orjson
+
+from domain.providers import Answer, Instruction, Outcome
+from domain.values import SECOND
+from infra.providers.stripe.declines import decline_kind
+from infra.providers.stripe.objects import (
+    UNITS,
+    Card,
+    Charge,
+    FailedMethod,
+    Failure,
+    Intent,
+    Refund,
+)
+from infra.providers.wire import is_web_url, present
+
+UNCONFIRMED = ("requires_payment_method", "requires_confirmation")
+_NO_CARD = Card()
+
+
+def of_intent(instruction: Instruction, intent: Intent) -> Answer:
+    if instruction.action == "void":
+        return _void(intent)
+    if intent.currency != instruction.currency:
+        return mismatch(intent.id)
+    amount = UNITS.to_wire(instruction.amount, instruction.currency)
+    if instruction.action == "capture":
+        return _capture(intent, amount, instruction.reference)
+    return authorization(intent) if intent.amount == amount else mismatch(intent.id)
+
+
+def of_refund(instruction: Instruction, found: Refund) -> Answer:
+    asked = UNITS.to_wire(instruction.amount, instruction.currency), instruction.currency
+    return refund(found) if (found.amount, found.currency) == asked else mismatch(found.id)
+
+
+def mismatch(provider_ref: str) -> Answer:
+    return Answer(outcome="unknown", code="amount_mismatch", provider_ref=provider_ref)
+
+
+def authorization(intent: Intent) -> Answer:
+    match intent.status:
+        case "requires_capture" if (
+            intent.amount_capturable + intent.amount_received != intent.amount
+        ):
+            return mismatch(intent.id)
+        case "requires_capture" | "succeeded":
+            return _approval(intent)
+        case "requires_action":
+            return Answer(
+                outcome="requires_action", provider_ref=intent.id, next_action=_next_action(intent)
+            )
+        case "processing":
+            return _state("pending", intent)
+        case "canceled":
+            return _state("voided", intent, intent.cancellation_reason)
+        case "requires_payment_method" if intent.last_payment_error:
+            return decline(intent.last_payment_error, intent)
+        case _:
+            # Made but not confirmed: the request that made it may still be running.
+            return _state("unknown", intent, "not_confirmed")
+
+
+def decline(failure: Failure, intent: Intent | None) -> Answer:
+    charge = _charge(intent) if intent else None
+    method = failure.payment_method
+    card = (method.card if isinstance(method, FailedMethod) else None) or _card(charge)
+    kind = decline_kind(failure)
+    # Radar's blocks can read as generic declines, and a second provider would get round them.
+    if kind == "soft" and charge and charge.outcome and charge.outcome.type == "blocked":
+        kind = "hard"
+    return Answer(
+        outcome="declined",
+        code=failure.decline_code or failure.code or "card_declined",
+        decline=kind,
+        network_code=failure.network_decline_code,
+        advice_code=failure.network_advice_code,
+        provider_ref=intent.id if intent else None,
+        card_brand=card.brand,
+        card_country=card.country,
+    )
+
+
+def refund(found: Refund) -> Answer:
+    aliases = present(found.balance_transaction, found.failure_balance_transaction)
+    outcome: Outcome
+    match found.status:
+        case "succeeded":
+            outcome, code = "approved", None
+        case "pending" | "requires_action":
+            outcome, code = "pending", found.pending_reason
+        case "failed" | "canceled":
+            outcome = "reversed" if aliases else "declined"
+            code = found.failure_reason or found.status
+        case _:
+            outcome, code = "unknown", "unknown_status"
+    return Answer(outcome=outcome, code=code, provider_ref=found.id, aliases=aliases)
+
+
+def _capture(intent: Intent, amount: int, reference: str) -> Answer:
+    made_by = intent.metadata.capture_reference if intent.metadata else None
+    match intent.status:
+        case "succeeded" if intent.amount_received == amount and made_by in (None, reference):
+            return _state("approved", intent)
+        case "succeeded":
+            return _state("declined", intent, "already_captured")
+        case "requires_capture" if intent.amount_received == 0:
+            return Answer(outcome="absent")
+        case "processing":
+            return _state("pending", intent)
+        case "canceled":
+            expired = intent.cancellation_reason in ("expired", "automatic")
+            code = "authorization_expired" if expired else "authorization_canceled"
+            return _state("declined", intent, code)
+        case status if status in UNCONFIRMED or status == "requires_action":
+            return _state("declined", intent, "not_authorized")
+        case _:
+            return _state("unknown", intent, "unknown_status")
+
+
+def _void(intent: Intent) -> Answer:
+    match intent.status:
+        case "canceled":
+            return _state("approved", intent)
+        case "succeeded":
+            return _state("declined", intent, "already_captured")
+        case _:
+            return Answer(outcome="absent")
+
+
+def _approval(intent: Intent) -> Answer:
+    card = _card(_charge(intent))
+    held_until = card.capture_before if intent.status == "requires_capture" else None
+    is_saved = intent.setup_future_usage and intent.customer
+    return Answer(
+        outcome="approved",
+        provider_ref=intent.id,
+        aliases=_aliases(intent),
+        captured=UNITS.from_wire(intent.amount_received, intent.currency),
+        expires_at=held_until * SECOND if held_until else None,
+        card_brand=card.brand,
+        card_country=card.country,
+        network_transaction_id=card.network_transaction_id,
+        saved_token=intent.payment_method if is_saved else None,
+    )
+
+
+def _state(outcome: Outcome, intent: Intent, code: str | None = None) -> Answer:
+    return Answer(
+        outcome=outcome,
+        code=code,
+        provider_ref=intent.id,
+        aliases=_aliases(intent),
+        captured=UNITS.from_wire(intent.amount_received, intent.currency),
+    )
+
+
+def _next_action(intent: Intent) -> str:
+    redirect = intent.next_action.redirect_to_url if intent.next_action else None
+    if redirect and is_web_url(redirect.url):
+        action = {"type": "redirect", "url": redirect.url, "method": "GET"}
+    else:
+        action = {"type": "stripe_sdk", "client_secret": intent.client_secret}
+    return orjson.dumps(action).decode()
+
+
+def _charge(intent: Intent) -> Charge | None:
+    charge = intent.latest_charge
+    return Charge(id=charge) if isinstance(charge, str) else charge
+
+
+def _aliases(intent: Intent) -> tuple[str, ...]:
+    charge = _charge(intent)
+    return present(charge.id, charge.balance_transaction) if charge else ()
+
+
+def _card(charge: Charge | None) -> Card:
+    details = charge.payment_method_details if charge else None
+    return (details.card if details else None) or _NO_CARD

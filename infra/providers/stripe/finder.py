@@ -1,0 +1,120 @@
+"""Finds an intent by our reference, when the answer that held its id was lost.
+
+Stripe's search lags, so an empty result proves nothing. Absence is shown by listing every intent
+made around the time of the sends. Lookups that wait together share one scan, and a lookup is only
+ever answered by a scan that began after it did.
+"""
+
+import asyncio
+import time
+from contextlib import aclosing, suppress
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
+
+from domain.values import SECOND
+from infra.providers.stripe.objects import Listed, Page
+from infra.providers.stripe.reader import Reader, ReadError, parse
+from infra.providers.transport import Deadline, Reply
+from orchestration.providers import Call
+
+MAX_PAGES = 100
+MAX_SCANS = 2
+MARGIN_BEFORE_SECONDS = 60
+MARGIN_AFTER_SECONDS = 120
+ASSUMED_SKEW_SECONDS = 300
+
+
+class _Wanted(NamedTuple):
+    reference: str
+    earliest: int
+    latest: int
+    intent_id: asyncio.Future[str | None]
+
+
+class Finder:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._waiting: list[_Wanted] = []
+        self._scans: set[asyncio.Task[None]] = set()
+
+    async def find(self, call: Call, deadline: Deadline) -> str | None:
+        """The intent's id, or None if there is none. Raises ReadError if that is not known."""
+        reference = call.instruction.reference
+        query = {"query": f"metadata['reference']:'{reference}'"}
+        reply = await self._reader.fetch("/v1/payment_intents/search", query, deadline)
+        # Search is not offered to every account, and has a rate limit of its own.
+        with suppress(ReadError):
+            for intent in parse(Page[Listed], reply).data:
+                if intent.reference == reference:
+                    return intent.id
+
+        behind, ahead = clock_skew(reply)
+        wanted = _Wanted(
+            reference,
+            earliest=call.first_sent_at // SECOND - behind - MARGIN_BEFORE_SECONDS,
+            latest=call.last_deadline // SECOND + ahead + MARGIN_AFTER_SECONDS,
+            intent_id=asyncio.get_running_loop().create_future(),
+        )
+        self._waiting.append(wanted)
+        self._scans = {scan for scan in self._scans if not scan.done()}
+        if len(self._scans) < MAX_SCANS:
+            self._scans.add(asyncio.create_task(self._serve()))
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await wanted.intent_id
+        except TimeoutError:
+            raise ReadError("scan_incomplete") from None
+
+    async def close(self) -> None:
+        for scan in self._scans:
+            scan.cancel()
+        await asyncio.gather(*self._scans, return_exceptions=True)
+
+    async def _serve(self) -> None:
+        while waiting := _unanswered(self._waiting):
+            first, self._waiting = waiting[0], []
+            group = [first]
+            for wanted in waiting[1:]:
+                overlaps = wanted.earliest <= first.latest and first.earliest <= wanted.latest
+                (group if overlaps else self._waiting).append(wanted)
+            try:
+                await self._scan(group)
+            except ReadError as error:
+                for wanted in _unanswered(group):
+                    wanted.intent_id.set_exception(error)
+
+    async def _scan(self, group: list[_Wanted]) -> None:
+        window = {
+            "created[gte]": min(wanted.earliest for wanted in group),
+            "created[lte]": max(wanted.latest for wanted in group),
+        }
+        pages_left = MAX_PAGES
+        async with aclosing(
+            self._reader.pages(Page[Listed], "/v1/payment_intents", window)
+        ) as pages:
+            async for page in pages:
+                ids = {intent.reference: intent.id for intent in page}
+                for wanted in _unanswered(group):
+                    if wanted.reference in ids:
+                        wanted.intent_id.set_result(ids[wanted.reference])
+                if not _unanswered(group):
+                    return
+                pages_left -= 1
+                if not pages_left:
+                    raise ReadError("scan_incomplete")
+        for wanted in _unanswered(group):
+            wanted.intent_id.set_result(None)
+
+
+def clock_skew(reply: Reply) -> tuple[int, int]:
+    """How many seconds Stripe's clock may be behind ours, and how many ahead."""
+    try:
+        theirs = parsedate_to_datetime(reply.headers.get("Date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return ASSUMED_SKEW_SECONDS, ASSUMED_SKEW_SECONDS
+    lead = round(theirs - time.time())
+    return max(0, -lead), max(0, lead)
+
+
+def _unanswered(group: list[_Wanted]) -> list[_Wanted]:
+    return [wanted for wanted in group if not wanted.intent_id.done()]

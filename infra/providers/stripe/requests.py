@@ -1,0 +1,90 @@
+"""An instruction as the path and form that Stripe takes. Equal instructions give equal bytes."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import quote, quote_plus
+
+from domain.providers import Instruction
+from infra.providers.stripe.objects import UNITS
+
+Form = Mapping[str, str | int | None]
+
+WITH_CHARGE = {"expand[0]": "latest_charge"}
+_CARD = "payment_method_options[card]"
+_needs_no_escape = re.compile(r"[A-Za-z0-9_.~-]*").fullmatch
+
+
+def encode(form: Form) -> str:
+    """Names are ours, and keep their brackets as Stripe's own libraries do."""
+    pairs = ((name, str(value)) for name, value in form.items() if value is not None)
+    return "&".join(
+        f"{name}={text if _needs_no_escape(text) else quote_plus(text)}" for name, text in pairs
+    )
+
+
+def object_path(collection: str, object_id: str) -> str:
+    return f"/v1/{collection}/{quote(object_id, safe='')}"
+
+
+def request(instruction: Instruction) -> tuple[str, bytes]:
+    path, form = _path_and_form(instruction)
+    return path, encode(form).encode()
+
+
+def _path_and_form(instruction: Instruction) -> tuple[str, Form]:
+    if instruction.action == "authorize":
+        return "/v1/payment_intents", _authorization(instruction)
+    if instruction.action == "refund":
+        return "/v1/refunds", {
+            "payment_intent": instruction.approval_ref,
+            "amount": UNITS.to_wire(instruction.amount, instruction.currency),
+            **_metadata(instruction),
+        }
+    intent = object_path("payment_intents", instruction.approval_ref or "")
+    if instruction.action == "void":
+        return f"{intent}/cancel", WITH_CHARGE
+    return f"{intent}/capture", {
+        "amount_to_capture": UNITS.to_wire(instruction.amount, instruction.currency),
+        # A capture has no id, so this alone tells ours from another of the same amount.
+        "metadata[capture_reference]": instruction.reference,
+        **WITH_CHARGE,
+    }
+
+
+def _authorization(instruction: Instruction) -> Form:
+    form: dict[str, str | int | None] = {
+        "amount": UNITS.to_wire(instruction.amount, instruction.currency),
+        "currency": instruction.currency.lower(),
+        "payment_method": instruction.token,
+        "customer": instruction.customer,
+        "confirm": "true",
+        # Stripe's default, automatic_async, answers before the balance transaction exists.
+        "capture_method": "automatic" if instruction.capture else "manual",
+        "allowed_payment_method_types[0]": "card",
+        "on_behalf_of": instruction.account,
+        "statement_descriptor_suffix": instruction.descriptor,
+        **_metadata(instruction),
+        **WITH_CHARGE,
+    }
+    if instruction.return_url:
+        form["return_url"] = instruction.return_url
+    else:
+        form["error_on_requires_action"] = "true"
+    if instruction.challenge:
+        form[f"{_CARD}[request_three_d_secure]"] = "challenge"
+    if instruction.initiator != "shopper":
+        form["off_session"] = "true"
+        form[f"{_CARD}[stored_credential_usage]"] = instruction.initiator
+    elif instruction.save_for == "shopper":
+        form["setup_future_usage"] = "on_session"
+    elif instruction.save_for:
+        form["setup_future_usage"] = "off_session"
+        form[f"{_CARD}[setup_credential_usage]"] = instruction.save_for
+    return form
+
+
+def _metadata(instruction: Instruction) -> Form:
+    return {
+        "metadata[payment_id]": instruction.payment_id,
+        "metadata[reference]": instruction.reference,
+    }

@@ -1,0 +1,89 @@
+"""Stripe's events: the signature over a delivery, and the object inside it."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from domain.values import SECOND, Instant
+from infra.providers.stripe.objects import Dispute, Event, Intent, Refund
+from infra.providers.wire import token
+from orchestration.providers import BadSignatureError, Notice, PoisonNoticeError
+
+# The other charge.* events repeat what an intent or a refund says.
+_EVENTS: dict[str, type[Event[Intent] | Event[Refund] | Event[Dispute]]] = {
+    "payment_intent.amount_capturable_updated": Event[Intent],
+    "payment_intent.succeeded": Event[Intent],
+    "payment_intent.payment_failed": Event[Intent],
+    "payment_intent.canceled": Event[Intent],
+    "refund.created": Event[Refund],
+    "refund.updated": Event[Refund],
+    "refund.failed": Event[Refund],
+    "charge.dispute.created": Event[Dispute],
+    "charge.dispute.updated": Event[Dispute],
+    "charge.dispute.closed": Event[Dispute],
+    "charge.dispute.funds_withdrawn": Event[Dispute],
+    "charge.dispute.funds_reinstated": Event[Dispute],
+}
+WEBHOOK_TYPES = tuple(_EVENTS)
+
+_MAX_HEADER_LENGTH = 4096
+_is_timestamp = re.compile(r"[0-9]{1,12}").fullmatch
+
+
+def check_signature(
+    body: bytes, header: str, secrets: Sequence[bytes], *, now: Instant, tolerance_seconds: int
+) -> None:
+    if len(header) > _MAX_HEADER_LENGTH or not header.isascii():
+        raise BadSignatureError("the Stripe-Signature header is malformed")
+    parts = [part.strip().partition("=") for part in header.split(",")]
+    times = [value for name, _, value in parts if name == "t"]
+    signatures = [value for name, _, value in parts if name == "v1"]
+    if len(times) != 1 or not _is_timestamp(times[0]) or not signatures:
+        raise BadSignatureError("the Stripe-Signature header is missing or malformed")
+    signed = b"%b.%b" % (times[0].encode(), body)
+    expected = (hmac.digest(secret, signed, hashlib.sha256).hex() for secret in secrets)
+    if not any(hmac.compare_digest(ours, theirs) for ours in expected for theirs in signatures):
+        raise BadSignatureError("no signature matches a webhook secret")
+    if abs(now // SECOND - int(times[0])) > tolerance_seconds:
+        raise BadSignatureError("the signature's time is outside the tolerance")
+
+
+def delivered(body: bytes) -> Notice:
+    try:
+        notice = as_notice(orjson.loads(body), body)
+    except orjson.JSONDecodeError:
+        notice = None
+    if notice is None:
+        raise BadSignatureError("the body is signed, but is not a Stripe event")
+    return notice
+
+
+def as_notice(event: Any, payload: bytes) -> Notice | None:
+    event_id, kind = token(_field(event, "id")), token(_field(event, "type"))
+    if event_id is None or kind is None:
+        return None
+    about = _field(_field(event, "data"), "object")
+    subject = token(_field(about, "payment_intent")) or token(_field(about, "id")) or event_id
+    return Notice(event_id, kind, subject, payload)
+
+
+def object_in(notice: Notice, *, live: bool) -> Intent | Refund | Dispute | None:
+    model = _EVENTS.get(notice.type)
+    if model is None:
+        return None
+    try:
+        event = model.model_validate_json(notice.payload)
+    except ValidationError:
+        raise PoisonNoticeError(f"the {notice.type} event lacks a readable object") from None
+    # A Connect endpoint also gets test events, and the objects of connected accounts, whose
+    # owners can put our references in their own metadata.
+    return event.data.object if event.livemode == live and event.account is None else None
+
+
+def _field(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, dict) else None

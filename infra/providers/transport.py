@@ -1,0 +1,227 @@
+"""One HTTP request, made at most once, whose failure says whether it can have been sent."""
+
+import asyncio
+import ipaddress
+import re
+import socket
+import ssl
+import struct
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import aiohttp
+from aiohttp.connector import Connection as PooledConnection
+from yarl import URL
+
+from domain.providers import Answer, Outcome
+from domain.values import SECOND, Duration
+from infra.providers.connection import Connection
+
+MAX_REPLY_BYTES = 8 * 1024 * 1024
+READ_TIMEOUT: Duration = 20 * SECOND
+"""For reads that no `Call` sets a limit on."""
+
+Deadline = float
+"""A time on the event loop's clock."""
+
+
+def deadline_in(timeout: Duration) -> Deadline:
+    return asyncio.get_running_loop().time() + timeout / SECOND
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def unreadable(self) -> Answer:
+        """For a reply that is not the provider's documented one: a proxy may have written it."""
+        succeeded = 200 <= self.status < 300
+        code = "unreadable_answer" if succeeded else f"http_{self.status}"
+        return Answer(outcome="unknown", code=code, outage=not 400 <= self.status < 500)
+
+
+class NoReplyError(Exception):
+    def __init__(self, code: str, *, maybe_sent: bool) -> None:
+        super().__init__(code)
+        self.code = code
+        self.maybe_sent = maybe_sent
+
+    def answer(self) -> Answer:
+        outcome: Outcome = "unknown" if self.maybe_sent else "not_processed"
+        return Answer(outcome=outcome, code=self.code, outage=True)
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class _CaFileError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Progress:
+    deadline: Deadline
+    connected: bool = False
+    wire: asyncio.Transport | None = None
+
+
+_progress: ContextVar[_Progress] = ContextVar("progress")
+
+
+class _WatchedConnector(aiohttp.TCPConnector):
+    """Records when a request gets its connection: until then no byte of it can have left.
+
+    Exception types cannot tell this, since one time-out covers the pool, connecting and reading.
+    """
+
+    async def connect(self, *args: Any, **kwargs: Any) -> PooledConnection:
+        connection = await super().connect(*args, **kwargs)
+        progress = _progress.get()
+        # A busy loop can hand over a connection after the deadline but before its timer has run.
+        if asyncio.get_running_loop().time() >= progress.deadline:
+            connection.release()
+            raise TimeoutError
+        progress.connected = True
+        progress.wire = connection.transport
+        return connection
+
+
+def _socket_that_drops_unsent_bytes(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Otherwise the kernel goes on delivering a request for minutes after we gave up on it."""
+    family, kind, protocol, _, _ = address
+    made = socket.socket(family, kind, protocol)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    return made
+
+
+class Transport:
+    def __init__(self, url: str, headers: Mapping[str, str], connection: Connection) -> None:
+        if not re.fullmatch(r"[!-~]+", connection.api_key):
+            raise ValueError("the API key is empty, or has a space or a character outside ASCII")
+        if connection.max_connections < 1:
+            raise ValueError("max_connections must be at least 1")
+        self.url = _base_url(url)
+        self._headers = {**headers, "User-Agent": "Counterfoil", "Accept-Encoding": "identity"}
+        self._connection = connection
+        self._session: aiohttp.ClientSession | None = None
+
+    async def get(self, path: str, deadline: Deadline) -> Reply:
+        return await self._request("GET", path, None, None, deadline)
+
+    async def post(
+        self, path: str, body: bytes, *, content_type: str, key: str, deadline: Deadline
+    ) -> Reply:
+        headers = {"Content-Type": content_type, "Idempotency-Key": key}
+        return await self._request("POST", path, body, headers, deadline)
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str] | None,
+        deadline: Deadline,
+    ) -> Reply:
+        progress = _Progress(deadline)
+        _progress.set(progress)
+        try:
+            session = self._session or self._open()
+            async with asyncio.timeout_at(deadline):
+                # aiohttp repeats a request on a dead pooled connection only if its method is
+                # idempotent, so never a POST.
+                response = await session.request(
+                    method,
+                    URL(self.url + path, encoded=True),
+                    data=body,
+                    headers=headers,
+                    allow_redirects=False,
+                )
+                # From here the connection may be back in the pool, and another request's.
+                progress.wire = None
+                try:
+                    return Reply(response.status, response.headers, await _read(response))
+                finally:
+                    response.release()
+        except Exception as error:
+            code = _fault_code(error, connected=progress.connected)
+            # The cause is dropped because aiohttp's errors can quote the request's headers.
+            raise NoReplyError(code, maybe_sent=progress.connected) from None
+        finally:
+            if progress.wire is not None:
+                progress.wire.abort()
+
+    def _open(self) -> aiohttp.ClientSession:
+        trust: ssl.SSLContext | bool = True
+        if self._connection.ca_file is not None:
+            try:
+                trust = ssl.create_default_context(cafile=self._connection.ca_file)
+            except OSError as error:
+                raise _CaFileError from error
+        self._session = aiohttp.ClientSession(
+            connector=_WatchedConnector(
+                limit=self._connection.max_connections,
+                ssl=trust,
+                socket_factory=_socket_that_drops_unsent_bytes,
+            ),
+            headers=self._headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            trust_env=False,
+        )
+        return self._session
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    chunks = []
+    size = 0
+    while chunk := await response.content.readany():
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
+            raise _TooLargeError
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _fault_code(error: Exception, *, connected: bool) -> str:
+    match error:
+        case TimeoutError():
+            return "timeout" if connected else "connect_timeout"
+        case _TooLargeError():
+            return "answer_too_large"
+        case _CaFileError():
+            return "ca_file_unreadable"
+        case aiohttp.ClientSSLError():
+            return "tls_failed"
+        case _:
+            return "connection_lost" if connected else "connect_failed"
+
+
+def _base_url(text: str) -> str:
+    try:
+        url = URL(text)
+    except ValueError:
+        raise ValueError("the provider's URL is malformed") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("the provider's URL must begin with https:// and name a host")
+    if url.user or url.password or url.query_string or url.fragment:
+        raise ValueError("the provider's URL must have no credentials, query or fragment")
+    if url.scheme == "http" and not _is_loopback(url.host):
+        raise ValueError(f"plain http is allowed only to loopback, not to {url.host}: use https")
+    return str(url).rstrip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
