@@ -1,0 +1,260 @@
+"""Adyen's settlement details report. Its rows have no id, so a key is made from their facts."""
+
+import re
+from base64 import urlsafe_b64encode
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from hashlib import blake2b
+
+from domain.lines import Line, LineKind
+from domain.money import EXPONENTS, share
+from reconciliation.readers.cells import MAX_LINE_AMOUNT, SPREADSHEET_DIGITS, Cells, imbalance
+from reconciliation.readers.errors import RowError, quoted
+from reconciliation.readers.layouts import Layout, needed, optional
+from reconciliation.readers.numbers import in_minor_units
+
+SETTLEMENT_DETAILS = Layout(
+    format="adyen_settlement_details",
+    title="an Adyen settlement details report",
+    protocol="adyen",
+    columns={
+        "account": needed("id", "Merchant Account"),
+        "batch": needed("id", "Batch Number"),
+        "type": needed("type", "Type"),
+        "payment": needed("id", "Psp Reference"),
+        "modification": needed("id", "Modification Reference"),
+        "reference": optional("id", "Merchant Reference"),
+        "modification_reference": optional("id", "Modification Merchant Reference"),
+        "dispute": optional("id", "Dispute Reference"),
+        "created": optional("date", "Creation Date"),
+        "booked": optional("date", "Booking Date"),
+        "currency": needed("code", "Net Currency"),
+        "net_debit": needed("number", "Net Debit (NC)"),
+        "net_credit": needed("number", "Net Credit (NC)"),
+        "gross_currency": needed("code", "Gross Currency"),
+        "gross_debit": needed("number", "Gross Debit (GC)"),
+        "gross_credit": needed("number", "Gross Credit (GC)"),
+        "rate": optional("number", "Exchange Rate"),
+        "all_fees": optional("number", "Payment Fees (NC)"),
+        "commission": optional("number", "Commission (NC)"),
+        "markup": optional("number", "Markup (NC)"),
+        "scheme_fees": optional("number", "Scheme Fees (NC)"),
+        "interchange": optional("number", "Interchange (NC)"),
+    },
+    kinds={
+        "settled": "capture",
+        "capturefailed": "capture_reversal",
+        "settledreversed": "capture_reversal",
+        "refunded": "refund",
+        "refundedreversed": "refund_reversal",
+        "refundfailed": "refund_reversal",
+        "refundnotcleared": "refund_reversal",
+        "refundnotprocessed": "refund_reversal",
+        "chargeback": "chargeback",
+        "secondchargeback": "chargeback",
+        "chargebackreversed": "chargeback_reversal",
+        "fee": "fee",
+        "misccosts": "fee",
+        "paymentcost": "fee",
+        "invoicededuction": "fee",
+        "authorisationschemefee": "fee",
+        "merchantpayout": "payout",
+        "bankinstructionreturned": "payout_reversal",
+        "depositcorrection": "reserve",
+        "reserveadjustment": "reserve",
+        "balancetransfer": "transfer",
+        "merchantpayin": "transfer",
+        "merchantpayinreversed": "transfer",
+        "matchedstatement": "transfer",
+        "manualcorrected": "adjustment",
+    },
+)
+
+_FEES = ("commission", "markup", "scheme_fees", "interchange")
+
+# Adyen's own sample puts a capture's gross under Debit, so a payment's rows take their sign here.
+_DIRECTIONS: Mapping[LineKind, int] = {
+    "capture": 1,
+    "capture_reversal": -1,
+    "refund": -1,
+    "refund_reversal": 1,
+    "chargeback": -1,
+    "chargeback_reversal": 1,
+}
+
+# So many references all end in 0 by chance in one file of 100,000.
+_ZEROS_THAT_PROVE_ROUNDING = 5
+
+_BANK_TEXT = re.compile(r"TX\d{1,30}XT", re.ASCII)
+
+
+class AdyenReader:
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        self._occurrences: dict[bytes, int] = {}
+        present = cells.table.header.places
+        self._absent_fees = [field for field in _FEES if field not in present]
+        # Payment Fees is the sum of the other four, so it stands in for them and never joins them.
+        self._use_fee_total = bool(self._absent_fees) and "all_fees" in present
+
+    def line(self, number: int, row: Sequence[str]) -> Line:
+        cells = self._cells
+        # fmt: off
+        (
+            account_cell, batch_cell, type_cell, payment_cell, modification_cell,
+            reference, modification_reference, dispute_cell, created, booked,
+            currency_cell, net_debit, net_credit,
+            gross_currency, gross_debit, gross_credit, rate, all_fees, *fees,
+        ) = row
+        # fmt: on
+        row_type = cells.word(type_cell, "type").lower()
+        kind = SETTLEMENT_DETAILS.kinds.get(row_type, "unknown")
+        direction = _DIRECTIONS.get(kind)
+        currency = cells.currency(currency_cell, "currency")
+        account = str(cells.word(account_cell, "account"))
+        batch = self._batch(batch_cell)
+
+        amount = cells.amount
+        net = amount(net_credit, currency, "net_credit") - amount(net_debit, currency, "net_debit")
+        if "-" in net_debit or "(" in net_debit:
+            self._refuse_signed(net_debit, currency)
+        fee = 0
+        if self._use_fee_total:
+            fee = amount(all_fees, currency, "all_fees")
+        else:
+            for field, text in zip(_FEES, fees, strict=True):
+                if text:
+                    fee += amount(text, currency, field)
+
+        gross, presented, presented_in = self._gross(
+            gross_currency.upper(), gross_debit, gross_credit, rate, direction, currency, net + fee
+        )
+        problem = imbalance(gross, fee, net, currency)
+        if problem and self._absent_fees and not self._use_fee_total:
+            names = ", ".join(map(cells.name, self._absent_fees))
+            cells.doubt = cells.doubt or f"{problem}, and fee columns are missing: {names}"
+
+        payment = self._psp_reference(payment_cell, "payment")
+        if direction:
+            provider_ref = self._psp_reference(modification_cell, "modification")
+            modification = provider_ref or ""
+        else:
+            # Free text on these rows. Of a payout's, the part that the bank repeats is kept.
+            modification = " ".join(cells.unrounded(modification_cell, "modification").split())
+            bank_text = _BANK_TEXT.match(modification)
+            provider_ref = bank_text[0] if bank_text else None
+        dispute = self._psp_reference(dispute_cell, "dispute")
+
+        # Only needed columns, and no time: the others change with a report's settings.
+        facts = (
+            f"{account}\n{batch}\n{currency}\n{row_type}\n{net}\n{payment or ''}\n{modification}"
+        )
+        return Line(
+            self._key(facts),
+            number,
+            row_type,
+            kind,
+            currency,
+            gross,
+            fee,
+            net,
+            presented,
+            presented_in,
+            approval_ref=payment,
+            provider_ref=provider_ref,
+            aliases=(dispute,) if dispute else (),
+            reference=cells.reference(reference, "reference"),
+            operation_reference=cells.reference(modification_reference, "modification_reference"),
+            batch=batch,
+            account=account,
+            date=cells.date(created, "created") if created else cells.date(booked, "booked"),
+            problem=problem,
+        )
+
+    def _key(self, facts: str) -> str:
+        """Stored in the log: a change here would book every earlier line again."""
+        digest = blake2b(facts.lower().encode(errors="replace"), digest_size=18).digest()
+        occurrence = self._occurrences[digest] = self._occurrences.get(digest, 0) + 1
+        return f"{urlsafe_b64encode(digest).decode()}.{occurrence}"
+
+    def _batch(self, text: str) -> str:
+        if len(text) < 10 and text.isascii() and text.isdigit():
+            return str(int(text))
+        cells = self._cells
+        # A spreadsheet may have given it decimals or grouped its digits.
+        text = cells.unrounded(cells.word(text, "batch"), "batch")
+        whole = re.fullmatch(r"(\d+|\d{1,3}(?:\W\d{3})+)(?:[.,]00?)?", text, re.ASCII)
+        if whole:
+            return str(int(re.sub(r"\D", "", whole[1])))
+        return cells.identifier(text, "batch") or ""
+
+    def _refuse_signed(self, text: str, currency: str) -> None:
+        if self._cells.amount(text, currency, "net_debit"):
+            name = self._cells.name("net_debit")
+            raise RowError(f"{name} {quoted(text)} has a sign, so its direction is unclear")
+
+    def _gross(
+        self,
+        presented_in: str,
+        debit: str,
+        credit: str,
+        rate: str,
+        direction: int | None,
+        currency: str,
+        implied: int,
+    ) -> tuple[int, int | None, str | None]:
+        """The gross in the settlement currency, then the amount and currency of the transaction."""
+        cells = self._cells
+        if presented_in == currency:
+            units = cells.amount(credit, currency, "gross_credit")
+            units -= cells.amount(debit, currency, "gross_debit")
+            units = direction * abs(units) if direction else units
+            return (units, units, currency) if units or direction else (implied, None, None)
+
+        value = cells.number(credit, presented_in, "gross_credit") if credit else Decimal(0)
+        value -= cells.number(debit, presented_in, "gross_debit") if debit else 0
+        if not value:
+            # An account's own rows have a net alone. A payment's row is wrong without its gross.
+            return 0 if direction else implied, None, None
+        if not presented_in or not rate:
+            raise RowError(f"{cells.name('rate' if presented_in else 'gross_currency')} is empty")
+        value = direction * abs(value) if direction else value
+        numerator, denominator = (abs(value) * cells.rate(rate, "rate")).as_integer_ratio()
+        gross = share(10 ** EXPONENTS[currency], numerator, denominator) * (-1 if value < 0 else 1)
+        # Adyen converts at a finer rate than it prints, which can move the result by one unit.
+        if abs(gross - implied) <= 1:
+            gross = implied
+        # A currency that ISO has withdrawn has no exponent here, and no payment of ours is in it.
+        presented = None
+        if presented_in in EXPONENTS:
+            presented = in_minor_units(value, EXPONENTS[presented_in])
+            if presented is None:
+                raise RowError(f"the gross has more decimals than {presented_in}")
+        if max(abs(gross), abs(presented or 0)) > MAX_LINE_AMOUNT:
+            raise RowError("the gross is too large")
+        return gross, presented, None if presented is None else presented_in
+
+    def _psp_reference(self, text: str, field: str) -> str | None:
+        if not text:
+            return None
+        found = self._cells.identifier(text, field)
+        if found and found[-1] == "0" and _is_long_number(found) and self._last_digits_are_lost:
+            self._cells.distrust_rounded(found, field)
+        return found
+
+    @cached_property
+    def _last_digits_are_lost(self) -> bool:
+        """A spreadsheet keeps 15 digits of the 16, and may write the last as an innocent 0."""
+        zeros: set[str] = set()
+        for _, text in self._cells.table.survey("payment", "modification"):
+            if _is_long_number(text):
+                if text[-1] != "0":
+                    return False
+                if len(zeros) < _ZEROS_THAT_PROVE_ROUNDING:
+                    zeros.add(text)
+        return len(zeros) == _ZEROS_THAT_PROVE_ROUNDING
+
+
+def _is_long_number(text: str) -> bool:
+    return len(text) > SPREADSHEET_DIGITS and text.isdigit()

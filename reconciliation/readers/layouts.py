@@ -1,0 +1,124 @@
+"""A format's columns, and finding them by name in a file's header."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from domain.lines import LineKind
+from reconciliation.readers.errors import SettlementFileError
+
+MAX_COLUMNS = 2_000
+MAX_HEADER_LINE = 100
+
+Protocol = Literal["stripe", "adyen"]
+Role = Literal["number", "date", "id", "type", "code"]
+
+
+class Column(NamedTuple):
+    role: Role
+    names: tuple[str, ...]
+    """The preferred name first."""
+    needed: bool
+
+
+def needed(role: Role, *names: str) -> Column:
+    return Column(role, names, needed=True)
+
+
+def optional(role: Role, *names: str) -> Column:
+    return Column(role, names, needed=False)
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    title: str
+    protocol: Protocol
+    columns: Mapping[str, Column]
+    """By our name for each. A row's cells reach its reader in this order."""
+    kinds: Mapping[str, LineKind]
+    foreign: tuple[str, ...] = ()
+    """Columns of a report that looks like this one and means something else."""
+
+
+@dataclass(frozen=True)
+class Header:
+    layout: Layout
+    line: int
+    cells: Sequence[str]
+    places: Mapping[str, int]
+    """The index of each of the layout's columns that the file has."""
+
+    def name(self, field: str) -> str:
+        """The column's name as the provider spells it."""
+        names = self.layout.columns[field].names
+        found = _plain(self.cells[self.places[field]]) if field in self.places else None
+        return next((name for name in names if _plain(name) == found), names[0])
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+class HeaderSearch:
+    """Takes a file's first rows in turn, and remembers the nearest miss for the message."""
+
+    def __init__(self, path: Path, layouts: Iterable[Layout]) -> None:
+        self._path = path
+        self._layouts = layouts
+        self._best_share = 0.4
+        self.failure = SettlementFileError(
+            path,
+            None,
+            f"none of its first {MAX_HEADER_LINE} lines is the header of a Stripe itemized report, "
+            "a Stripe balance history or an Adyen settlement details report",
+        )
+
+    def offer(self, line: int, cells: Sequence[str]) -> Header | None:
+        if len(cells) > MAX_COLUMNS:
+            self.failure = SettlementFileError(
+                self._path, line, f"it has more than {MAX_COLUMNS:,} columns"
+            )
+            return None
+        indexes: dict[str, list[int]] = {}
+        for index, cell in enumerate(cells):
+            indexes.setdefault(_plain(cell), []).append(index)
+        for layout in self._layouts:
+            wanted = [column.names for column in layout.columns.values() if column.needed]
+            missing = [
+                names[0] for names in wanted if indexes.keys().isdisjoint(map(_plain, names))
+            ]
+            if not missing:
+                return Header(layout, line, cells, self._places(layout, line, cells, indexes))
+            if (found_share := 1 - len(missing) / len(wanted)) > self._best_share:
+                self._best_share = found_share
+                self.failure = SettlementFileError(
+                    self._path,
+                    line,
+                    f"this looks like {layout.title}, but needed columns are missing: "
+                    + ", ".join(missing),
+                )
+        return None
+
+    def _places(
+        self, layout: Layout, line: int, cells: Sequence[str], indexes: Mapping[str, list[int]]
+    ) -> dict[str, int]:
+        for name in layout.foreign:
+            if _plain(name) in indexes:
+                cause = f"the column {name} shows that this is not {layout.title} of a balance"
+                raise SettlementFileError(self._path, line, cause)
+        places = {}
+        for field, column in layout.columns.items():
+            name = next((name for name in column.names if _plain(name) in indexes), "")
+            if not name:
+                continue
+            found = indexes[_plain(name)]
+            if len(found) > 1:
+                # Metadata keys that differ only in case or punctuation are different keys.
+                found = [index for index in found if cells[index].strip() == name]
+            if len(found) != 1:
+                raise SettlementFileError(self._path, line, f"more than one column is {name}")
+            places[field] = found[0]
+        return places

@@ -1,0 +1,217 @@
+"""Stripe's itemized reports and its Dashboard's balance history: two views of the same rows."""
+
+from collections.abc import Mapping, Sequence
+
+from domain.lines import Line, LineKind
+from domain.money import EXPONENTS
+from reconciliation.readers.cells import Cells, imbalance
+from reconciliation.readers.errors import RowError
+from reconciliation.readers.layouts import Layout, needed, optional
+
+_IN_BOTH: Mapping[str, LineKind] = {
+    "charge": "capture",
+    "refund_failure": "refund_reversal",
+    "payout": "payout",
+    "payout_minimum_balance_hold": "reserve",
+    "payout_minimum_balance_release": "reserve",
+    "payment_network_reserve_hold": "reserve",
+    "payment_network_reserve_release": "reserve",
+    "topup": "transfer",
+    "topup_reversal": "transfer",
+    "advance": "transfer",
+    "advance_funding": "transfer",
+    "connect_collection_transfer": "transfer",
+}
+
+ITEMIZED = Layout(
+    format="stripe_itemized",
+    title="a Stripe itemized report",
+    protocol="stripe",
+    columns={
+        "id": needed("id", "balance_transaction_id"),
+        "type": needed("type", "reporting_category"),
+        "currency": needed("code", "currency"),
+        "gross": needed("number", "gross"),
+        "fee": needed("number", "fee"),
+        "net": needed("number", "net"),
+        "presented": optional("number", "customer_facing_amount"),
+        "presented_in": optional("code", "customer_facing_currency"),
+        "source": optional("id", "source_id"),
+        "intent": optional("id", "payment_intent_id"),
+        "charge": optional("id", "charge_id"),
+        "reference": optional("id", "payment_metadata[reference]"),
+        "refund_reference": optional("id", "refund_metadata[reference]"),
+        "payment_id": optional("id", "payment_metadata[payment_id]"),
+        "payout": optional("id", "automatic_payout_id"),
+        "payout_date": optional(
+            "date", "automatic_payout_effective_at_utc", "automatic_payout_effective_at"
+        ),
+        "account": optional("id", "connected_account"),
+        "created": optional("date", "created_utc", "created"),
+        "available": optional("date", "available_on_utc", "available_on"),
+    },
+    kinds={
+        **_IN_BOTH,
+        "charge_failure": "capture_reversal",
+        "partial_capture_reversal": "partial_capture_reversal",
+        "refund": "refund",
+        "dispute": "chargeback",
+        "dispute_reversal": "chargeback_reversal",
+        "fee": "fee",
+        "tax": "fee",
+        "network_cost": "fee",
+        "payout_reversal": "payout_reversal",
+        "risk_reserved_funds": "reserve",
+        "connect_reserved_funds": "reserve",
+        "transfer": "transfer",
+        "transfer_reversal": "transfer",
+        "other_adjustment": "adjustment",
+    },
+    # The itemized Payouts report has all the needed columns, and shows payouts as positive.
+    foreign=("payout_status", "payout_expected_arrival_date", "payout_type"),
+)
+
+BALANCE_HISTORY = Layout(
+    format="stripe_balance_history",
+    title="a Stripe balance history",
+    protocol="stripe",
+    columns={
+        "id": needed("id", "id"),
+        "type": needed("type", "Type"),
+        "currency": needed("code", "Currency"),
+        "gross": needed("number", "Amount"),
+        "fee": needed("number", "Fee"),
+        "net": needed("number", "Net"),
+        "presented": optional("number", "Customer Facing Amount"),
+        "presented_in": optional("code", "Customer Facing Currency"),
+        "source": optional("id", "Source"),
+        "intent": optional("id"),
+        "charge": optional("id"),
+        "reference": optional("id", "reference (metadata)"),
+        "refund_reference": optional("id"),
+        "payment_id": optional("id", "payment_id (metadata)"),
+        "payout": optional("id", "Transfer"),
+        "payout_date": optional("date", "Transfer Date (UTC)", "Transfer Date"),
+        "account": optional("id"),
+        "created": optional("date", "Created (UTC)", "Created"),
+        "available": optional("date", "Available On (UTC)", "Available On"),
+    },
+    kinds={
+        **_IN_BOTH,
+        "payment": "capture",
+        "validation": "capture",
+        "payment_failure_refund": "capture_reversal",
+        "refund": "refund_or_partial_capture_reversal",
+        "payment_refund": "refund",
+        "stripe_fee": "fee",
+        "stripe_fx_fee": "fee",
+        "tax_fee": "fee",
+        "payout_cancel": "payout_reversal",
+        "payout_failure": "payout_reversal",
+        "reserved_funds": "reserve",
+        "reserve_transaction": "reserve",
+        # Each of these has had several meanings. `_kind_from_source` settles some rows.
+        "adjustment": "unknown",
+        "transfer": "unknown",
+    },
+)
+
+_CHARGE = ("ch_", "py_")
+_REFUND = ("re_", "pyr_")
+_DISPUTE = ("dp_", "du_")
+
+
+class StripeReader:
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        self._kinds = cells.table.header.layout.kinds
+        self._is_history = cells.table.header.layout is BALANCE_HISTORY
+
+    def line(self, number: int, row: Sequence[str]) -> Line:
+        cells = self._cells
+        # fmt: off
+        (
+            id_cell, type_cell, currency_cell, gross_cell, fee_cell, net_cell,
+            presented_cell, presented_in, source_cell, intent_cell, charge_cell,
+            reference_cell, refund_reference_cell, payment_id,
+            payout_cell, payout_date, account, created, _,
+        ) = row
+        # fmt: on
+        key = self._key(id_cell)
+        row_type = cells.word(type_cell, "type").lower()
+        currency = cells.currency(currency_cell, "currency")
+        if not (gross_cell and net_cell):
+            raise RowError(f"{cells.name('net' if gross_cell else 'gross')} is empty")
+        gross = cells.amount(gross_cell, currency, "gross")
+        fee = cells.amount(fee_cell, currency, "fee")
+        net = cells.amount(net_cell, currency, "net")
+
+        presented = presented_currency = None
+        if presented_cell and presented_in.upper() in EXPONENTS:
+            presented_currency = presented_in.upper()
+            presented = abs(cells.amount(presented_cell, presented_currency, "presented"))
+            presented = -presented if gross < 0 else presented
+
+        source = cells.identifier(source_cell, "source") if source_cell else None
+        intent = cells.identifier(intent_cell, "intent") if intent_cell else None
+        charge = cells.identifier(charge_cell, "charge") if charge_cell else None
+        payout = cells.identifier(payout_cell, "payout") if payout_cell else None
+        reference = cells.reference(reference_cell, "reference") if reference_cell else None
+        refund_reference = cells.reference(refund_reference_cell, "refund_reference")
+
+        kind = self._kinds.get(row_type, "unknown")
+        if source:
+            if self._is_history:
+                kind = _kind_from_source(row_type, source, payout, gross) or kind
+                if source.startswith(_REFUND):
+                    # This export shows the metadata of the row's source, whatever that is.
+                    reference, refund_reference = None, reference
+            if source.startswith(_CHARGE):
+                charge = charge or source
+                if kind != "capture":
+                    # Old exports name the charge as the source of its refunds and disputes.
+                    source = None
+
+        return Line(
+            key,
+            number,
+            row_type,
+            kind,
+            currency,
+            gross,
+            fee,
+            net,
+            presented,
+            presented_currency,
+            approval_ref=intent or charge,
+            provider_ref=source,
+            aliases=(key, charge) if charge else (key,),
+            reference=reference,
+            operation_reference=refund_reference,
+            payment_id=cells.reference(payment_id, "payment_id") if payment_id else None,
+            batch=payout,
+            payout_date=cells.date(payout_date, "payout_date"),
+            account=cells.identifier(account, "account") if account else None,
+            date=cells.date(created, "created"),
+            problem=imbalance(gross, fee, net, currency),
+        )
+
+    def _key(self, text: str) -> str:
+        cells = self._cells
+        if not text:
+            raise RowError(f"{cells.name('id')} is empty")
+        key = cells.identifier(text, "id") or ""
+        if not key.startswith("txn_") and key.lower().startswith("txn_"):
+            cells.distrust(key, "id", "has had its letter case changed, which makes it another id")
+        return key
+
+
+def _kind_from_source(
+    row_type: str, source: str, payout: str | None, gross: int
+) -> LineKind | None:
+    if row_type == "adjustment" and source.startswith(_DISPUTE) and gross:
+        return "chargeback" if gross < 0 else "chargeback_reversal"
+    # Payouts were once called transfers. Only a payout is swept by itself.
+    if row_type == "transfer" and source == payout:
+        return "payout"
+    return None
