@@ -1,0 +1,23 @@
+"""What stands behind a provider's API, whichever protocol that speaks."""
+
+from collections.abc import Mapping
+
+from sandbox.books import Books
+from sandbox.cards import built_in_tokens
+from sandbox.challenges import Challenges
+from sandbox.faults import Faults
+from sandbox.money import Tariff
+from sandbox.outbox import Outbox
+from sandbox.world import World
+
+
+class Backend:
+    def __init__(
+        self, world: World, origin: str, tariff: Tariff, exponents: Mapping[str, int]
+    ) -> None:
+        self.world = world
+        self.books = Books(world, tariff, exponents)
+        self.faults = Faults(world)
+        self.outbox = Outbox(world)
+        self.challenges = Challenges(world, origin)
+        self.tokens = built_in_tokens()

@@ -1,0 +1,215 @@
+"""What a provider has charged, refunded and owes, in no protocol's words.
+
+Amounts are in the provider's wire units. These books are the witness that the product is judged
+by, so they refuse an impossible step even where a protocol has already checked for it.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from sandbox.cards import Token
+from sandbox.money import Tariff
+from sandbox.world import World
+
+Outcome = Literal["won", "lost", "second_chargeback"]
+
+
+class ImpossibleError(Exception):
+    """The books do not allow this step."""
+
+
+@dataclass(slots=True)
+class Charge:
+    id: str
+    created: float
+    currency: str
+    amount: int
+    token: Token
+    customer: str | None
+    reference: str | None
+    metadata: Mapping[str, str]
+    authenticated: bool
+    decline_code: str | None
+    network_transaction_id: str | None
+    intent_id: str | None = None
+    merchant_account: str | None = None
+    status: Literal["authorized", "captured", "voided", "declined"] = "authorized"
+    captured: int = 0
+    refunded: int = 0
+    charged_back: int = 0
+    disputed: bool = False
+    capture: "Movement | None" = None
+
+    @property
+    def refundable(self) -> int:
+        return max(self.captured - self.refunded - self.charged_back, 0)
+
+
+@dataclass(slots=True)
+class Refund:
+    id: str
+    created: float
+    charge: Charge
+    amount: int
+    reference: str | None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    reason: str | None = None
+    status: Literal["succeeded", "failed"] = "succeeded"
+    movements: "tuple[Movement, ...]" = ()
+
+
+@dataclass(slots=True)
+class Dispute:
+    id: str
+    created: float
+    charge: Charge
+    amount: int
+    fee: int
+    status: Literal["open"] | Outcome = "open"
+    movements: "tuple[Movement, ...]" = ()
+
+
+class Cause(Enum):
+    CAPTURE = auto()
+    CAPTURE_FAILED = auto()
+    REFUND = auto()
+    REFUND_FAILED = auto()
+    REFUND_REVERSED = auto()
+    CHARGEBACK = auto()
+    CHARGEBACK_REVERSED = auto()
+    SECOND_CHARGEBACK = auto()
+
+
+@dataclass(slots=True)
+class Movement:
+    """One line of a settlement file. `gross` is positive to the merchant, `fee` against it."""
+
+    id: str
+    created: float
+    cause: Cause
+    charge: Charge
+    source_id: str
+    reference: str | None
+    gross: int
+    fee: int
+
+    @property
+    def net(self) -> int:
+        return self.gross - self.fee
+
+
+class Books:
+    def __init__(self, world: World, tariff: Tariff, exponents: Mapping[str, int]) -> None:
+        self.tariff = tariff
+        self.charges: dict[str, Charge] = {}
+        self.refunds: dict[str, Refund] = {}
+        self.disputes: dict[str, Dispute] = {}
+        self.unsettled: Counter[str] = Counter()
+        self._batch: list[Movement] = []
+        self._world = world
+        self._exponents = exponents
+
+    def record(self, charge: Charge) -> None:
+        if charge.decline_code is not None:
+            charge.status = "declined"
+        self.charges[charge.id] = charge
+
+    def capture(
+        self, charge: Charge, amount: int, source_id: str, reference: str | None = None
+    ) -> Movement:
+        """There is one capture to a charge: a partial one releases the rest."""
+        _expect(charge, "authorized")
+        if not 0 < amount <= charge.amount:
+            raise ImpossibleError(f"{charge.id} holds {charge.amount}, not {amount}")
+        fee = self.tariff.fee(amount, charge.currency, self._exponents[charge.currency])
+        charge.status, charge.captured = "captured", amount
+        charge.capture = self._move(Cause.CAPTURE, charge, source_id, reference, amount, fee)
+        return charge.capture
+
+    def fail_capture(self, charge: Charge) -> Movement:
+        """Takes back the capture and its fee. The hold stands, and can be captured again."""
+        capture = charge.capture
+        if capture is None:
+            raise ImpossibleError(f"{charge.id} is {charge.status}, not captured")
+        if charge.refunded or charge.disputed:
+            raise ImpossibleError(f"{charge.id} has been refunded or disputed")
+        charge.status, charge.captured, charge.capture = "authorized", 0, None
+        source_id, reference = capture.source_id, capture.reference
+        return self._move(
+            Cause.CAPTURE_FAILED, charge, source_id, reference, -capture.gross, -capture.fee
+        )
+
+    def void(self, charge: Charge) -> None:
+        _expect(charge, "authorized")
+        charge.status = "voided"
+
+    def refund(self, refund: Refund) -> None:
+        charge = refund.charge
+        _expect(charge, "captured")
+        if not 0 < refund.amount <= charge.refundable:
+            raise ImpossibleError(f"{charge.id} has {charge.refundable} left to refund")
+        charge.refunded += refund.amount
+        self.refunds[refund.id] = refund
+        refund.movements = (
+            self._move(Cause.REFUND, charge, refund.id, refund.reference, -refund.amount),
+        )
+
+    def fail_refund(self, refund: Refund, cause: Cause) -> None:
+        if refund.status == "failed":
+            raise ImpossibleError(f"{refund.id} has already failed")
+        refund.status = "failed"
+        refund.charge.refunded -= refund.amount
+        refund.movements += (
+            self._move(cause, refund.charge, refund.id, refund.reference, refund.amount),
+        )
+
+    def open_dispute(self, dispute_id: str, charge: Charge, amount: int, fee: int) -> Dispute:
+        _expect(charge, "captured")
+        dispute = Dispute(dispute_id, self._world.now(), charge, amount, fee)
+        self.disputes[dispute.id] = dispute
+        charge.disputed = True
+        self._move_disputed(dispute, Cause.CHARGEBACK, -amount, fee)
+        return dispute
+
+    def decide_dispute(self, dispute: Dispute, outcome: Outcome) -> None:
+        """Winning returns the amount but not the fee; a second chargeback can follow a win."""
+        needed = "won" if outcome == "second_chargeback" else "open"
+        if dispute.status != needed:
+            raise ImpossibleError(f"{dispute.id} is {dispute.status}, not {needed}")
+        dispute.status = outcome
+        if outcome == "won":
+            self._move_disputed(dispute, Cause.CHARGEBACK_REVERSED, dispute.amount, 0)
+        elif outcome == "second_chargeback":
+            self._move_disputed(dispute, Cause.SECOND_CHARGEBACK, -dispute.amount, dispute.fee)
+
+    def close_batch(self) -> list[Movement]:
+        batch, self._batch = self._batch, []
+        self.unsettled = Counter(dict.fromkeys(self.unsettled, 0))
+        return batch
+
+    def _move_disputed(self, dispute: Dispute, cause: Cause, gross: int, fee: int) -> None:
+        dispute.charge.charged_back -= gross
+        dispute.movements += (self._move(cause, dispute.charge, dispute.id, None, gross, fee),)
+
+    def _move(
+        self,
+        cause: Cause,
+        charge: Charge,
+        source_id: str,
+        reference: str | None,
+        gross: int,
+        fee: int = 0,
+    ) -> Movement:
+        movement_id, now = self._world.new_id("txn"), self._world.now()
+        movement = Movement(movement_id, now, cause, charge, source_id, reference, gross, fee)
+        self._batch.append(movement)
+        self.unsettled[charge.currency] += movement.net
+        return movement
+
+
+def _expect(charge: Charge, status: str) -> None:
+    if charge.status != status:
+        raise ImpossibleError(f"{charge.id} is {charge.status}, not {status}")

@@ -1,0 +1,75 @@
+"""The test cards, and the tokens that a provider has saved for its customers."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from sandbox.world import World
+
+
+class Authentication(Enum):
+    """When the issuer insists on a 3-D Secure challenge."""
+
+    NEVER = auto()
+    UNTIL_SAVED = auto()
+    ALWAYS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Decline:
+    stripe_code: str
+    adyen_code: str
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    brand: str
+    country: str
+    last4: str
+    authentication: Authentication = Authentication.NEVER
+    decline: Decline | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A way to name a card. Only a saved one has a customer."""
+
+    id: str
+    card: Card
+    customer: str | None = None
+
+    @property
+    def needs_challenge(self) -> bool:
+        if self.card.authentication is Authentication.UNTIL_SAVED:
+            return self.customer is None
+        return self.card.authentication is Authentication.ALWAYS
+
+
+_TEST_CARDS = {
+    "pm_card_visa": Card("visa", "US", "4242"),
+    "pm_card_mastercard": Card("mastercard", "US", "4444"),
+    "pm_card_br": Card("visa", "BR", "0002"),
+    "pm_card_de": Card("visa", "DE", "0016"),
+    "pm_card_fr": Card("visa", "FR", "0003"),
+    "pm_card_gb": Card("visa", "GB", "0000"),
+    "pm_card_jp": Card("visa", "JP", "0003"),
+    "pm_card_threeDSecure2Required": Card("visa", "IE", "3220", Authentication.ALWAYS),
+    "pm_card_authenticationRequiredOnSetup": Card("visa", "FR", "3155", Authentication.UNTIL_SAVED),
+    "pm_card_chargeDeclined": Card("visa", "US", "0002", decline=Decline("generic_decline", "2")),
+    "pm_card_chargeDeclinedInsufficientFunds": Card(
+        "visa", "US", "9995", decline=Decline("insufficient_funds", "12")
+    ),
+    "pm_card_chargeDeclinedStolenCard": Card(
+        "visa", "US", "9979", decline=Decline("stolen_card", "5")
+    ),
+}
+
+
+def built_in_tokens() -> dict[str, Token]:
+    return {name: Token(name, card) for name, card in _TEST_CARDS.items()}
+
+
+def new_network_transaction_id(world: World, card: Card) -> str:
+    """Shaped like Visa's transaction id or Mastercard's trace id."""
+    if card.brand == "mastercard":
+        return f"MCC{world.random.randrange(10**10):010}"
+    return str(world.random.randrange(10**14, 10**15))

@@ -1,0 +1,18 @@
+"""The providers that the sandbox plays."""
+
+from collections.abc import Mapping
+
+from sandbox.money import Tariff
+from sandbox.provider import Provider
+from sandbox.stripe.provider import StripeProvider
+from sandbox.world import World
+
+NAMES = ("alpha", "beta")
+
+
+def build_providers(world: World, origins: Mapping[str, str]) -> dict[str, Provider]:
+    """`origins` gives each name the scheme, host and port at which it is reached."""
+    return {
+        "alpha": StripeProvider(world, origins["alpha"], Tariff(basis_points=220, fixed=10)),
+        "beta": StripeProvider(world, origins["beta"], Tariff(basis_points=290, fixed=30)),
+    }

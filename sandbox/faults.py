@@ -1,0 +1,67 @@
+"""The one fault that a provider is suffering, and which requests it strikes."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from sandbox.world import DAY_SECONDS, World
+
+Mode = Literal[
+    "none",
+    "down",
+    "drop_request",
+    "drop_response",
+    "hang",
+    "late",
+    "error_500",
+    "bad_gateway",
+    "rate_limit",
+    "decline",
+]
+# Adyen's refusal codes are numbers written as text; either spelling is taken.
+_Code = Annotated[
+    str,
+    Field(pattern=r"^\w{1,64}$"),
+    BeforeValidator(lambda code: str(code) if type(code) is int else code),
+]
+
+
+class Fault(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    mode: Mode
+    rate: float = Field(default=1, ge=0, le=1)
+    count: int | None = Field(default=None, ge=0)
+    seconds: float = Field(default=5, ge=0, le=30 * DAY_SECONDS)
+    code: _Code | None = None
+
+
+class Faults:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.replace(Fault(mode="none"))
+
+    def replace(self, fault: Fault) -> None:
+        self.current = fault
+        self.struck = 0
+
+    @property
+    def down(self) -> bool:
+        return self.current.mode == "down"
+
+    def strike_request(self) -> Mode:
+        """What befalls a request that moves money. A decline waits until an issuer is asked."""
+        mode = self.current.mode
+        return mode if mode not in ("none", "down", "decline") and self._strikes() else "none"
+
+    def strike_authorization(self, default_code: str) -> str | None:
+        """The code to decline with, if any."""
+        if self.current.mode == "decline" and self._strikes():
+            return self.current.code or default_code
+        return None
+
+    def _strikes(self) -> bool:
+        if self.struck == self.current.count or not self._world.chance(self.current.rate):
+            return False
+        self.struck += 1
+        return True

@@ -1,0 +1,45 @@
+"""Currencies as a provider writes them on the wire, and what it charges for a capture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+import iso4217
+
+_ISO_EXPONENTS: dict[str, int] = {
+    currency.code: currency.exponent
+    for currency in iso4217.Currency
+    if currency.exponent is not None
+}
+
+
+def wire_exponents(exceptions: Mapping[int, str]) -> dict[str, int]:
+    """Decimal places by currency: those listed, and two for ISO's other two-decimal ones."""
+    usual = {code: 2 for code, exponent in _ISO_EXPONENTS.items() if exponent == 2}
+    return usual | {code: n for n, codes in exceptions.items() for code in codes.split()}
+
+
+@dataclass(frozen=True, slots=True)
+class Tariff:
+    """A share of each capture plus `fixed` ISO 4217 minor units."""
+
+    basis_points: int
+    fixed: int
+
+    @property
+    def percent(self) -> str:
+        return str(Decimal(self.basis_points) / 100)
+
+    def fee(self, amount: int, currency: str, exponent: int) -> int:
+        """In wire units, rounded half up to a unit that both the wire and ISO can express."""
+        surplus = exponent - _ISO_EXPONENTS[currency]
+        wire_per_minor: int = 10 ** max(surplus, 0)
+        minor_per_wire: int = 10 ** max(-surplus, 0)
+        share = amount * self.basis_points * minor_per_wire
+        numerator = share + self.fixed * 10_000 * wire_per_minor
+        denominator = 10_000 * wire_per_minor * minor_per_wire
+        return (2 * numerator + denominator) // (2 * denominator) * wire_per_minor
+
+
+def major_units(amount: int, exponent: int) -> str:
+    return f"{Decimal(amount).scaleb(-exponent):f}"

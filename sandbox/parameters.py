@@ -1,0 +1,36 @@
+"""The base of both protocols' request models."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
+
+
+class Parameters(BaseModel):
+    """Refuses what the real API does not know.
+
+    Of what it does know, `ignored` names the parameters that leave money alone, and `unplayed`
+    those that would change the outcome in a way the sandbox does not model.
+    """
+
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    unplayed: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if unplayed := cls.unplayed.intersection(given):
+            raise PydanticCustomError(
+                "unplayed", "the sandbox does not play {name}", {"name": min(unplayed)}
+            )
+        if cls.ignored.isdisjoint(given):
+            return given
+        return {name: value for name, value in given.items() if name not in cls.ignored}
+
+
+def names(spaced: str) -> frozenset[str]:
+    return frozenset(spaced.split())

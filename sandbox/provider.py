@@ -1,0 +1,157 @@
+"""The path of every request through a provider: admission, fault, idempotency key, work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal, get_args
+
+from sandbox import challenges
+from sandbox.backend import Backend
+from sandbox.books import Charge, Dispute, Outcome, Refund
+from sandbox.wire import Refusal, Reply, Request, Response
+
+Kind = Literal["authorize", "details", "capture", "cancel", "refund"]
+_BAD_GATEWAY = Response(
+    502, b"<html><title>502 Bad Gateway</title><h1>502 Bad Gateway</h1></html>", "text/html"
+)
+
+
+@dataclass(slots=True)
+class Call:
+    """An admitted request. It has a `kind` if it moves money."""
+
+    work: Callable[[], Response]
+    kind: Kind | None = None
+    key: str | None = None
+
+
+@dataclass(slots=True)
+class FirstUse:
+    """The first request under an idempotency key, and its answer."""
+
+    path: str
+    body: bytes
+    response: Response
+    answered_at: float
+
+
+class Provider(ABC):
+    protocol: ClassVar[str]
+    key_life_seconds: ClassVar[int]
+    report_formats: ClassVar[tuple[str, ...]]
+    event_type_pattern: ClassVar[str]
+    server_error: ClassVar[Response]
+    rate_limited: ClassVar[Response]
+    key_in_use: ClassVar[Response]
+
+    url: str
+    api_key: str
+    webhook_secret: str
+    merchant_account: str | None = None
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.received: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
+        self._first_uses: dict[str, FirstUse] = {}
+
+    def receive(self, request: Request) -> Reply:
+        self.backend.world.run_due()
+        if self.backend.faults.down:
+            return Reply(None)
+        if request.path.startswith(challenges.PATH):
+            return Reply(self.backend.challenges.answer(request))
+        try:
+            call = self.admit(request)
+        except Refusal as refusal:
+            return Reply(refusal.response)
+        if call.kind is None:
+            return Reply(self._once(request, call))
+        self.received[call.kind] += 1
+        return self._suffer_fault(request, call)
+
+    def _suffer_fault(self, request: Request, call: Call) -> Reply:
+        if self._in_flight(self._first_use(call)):
+            return Reply(self.key_in_use)
+        seconds = self.backend.faults.current.seconds
+        match self.backend.faults.strike_request():
+            case "drop_request":
+                return Reply(None)
+            case "drop_response":
+                self._once(request, call)
+                return Reply(None)
+            case "hang":
+                return Reply(self._once(request, call, busy_seconds=seconds), seconds)
+            case "late":
+                self.backend.world.later(seconds, partial(self._once, request, call))
+                return Reply(None)
+            case "error_500":
+                response = self._once(request, call, instead=self.server_error)
+                return Reply(response if response.status == 500 else self.server_error)
+            case "bad_gateway":
+                self._once(request, call)
+                return Reply(_BAD_GATEWAY)
+            case "rate_limit":
+                return Reply(self.rate_limited)
+            case _:
+                return Reply(self._once(request, call))
+
+    def _once(
+        self, request: Request, call: Call, busy_seconds: float = 0, instead: Response | None = None
+    ) -> Response:
+        """Does the work unless its key has been used. The first answer is kept, errors too."""
+        first = self._first_use(call)
+        if first is not None:
+            return self.key_in_use if self._in_flight(first) else self.replay(first, request)
+        try:
+            response = call.work()
+        except Refusal as refusal:
+            response = refusal.response
+        response = instead or response
+        if call.key is not None:
+            answered_at = self.backend.world.now() + busy_seconds
+            self._first_uses[call.key] = FirstUse(request.path, request.body, response, answered_at)
+        return response
+
+    def _first_use(self, call: Call) -> FirstUse | None:
+        first = None if call.key is None else self._first_uses.get(call.key)
+        if first and self.backend.world.now() < first.answered_at + self.key_life_seconds:
+            return first
+        return None
+
+    def _in_flight(self, first: FirstUse | None) -> bool:
+        return first is not None and self.backend.world.now() < first.answered_at
+
+    def find_charge(self, charge_id: str) -> Charge | None:
+        return self.backend.books.charges.get(charge_id)
+
+    @abstractmethod
+    def admit(self, request: Request) -> Call:
+        """Checks credentials, route and parameters. A refusal here leaves the key unused."""
+
+    @abstractmethod
+    def replay(self, first: FirstUse, request: Request) -> Response:
+        """The answer to a request whose key has been used."""
+
+    @abstractmethod
+    def refund_from_dashboard(self, charge: Charge, amount: int) -> Refund: ...
+
+    @abstractmethod
+    def expire(self, charge: Charge) -> None: ...
+
+    @abstractmethod
+    def fail_capture(self, charge: Charge) -> None: ...
+
+    @abstractmethod
+    def fail_refund(self, refund: Refund, *, came_back: bool) -> None: ...
+
+    @abstractmethod
+    def open_dispute(self, charge: Charge, amount: int, fee: int) -> Dispute: ...
+
+    @abstractmethod
+    def decide_dispute(self, dispute: Dispute, outcome: Outcome) -> Dispute:
+        """Returns the dispute that now stands, which may be a new one."""
+
+    @abstractmethod
+    def settle(self, report_format: str) -> str:
+        """Closes the batch, pays it out and returns its CSV."""
