@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+from sandbox.adyen.provider import AdyenProvider
 from sandbox.money import Tariff
 from sandbox.provider import Provider
 from sandbox.stripe.provider import StripeProvider
 from sandbox.world import World
 
-NAMES = ("alpha", "beta")
+NAMES = ("alpha", "beta", "gamma")
 
 
 def build_providers(world: World, origins: Mapping[str, str]) -> dict[str, Provider]:
@@ -15,4 +16,5 @@ def build_providers(world: World, origins: Mapping[str, str]) -> dict[str, Provi
     return {
         "alpha": StripeProvider(world, origins["alpha"], Tariff(basis_points=220, fixed=10)),
         "beta": StripeProvider(world, origins["beta"], Tariff(basis_points=290, fixed=30)),
+        "gamma": AdyenProvider(world, origins["gamma"], Tariff(basis_points=250, fixed=12)),
     }

@@ -1,0 +1,207 @@
+"""What can befall an authorised payment. A request gets a receipt; the result is a webhook."""
+
+from sandbox.adyen import requests
+from sandbox.adyen.account import Account
+from sandbox.adyen.errors import invalid
+from sandbox.books import Cause, Charge, Dispute, Outcome, Refund
+from sandbox.wire import Json
+
+_NOT_HELD = {
+    "captured": "Transaction has already been captured",
+    "voided": "Transaction has been cancelled or has expired",
+    "declined": "Transaction was not authorised",
+}
+_OTHER_CURRENCY = "Currency does not match that of the payment"
+_DISPUTE_EVENTS = {
+    "won": ("CHARGEBACK_REVERSED", "Won"),
+    "lost": ("DISPUTE_DEFENSE_PERIOD_ENDED", "Lost"),
+    "second_chargeback": ("SECOND_CHARGEBACK", "Lost"),
+}
+
+
+def capture(account: Account, payment_id: str, given: requests.Capture) -> Json:
+    charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
+    if given.amount.currency != charge.currency:
+        failure = _OTHER_CURRENCY
+    elif charge.status != "authorized" or given.amount.value > charge.amount:
+        failure = "Insufficient balance on payment"
+    else:
+        failure = ""
+        account.books.capture(charge, given.amount.value, psp_reference, given.reference)
+    return _conclude(account, "CAPTURE", charge, psp_reference, given, failure)
+
+
+def cancel(account: Account, payment_id: str, given: requests.Modification) -> Json:
+    charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
+    return _conclude(account, "CANCELLATION", charge, psp_reference, given, _void(account, charge))
+
+
+def refund(account: Account, payment_id: str, given: requests.Refund) -> Json:
+    charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
+    if given.amount.currency != charge.currency:
+        failure = _OTHER_CURRENCY
+    else:
+        failure = _pay_back(account, charge, psp_reference, given.amount.value, given.reference)
+    return _conclude(account, "REFUND", charge, psp_reference, given, failure)
+
+
+def reverse(account: Account, payment_id: str, given: requests.Modification) -> Json:
+    charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
+    if charge.status == "captured":
+        action = "refund"
+        failure = _pay_back(account, charge, psp_reference, charge.captured, given.reference)
+    else:
+        action, failure = "cancel", _void(account, charge)
+    data = {"modification.action": action}
+    return _conclude(account, "CANCEL_OR_REFUND", charge, psp_reference, given, failure, data)
+
+
+def cancel_by_reference(account: Account, given: requests.StandaloneCancel) -> Json:
+    """It reaches only payments that exist, and does not stop one that is authorised later."""
+    psp_reference = account.new_psp_reference()
+    charges = account.charges_by_reference.get(
+        (given.merchant_account, given.payment_reference), []
+    )
+    for charge in charges:
+        failure = _void(account, charge)
+        account.notify(
+            "TECHNICAL_CANCEL",
+            charge,
+            psp_reference,
+            charge.amount,
+            success=not failure,
+            reason=failure,
+        )
+    if not charges:
+        account.publish(
+            {
+                "amount": {"currency": "EUR", "value": 0},
+                "eventCode": "TECHNICAL_CANCEL",
+                "merchantAccountCode": given.merchant_account,
+                "merchantReference": given.payment_reference,
+                "pspReference": psp_reference,
+                "reason": "Transaction not found",
+                "success": "false",
+            }
+        )
+    return _receipt(psp_reference, given)
+
+
+def refund_from_dashboard(account: Account, charge: Charge, amount: int) -> Refund:
+    made = Refund(account.new_psp_reference(), account.world.now(), charge, amount, None)
+    account.books.refund(made)
+    account.notify("REFUND", charge, made.id, amount)
+    return made
+
+
+def expire(account: Account, charge: Charge) -> None:
+    account.books.void(charge)
+    account.notify("EXPIRE", charge, account.new_psp_reference(), charge.amount)
+
+
+def fail_capture(account: Account, charge: Charge) -> None:
+    undone = account.books.fail_capture(charge)
+    account.notify(
+        "CAPTURE_FAILED",
+        charge,
+        undone.source_id,
+        -undone.gross,
+        reference=undone.reference,
+        reason="Capture Failed",
+    )
+
+
+def fail_refund(account: Account, failed: Refund, *, came_back: bool) -> None:
+    account.books.fail_refund(failed, Cause.REFUND_REVERSED if came_back else Cause.REFUND_FAILED)
+    account.notify(
+        "REFUNDED_REVERSED" if came_back else "REFUND_FAILED",
+        failed.charge,
+        failed.id,
+        failed.amount,
+        reference=failed.reference,
+        reason="Refund Reversed" if came_back else "Refund Failed",
+    )
+
+
+def open_dispute(account: Account, charge: Charge, amount: int, fee: int) -> Dispute:
+    dispute = account.books.open_dispute(account.new_psp_reference(), charge, amount, fee)
+    for event_code in ("NOTIFICATION_OF_CHARGEBACK", "CHARGEBACK"):
+        _notify_dispute(account, dispute, event_code, "Undefended")
+    return dispute
+
+
+def decide_dispute(account: Account, dispute: Dispute, outcome: Outcome) -> None:
+    account.books.decide_dispute(dispute, outcome)
+    _notify_dispute(account, dispute, *_DISPUTE_EVENTS[outcome])
+
+
+def _notify_dispute(account: Account, dispute: Dispute, event_code: str, status: str) -> None:
+    visa = dispute.charge.token.card.brand == "visa"
+    account.notify(
+        event_code,
+        dispute.charge,
+        dispute.id,
+        dispute.amount,
+        reason="Other Fraud-Card Absent Environment" if visa else "No Cardholder Authorization",
+        additional_data={
+            "chargebackReasonCode": "10.4" if visa else " 4837",
+            "chargebackSchemeCode": "visa" if visa else "mc",
+            "disputeStatus": status,
+        },
+    )
+
+
+def _find(account: Account, payment_id: str, given: requests.Modification) -> Charge:
+    charge = account.books.charges.get(payment_id)
+    if charge is None or charge.merchant_account != given.merchant_account:
+        raise invalid("167", "Original pspReference required for this operation")
+    return charge
+
+
+def _void(account: Account, charge: Charge) -> str:
+    """Returns why it could not be done, or nothing."""
+    if charge.status != "authorized":
+        return _NOT_HELD[charge.status]
+    account.books.void(charge)
+    return ""
+
+
+def _pay_back(
+    account: Account, charge: Charge, psp_reference: str, amount: int, reference: str | None
+) -> str:
+    """Returns why it could not be done, or nothing."""
+    if charge.status != "captured":
+        return "Transaction hasn't been captured, refund not possible"
+    if amount > charge.refundable:
+        return "Insufficient balance on payment"
+    account.books.refund(Refund(psp_reference, account.world.now(), charge, amount, reference))
+    return ""
+
+
+def _conclude(
+    account: Account,
+    event_code: str,
+    charge: Charge,
+    psp_reference: str,
+    given: requests.Modification,
+    failure: str,
+    additional_data: dict[str, str] | None = None,
+) -> Json:
+    asked = given.amount if isinstance(given, requests.Capture | requests.Refund) else None
+    account.notify(
+        event_code,
+        charge,
+        psp_reference,
+        asked.value if asked else charge.captured or charge.amount,
+        reference=given.reference,
+        currency=asked.currency if asked else None,
+        success=not failure,
+        reason=failure,
+        additional_data=additional_data,
+    )
+    return _receipt(psp_reference, given) | {"paymentPspReference": charge.id}
+
+
+def _receipt(psp_reference: str, given: requests.Modification) -> Json:
+    echo = given.model_dump(by_alias=True, exclude_none=True)
+    return echo | {"pspReference": psp_reference, "status": "received"}

@@ -1,0 +1,172 @@
+"""The body of each Adyen route, and Adyen's words for a bad one."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
+
+from sandbox.adyen.errors import invalid
+from sandbox.parameters import Parameters, names
+from sandbox.wire import Refusal
+
+_P = TypeVar("_P", bound=Parameters)
+_ERROR_CODES = {
+    "amount": "100",
+    "amount.currency": "138",
+    "amount.value": "137",
+    "details": "14_003",
+    "metadata": "177",
+    "paymentMethod": "14_006",
+    "reference": "130",
+    "returnUrl": "14_030",
+}
+_MALFORMED = ("extra_forbidden", "json_invalid")
+
+Reference = Annotated[str, Field(min_length=1, max_length=80)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=20)], Annotated[str, Field(max_length=80)]],
+    Field(max_length=20),
+]
+# Adyen's own examples write some of these strings as JSON booleans.
+Word = Annotated[
+    str, BeforeValidator(lambda given: str(given).lower() if isinstance(given, bool) else given)
+]
+
+
+class Body(Parameters):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Amount(Body):
+    currency: str
+    value: int = Field(ge=1, lt=2**63)
+
+
+class ForMerchant(Body):
+    merchant_account: str
+
+
+class CardDetails(Body):
+    ignored = names("""billingSequenceNumber brand checkoutAttemptId cvc encryptedSecurityCode
+        fundingSource holderName sdkData shopperNotificationReference threeDS2SdkVersion""")
+    unplayed = names("""cupsecureplus.smscode encryptedCard encryptedCardNumber
+        encryptedExpiryMonth encryptedExpiryYear encryptedPassword expiryMonth expiryYear
+        fastlaneData number recurringDetailReference srcCorrelationId srcDigitalCardId srcScheme
+        srcTokenReference""")
+
+    type: Literal["scheme", "card"] = "scheme"
+    stored_payment_method_id: str = Field(max_length=64)
+    network_payment_reference: str | None = None
+
+
+class AuthenticationData(Body):
+    ignored = names("threeDSRequestData")
+    unplayed = names("authenticationOnly")
+
+    attempt_authentication: Literal["always", "never"] | None = None
+
+
+class Payment(ForMerchant):
+    ignored = names("""accountInfo applicationInfo billingAddress browserInfo channel
+        checkoutAttemptId company countryCode dateOfBirth deliverAt deliveryAddress deliveryDate
+        deviceFingerprint enhancedSchemeData entityType fraudOffset industryUsage lineItems
+        localizedShopperStatement merchantOrderReference merchantRiskIndicator orderReference
+        origin recurringExpiry recurringFrequency redirectFromIssuerMethod redirectToIssuerMethod
+        riskData sessionValidity shopperConversionId shopperEmail shopperIP shopperLocale
+        shopperName shopperTaxInfo socialSecurityNumber store subMerchants telephoneNumber
+        threeDS2RequestData trustedShopper""")
+    unplayed = names("""additionalAmount bankAccount dccQuote enableOneClick enablePayOut
+        enableRecurring fundOrigin fundRecipient installments mandate mpiData order
+        paymentValidations platformChargebackLogic splits surcharge threeDSAuthenticationOnly""")
+
+    amount: Amount
+    payment_method: CardDetails
+    reference: Reference
+    return_url: str = Field(min_length=1, max_length=1024)
+    additional_data: dict[str, Word] = Field(default_factory=dict)
+    authentication_data: AuthenticationData | None = None
+    capture_delay_hours: int = Field(default=0, ge=0, le=672)
+    mcc: str | None = Field(default=None, pattern=r"^[0-9]{4}$")
+    metadata: Metadata = Field(default_factory=dict)
+    recurring_processing_model: (
+        Literal["CardOnFile", "Subscription", "UnscheduledCardOnFile"] | None
+    ) = None
+    shopper_interaction: Literal["Ecommerce", "ContAuth", "Moto", "POS"] | None = None
+    shopper_reference: str | None = Field(default=None, max_length=256)
+    shopper_statement: str | None = Field(default=None, max_length=10_000)
+    store_payment_method: bool = False
+
+    @property
+    def merchant_initiated(self) -> bool:
+        """The payment that stores a card names the model too, but has its shopper present."""
+        return (
+            self.recurring_processing_model in ("Subscription", "UnscheduledCardOnFile")
+            and self.shopper_interaction != "Ecommerce"
+            and not self.store_payment_method
+        )
+
+
+class CompletionDetails(Body):
+    unplayed = names("MD PaReq PaRes payload threeDSResult")
+
+    redirect_result: str
+
+
+class PaymentDetails(Body):
+    ignored = names("paymentData")
+    unplayed = names("authenticationData threeDSAuthenticationOnly")
+
+    details: CompletionDetails
+
+
+class Modification(ForMerchant):
+    ignored = names("applicationInfo")
+
+    reference: Reference | None = None
+
+
+class StandaloneCancel(Modification):
+    payment_reference: Reference
+
+
+class Capture(Modification):
+    ignored = names("applicationInfo enhancedSchemeData lineItems subMerchants")
+    unplayed = names("platformChargebackLogic splits")
+
+    amount: Amount
+
+
+class Refund(Modification):
+    ignored = names("applicationInfo capturePspReference enhancedSchemeData lineItems store")
+    unplayed = names("splits")
+
+    amount: Amount
+    merchant_refund_reason: (
+        Literal["FRAUD", "CUSTOMER REQUEST", "RETURN", "DUPLICATE", "OTHER"] | None
+    ) = None
+
+
+class PaymentMethods(ForMerchant):
+    ignored = names("""additionalData allowedPaymentMethods amount blockedPaymentMethods
+        browserInfo channel countryCode order shopperConversionId shopperEmail shopperIP
+        shopperLocale shopperReference splitCardFundingSources store storeFiltrationMode
+        telephoneNumber""")
+
+
+def read(model: type[_P], body: bytes) -> _P:
+    try:
+        return model.model_validate_json(body)
+    except ValidationError as error:
+        raise _refusal(error.errors()[0]) from error
+
+
+def _refusal(problem: ErrorDetails) -> Refusal:
+    path: tuple[Any, ...] = problem["loc"] or ("request",)
+    field = ".".join(map(str, path))
+    message = f"Field '{field}' is not valid: {problem['msg']}"
+    if problem["type"] in _MALFORMED or problem["type"].endswith("_type"):
+        return invalid("702", f"Structure of the request is invalid. {message}", 400)
+    if field == "merchantAccount":
+        return invalid("901", "Invalid Merchant Account", 403)
+    return invalid(_ERROR_CODES.get(field) or _ERROR_CODES.get(path[0], "702"), message)
