@@ -1,4 +1,4 @@
-"""What makes an instruction impossible to send to any provider."""
+"""What makes an instruction impossible to send, and the answers that adapters give in our name."""
 
 from domain.providers import Answer, Instruction
 from infra.providers.wire import token
@@ -6,14 +6,26 @@ from infra.providers.wire import token
 MAX_REFERENCE_LENGTH = 60
 
 
-def flaw_in(instruction: Instruction) -> str | None:
+def flaw_in(instruction: Instruction, *, voids_by_reference: bool = False) -> str | None:
     reference = instruction.reference
     if not token(reference) or len(reference) > MAX_REFERENCE_LENGTH:
         return "bad_reference"
     if instruction.action == "authorize":
         return None if instruction.token else "no_token"
-    return None if token(instruction.approval_ref) else "no_approval_ref"
+    target = instruction.approval_ref
+    if instruction.action == "void" and voids_by_reference:
+        target = target or instruction.approval_reference
+    return None if token(target) else "no_approval_ref"
 
 
-def rejected(code: str | None) -> Answer:
+def rejected(code: str) -> Answer:
     return Answer(outcome="rejected", code=code)
+
+
+def unknown(code: str) -> Answer:
+    return Answer(outcome="unknown", code=code)
+
+
+def mismatch(provider_ref: str | None) -> Answer:
+    """Something was done, but not for the amount that we asked: neither a yes nor a no."""
+    return Answer(outcome="unknown", code="amount_mismatch", provider_ref=provider_ref)

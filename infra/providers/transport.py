@@ -113,9 +113,11 @@ class Transport:
         return await self._request("GET", path, None, None, deadline)
 
     async def post(
-        self, path: str, body: bytes, *, content_type: str, key: str, deadline: Deadline
+        self, path: str, body: bytes, *, content_type: str, key: str | None, deadline: Deadline
     ) -> Reply:
-        headers = {"Content-Type": content_type, "Idempotency-Key": key}
+        headers = {"Content-Type": content_type}
+        if key is not None:
+            headers["Idempotency-Key"] = key
         return await self._request("POST", path, body, headers, deadline)
 
     async def close(self) -> None:

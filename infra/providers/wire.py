@@ -20,9 +20,9 @@ def code(value: object) -> str | None:
     return found if found and len(found) <= MAX_CODE_LENGTH else None
 
 
-def is_web_url(value: str | None) -> bool:
+def is_web_url(value: object) -> bool:
     """Whether a browser may be sent there: a `javascript:` address would run in the checkout."""
-    return value is not None and re.fullmatch(r"https?://[!-~]{1,8000}", value) is not None
+    return isinstance(value, str) and re.fullmatch(r"https?://[!-~]{1,8000}", value) is not None
 
 
 def present(*ids: str | None) -> tuple[str, ...]:
@@ -30,6 +30,7 @@ def present(*ids: str | None) -> tuple[str, ...]:
 
 
 Id = Annotated[str, StringConstraints(pattern=f"^{_TOKEN}$")]
+Code = Annotated[Id, StringConstraints(max_length=MAX_CODE_LENGTH)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 # A detail that is malformed reads as missing: it must not hide the outcome beside it.

@@ -12,7 +12,7 @@ from domain.values import HOUR, SECOND, Instant
 from infra.providers import findings
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
-from infra.providers.instructions import flaw_in, rejected
+from infra.providers.instructions import flaw_in, mismatch, rejected, unknown
 from infra.providers.stripe import answers, webhooks
 from infra.providers.stripe.finder import MARGIN_BEFORE_SECONDS, Finder, clock_skew
 from infra.providers.stripe.objects import (
@@ -77,7 +77,7 @@ class Stripe:
         if call.details is not None:
             # The shopper's browser has finished the challenge with Stripe: only read the result.
             answer = await self.look_up(call)
-            return _unknown("not_found") if answer.outcome == "absent" else answer
+            return unknown("not_found") if answer.outcome == "absent" else answer
         deadline = deadline_in(call.timeout)
         if flaw := flaw_in(instruction):
             return rejected(flaw)
@@ -100,11 +100,11 @@ class Stripe:
         except ValidationError:
             return reply.unreadable()
         except AmountError:
-            return _unknown("amount_mismatch")
+            return mismatch(None)
 
     async def look_up(self, call: Call) -> Answer:
         if flaw := flaw_in(call.instruction):
-            return _unknown(flaw)
+            return unknown(flaw)
         return await self._read_state(call, deadline_in(call.timeout))
 
     def verify(self, body: bytes, headers: Mapping[str, str], now: Instant) -> Sequence[Notice]:
@@ -171,7 +171,7 @@ class Stripe:
         code = error.code or f"http_{reply.status}"
         if error.type == "idempotency_error":
             # The key has been used, so the first send may have run.
-            return _unknown(error.code or "idempotency_error")
+            return unknown(error.code or "idempotency_error")
         if reply.status in (401, 403, 429) or (reply.status, code) == (400, "rate_limit"):
             return Answer(outcome="not_processed", code=code)
         if reply.status not in (400, 402, 404) or error.type == "api_error":
@@ -203,7 +203,7 @@ class Stripe:
         except ReadError as error:
             return error.answer
         except AmountError:
-            return _unknown("amount_mismatch")
+            return mismatch(None)
 
     async def _find_refund(self, call: Call, deadline: Deadline) -> Refund | None:
         if call.provider_ref:
@@ -228,19 +228,15 @@ class Stripe:
 _ABSENT = Answer(outcome="absent")
 
 
-def _unknown(code: str) -> Answer:
-    return Answer(outcome="unknown", code=code)
-
-
 def _result(instruction: Instruction, reply: Reply) -> Answer:
     if instruction.action == "refund":
         return answers.of_refund(instruction, Refund.model_validate_json(reply.body))
     intent = Intent.model_validate_json(reply.body)
     answer = answers.of_intent(instruction, intent)
     if answer.outcome == "absent":
-        return _unknown("unexpected_status")
+        return unknown("unexpected_status")
     if instruction.action == "capture" and answer.code == "already_captured":
-        return answers.mismatch(intent.id)
+        return mismatch(intent.id)
     return answer
 
 

@@ -4,6 +4,7 @@ import orjson
 
 from domain.providers import Answer, Instruction, Outcome
 from domain.values import SECOND
+from infra.providers.instructions import mismatch
 from infra.providers.stripe.declines import decline_kind
 from infra.providers.stripe.objects import (
     UNITS,
@@ -34,10 +35,6 @@ def of_intent(instruction: Instruction, intent: Intent) -> Answer:
 def of_refund(instruction: Instruction, found: Refund) -> Answer:
     asked = UNITS.to_wire(instruction.amount, instruction.currency), instruction.currency
     return refund(found) if (found.amount, found.currency) == asked else mismatch(found.id)
-
-
-def mismatch(provider_ref: str) -> Answer:
-    return Answer(outcome="unknown", code="amount_mismatch", provider_ref=provider_ref)
 
 
 def authorization(intent: Intent) -> Answer:

@@ -1,0 +1,145 @@
+"""The Adyen adapter. Nothing can be read back, so results come from answers and webhooks alone."""
+
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TypeVar
+
+import orjson
+from pydantic import ValidationError
+from yarl import URL
+
+from domain.providers import Answer, Report
+from domain.values import DAY, HOUR, Duration, Instant
+from infra.providers import findings
+from infra.providers.adyen import answers, reports, webhooks
+from infra.providers.adyen.objects import UNITS, ServiceError
+from infra.providers.adyen.requests import completion, request
+from infra.providers.amounts import AmountError
+from infra.providers.connection import Connection
+from infra.providers.instructions import flaw_in, rejected, unknown
+from infra.providers.transport import READ_TIMEOUT, NoReplyError, Reply, Transport, deadline_in
+from orchestration.providers import Call, Finding, Notice
+
+API_VERSION = "v72"
+
+Entry = TypeVar("Entry")
+
+
+class Adyen:
+    has_lookup = False
+    # Adyen keeps a key for at least 7 days. An hour is left for clocks and a slow resend.
+    key_lifetime = 7 * DAY - HOUR
+
+    def __init__(self, connection: Connection) -> None:
+        if not connection.account:
+            raise ValueError("Adyen needs the name of a merchant account")
+        self.account = connection.account
+        self._connection = connection
+        self._keys = [_hmac_key(secret) for secret in connection.webhook_secrets]
+        headers = {"X-API-Key": connection.api_key}
+        self._transport = Transport(connection.url or _own_url(connection), headers, connection)
+        self.endpoint = self._transport.url
+        _check_url(self.endpoint, live=connection.live)
+
+    def cannot_carry(self, amount: int, currency: str) -> str | None:
+        return UNITS.cannot_carry(amount, currency)
+
+    async def send(self, call: Call) -> Answer:
+        instruction = call.instruction
+        if flaw := flaw_in(instruction, voids_by_reference=True):
+            return rejected(flaw)
+        try:
+            made = request(instruction, instruction.account or self.account)
+            sending = made if call.details is None else completion(made.key, call.details)
+        except AmountError as error:
+            return rejected(str(error))
+        except orjson.JSONEncodeError:
+            return rejected("bad_text")
+        if sending is None:
+            return rejected("no_challenge_result")
+        try:
+            reply = await self._post(sending.path, sending.body, sending.key, call.timeout)
+        except NoReplyError as error:
+            return error.answer()
+        try:
+            return answers.of_reply(call, reply)
+        except ValidationError:
+            return reply.unreadable()
+
+    async def look_up(self, call: Call) -> Answer:
+        return unknown("no_lookup")
+
+    def verify(self, body: bytes, headers: Mapping[str, str], now: Instant) -> Sequence[Notice]:
+        return webhooks.verified(body, self._keys, live=self._connection.live)
+
+    def claims(self, notice: Notice) -> Sequence[Report]:
+        return reports.claims(notice)
+
+    async def confirm(self, notice: Notice) -> Sequence[Report]:
+        return reports.claims(notice)
+
+    def notices(self, since: Instant, until: Instant) -> AsyncIterator[Notice]:
+        return _each(())
+
+    def reports(self, since: Instant, until: Instant) -> AsyncIterator[Report]:
+        return _each(())
+
+    async def check(self) -> Sequence[Finding]:
+        secrets = findings.webhook_secrets(self._connection)
+        body = orjson.dumps({"merchantAccount": self.account})
+        try:
+            reply = await self._post("/paymentMethods", body, None, READ_TIMEOUT)
+        except NoReplyError as error:
+            return findings.unreachable(self.endpoint, error), secrets
+        return findings.reached(self.endpoint), self._credentials(reply), secrets
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def _post(self, path: str, body: bytes, key: str | None, within: Duration) -> Reply:
+        return await self._transport.post(
+            path, body, content_type="application/json", key=key, deadline=deadline_in(within)
+        )
+
+    def _credentials(self, reply: Reply) -> Finding:
+        check = "key and merchant account"
+        if reply.status == 200:
+            return Finding(True, check, f"{self.account}, Checkout {API_VERSION}")
+        try:
+            cause = f", error {ServiceError.model_validate_json(reply.body).error_code}"
+        except ValidationError:
+            cause = ""
+        return Finding(False, check, f"refused for {self.account}: HTTP {reply.status}{cause}")
+
+
+async def _each(entries: Sequence[Entry]) -> AsyncIterator[Entry]:
+    for entry in entries:
+        yield entry
+
+
+def _hmac_key(secret: str) -> bytes:
+    if not re.fullmatch(r"([0-9A-Fa-f]{2})+", secret):
+        raise ValueError("an Adyen HMAC key must be hexadecimal, as the Customer Area shows it")
+    return bytes.fromhex(secret)
+
+
+def _own_url(connection: Connection) -> str:
+    if not connection.live:
+        return f"https://checkout-test.adyen.com/{API_VERSION}"
+    prefix = connection.live_prefix
+    if not prefix:
+        raise ValueError("a live Adyen provider needs its live URL prefix")
+    if not re.fullmatch(r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*", prefix):
+        raise ValueError("the live URL prefix must be only letters, digits and hyphens")
+    return f"https://{prefix}-checkout-live.adyenpayments.com/checkout/{API_VERSION}"
+
+
+def _check_url(url: str, *, live: bool) -> None:
+    """Adyen's keys do not show whether they are live, but its hosts do."""
+    host = URL(url).host or ""
+    if live and host.endswith("-test.adyen.com"):
+        raise ValueError("the provider is set to live, but its URL is Adyen's test platform")
+    if not live and host.endswith(("-live.adyenpayments.com", "-live.adyen.com")):
+        raise ValueError("the URL is Adyen's live platform, but the provider is not set to live")
+    if not url.endswith(f"/{API_VERSION}"):
+        raise ValueError(f"an Adyen URL must end in /{API_VERSION}, the version that is spoken")

@@ -1,0 +1,160 @@
+"""What Adyen's reply means for the call that it answers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from domain.providers import Answer, Instruction
+from infra.providers.adyen.declines import KINDS, code_for
+from infra.providers.adyen.objects import UNITS, Amount, PaymentResult, Receipt, ServiceError
+from infra.providers.instructions import mismatch, rejected, unknown
+from infra.providers.networks import tightened
+from infra.providers.transport import Reply
+from infra.providers.wire import code, is_web_url, token
+from orchestration.providers import Call
+
+MAX_ACTION_BYTES = 64 * 1024
+
+_KEY_STORE_DOWN = "703"
+_KEY_IN_USE = "704"
+_CHALLENGES = ("RedirectShopper", "IdentifyShopper", "ChallengeShopper", "PresentToShopper")
+# Approval rates are kept by brand over all providers, so the names must agree.
+_BRANDS = {"mc": "mastercard", "cup": "unionpay", "cartebancaire": "cartes_bancaires"}
+_leading_code = re.compile(r"\s*([0-9A-Z]{2})\s*(?::|$)").match
+
+
+def of_reply(call: Call, reply: Reply) -> Answer:
+    """Raises ValidationError for a reply that is not in Adyen's shape."""
+    if reply.status not in (200, 201):
+        return _error(reply)
+    if call.instruction.action == "authorize":
+        return _payment(call, PaymentResult.model_validate_json(reply.body))
+    receipt = Receipt.model_validate_json(reply.body)
+    if call.instruction.action != "void" and _differs(receipt.amount, call.instruction):
+        return mismatch(receipt.psp_reference)
+    return Answer(outcome="pending", provider_ref=receipt.psp_reference)
+
+
+def approval(psp_reference: str, brand: str | None, extra: Mapping[str, Any]) -> Answer:
+    return Answer(
+        outcome="approved",
+        provider_ref=psp_reference,
+        card_brand=_brand(brand, extra),
+        card_country=_country(extra),
+        network_transaction_id=token(extra.get("networkTxReference")),
+        saved_token=token(extra.get("tokenization.storedPaymentMethodId"))
+        or token(extra.get("recurring.recurringDetailReference")),
+    )
+
+
+def refusal(
+    psp_reference: str | None, reason_code: str, brand: str | None, extra: Mapping[str, Any]
+) -> Answer:
+    network_code = _network_code(extra.get("refusalReasonRaw"))
+    advice_code = _network_code(extra.get("merchantAdviceCode"))
+    return Answer(
+        outcome="declined",
+        code=reason_code,
+        decline=tightened(KINDS.get(reason_code, "hard"), network_code, advice_code),
+        network_code=network_code,
+        advice_code=advice_code,
+        provider_ref=psp_reference,
+        card_brand=_brand(brand, extra),
+        card_country=_country(extra),
+    )
+
+
+def _error(reply: Reply) -> Answer:
+    error_code = ServiceError.model_validate_json(reply.body).error_code
+    if error_code == _KEY_IN_USE:
+        return unknown(error_code)
+    if (reply.status, error_code) == (503, _KEY_STORE_DOWN):
+        return Answer(outcome="not_processed", code=error_code, outage=True)
+    if reply.status in (401, 403):
+        return Answer(outcome="not_processed", code=error_code)
+    if reply.status in (400, 404, 422):
+        if reply.headers.get("transient-error") == "true":
+            return Answer(outcome="not_processed", code=error_code)
+        return rejected(error_code)
+    # A 429 too: Adyen does not say that it means nothing was done.
+    return Answer(outcome="unknown", code=error_code, outage=reply.status >= 500)
+
+
+def _payment(call: Call, result: PaymentResult) -> Answer:
+    instruction, psp = call.instruction, result.psp_reference
+    if result.merchant_reference not in (None, instruction.reference):
+        return unknown("reference_mismatch")
+    # The details come from the shopper, who can bring back those of a cheaper payment. Unless the
+    # answer names this one, the webhook decides.
+    is_named = result.merchant_reference is not None or (psp and psp == call.provider_ref)
+    if call.details is not None and not is_named and result.result_code not in _CHALLENGES:
+        return Answer(outcome="pending")
+
+    brand = result.payment_method.brand if result.payment_method else None
+    extra = result.additional_data or {}
+    match result.result_code:
+        case "Authorised" if _differs(result.amount, instruction):
+            return mismatch(psp)
+        case "Authorised" if psp:
+            return approval(psp, brand, extra)
+        case "PartiallyAuthorised":
+            return mismatch(psp)
+        case "Refused" | "Error" | "Cancelled":
+            reason = result.refusal_reason_code or code_for(result.refusal_reason)
+            return refusal(psp, reason or result.result_code.lower(), brand, extra)
+        case "Pending" | "Received":
+            return Answer(outcome="pending", provider_ref=psp)
+        case challenge if challenge in _CHALLENGES and not instruction.return_url:
+            # Nobody is shown the challenge, so the payment can never be authorized.
+            return Answer(
+                outcome="declined",
+                code="authentication_required",
+                decline="authenticate",
+                provider_ref=psp,
+            )
+        case challenge if challenge in _CHALLENGES and (action := _next_action(result.action)):
+            ours = psp if call.details is None or is_named else None
+            return Answer(outcome="requires_action", provider_ref=ours, next_action=action)
+        case _:
+            return unknown("unexpected_result")
+
+
+def _next_action(action: Mapping[str, Any] | None) -> str | None:
+    if not action:
+        return None
+    shown: dict[str, Any] = {"type": "adyen_sdk", "action": action}
+    if action.get("type") == "redirect":
+        method = action.get("method", "GET")
+        if not is_web_url(action.get("url")) or method not in ("GET", "POST"):
+            return None
+        shown = {"type": "redirect", "url": action["url"], "method": method}
+        if action.get("data"):
+            shown["data"] = action["data"]
+    try:
+        text = orjson.dumps(shown)
+    except orjson.JSONEncodeError:
+        return None
+    return text.decode() if len(text) <= MAX_ACTION_BYTES else None
+
+
+def _differs(amount: Amount | None, instruction: Instruction) -> bool:
+    asked = UNITS.to_wire(instruction.amount, instruction.currency), instruction.currency
+    return amount is not None and (amount.value, amount.currency) != asked
+
+
+def _brand(brand: str | None, extra: Mapping[str, Any]) -> str | None:
+    name = brand or code(extra.get("paymentMethod"))
+    return _BRANDS.get(name, name) if name else None
+
+
+def _country(extra: Mapping[str, Any]) -> str | None:
+    country = code(extra.get("cardIssuingCountry") or extra.get("issuerCountry"))
+    return country if country and len(country) == 2 else None
+
+
+def _network_code(text: object) -> str | None:
+    """From wording such as `05: Do not honor`."""
+    found = _leading_code(text) if isinstance(text, str) else None
+    return found[1] if found else None

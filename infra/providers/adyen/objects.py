@@ -1,0 +1,66 @@
+"""The parts of Adyen's answers and webhook items that we read."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, StringConstraints
+from pydantic.alias_generators import to_camel
+
+from infra.providers.amounts import Units, exponents
+from infra.providers.wire import Code, Count, Id, MaybeCode, MaybeId, Wire
+
+UNITS = Units(
+    exponents=exponents(
+        zero="CVE DJF GNF IDR JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF",
+        two="CLP ISK",
+        three="BHD IQD JOD KWD LYD OMR TND",
+    ),
+    largest=2**63 - 1,
+)
+
+
+class _Camel(Wire):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Amount(_Camel):
+    value: Count
+    currency: Annotated[str, StringConstraints(pattern="^[A-Z]{3}$")]
+
+
+class Method(_Camel):
+    brand: MaybeCode = None
+
+
+class PaymentResult(_Camel):
+    result_code: str
+    psp_reference: MaybeId = None
+    merchant_reference: str | None = None
+    amount: Amount | None = None
+    refusal_reason: str | None = None
+    refusal_reason_code: MaybeCode = None
+    action: dict[str, Any] | None = Field(default=None, repr=False)
+    payment_method: Method | None = None
+    additional_data: dict[str, Any] | None = Field(default=None, repr=False)
+
+
+class Receipt(_Camel):
+    status: Literal["received"]
+    psp_reference: Id
+    amount: Amount | None = None
+
+
+class ServiceError(_Camel):
+    error_code: Code
+
+
+class Item(_Camel):
+    event_code: str
+    success: Literal["true", "false"]
+    psp_reference: Id
+    original_reference: MaybeId = None
+    merchant_reference: MaybeId = None
+    amount: Amount
+    # The signature covers nothing from here on, so no amount is taken from it.
+    reason: str | None = Field(default=None, repr=False)
+    payment_method: MaybeCode = None
+    additional_data: dict[str, Any] | None = Field(default=None, repr=False)

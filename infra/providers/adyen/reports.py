@@ -1,0 +1,177 @@
+"""What Adyen's webhook items say. With no lookup, they are all that we ever learn."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from domain.providers import (
+    Action,
+    Answer,
+    AttemptReport,
+    DisputeMovement,
+    DisputeReport,
+    DisputeStatus,
+    Report,
+)
+from domain.values import Instant, to_instant
+from infra.providers.adyen import answers
+from infra.providers.adyen.declines import code_for
+from infra.providers.adyen.objects import UNITS, Item
+from infra.providers.amounts import AmountError
+from infra.providers.wire import code
+from orchestration.providers import Notice, PoisonNoticeError
+
+_RESULTS: dict[str, Action] = {
+    "CAPTURE": "capture",
+    "REFUND": "refund",
+    "CANCELLATION": "void",
+    "TECHNICAL_CANCEL": "void",
+}
+# These arrive with `success: "true"`: it is the failure that succeeded.
+_REVERSALS: dict[str, Action] = {
+    "CAPTURE_FAILED": "capture",
+    "REFUND_FAILED": "refund",
+    "REFUNDED_REVERSED": "refund",
+}
+_LAPSES = {"EXPIRE": "expired", "OFFER_CLOSED": "offer_closed"}
+
+
+class _Step(NamedTuple):
+    status: DisputeStatus
+    direction: int = 0
+    """1 if Adyen takes the amount back, -1 if it returns it."""
+
+
+# In the order of a dispute's life. Only events that Adyen says move money are given a direction.
+_DISPUTE_STEPS = {
+    "REQUEST_FOR_INFORMATION": _Step("inquiry"),
+    "NOTIFICATION_OF_CHARGEBACK": _Step("open"),
+    "CHARGEBACK": _Step("open", 1),
+    "INFORMATION_SUPPLIED": _Step("under_review"),
+    "DISPUTE_DEFENSE_PERIOD_ENDED": _Step("lost"),
+    "CHARGEBACK_REVERSED": _Step("won", -1),
+    "ISSUER_RESPONSE_TIMEFRAME_EXPIRED": _Step("won"),
+    "PREARBITRATION_OPEN": _Step("open"),
+    "PREARBITRATION_DECLINED": _Step("under_review"),
+    "SCHEME_ARBITRATION": _Step("under_review"),
+    "PREARBITRATION_ISSUER_WITHDRAWN": _Step("won"),
+    "PREARBITRATION_WON": _Step("won"),
+    "PREARBITRATION_ACCEPTED": _Step("lost"),
+    "PREARBITRATION_LOST": _Step("lost"),
+    "SECOND_CHARGEBACK": _Step("lost", 1),
+    "SCHEME_ARBITRATION_WON": _Step("won"),
+    "SCHEME_ARBITRATION_LOST": _Step("lost"),
+}
+_STAGES = {event: 10 * place for place, event in enumerate(_DISPUTE_STEPS, start=1)}
+
+WEBHOOK_TYPES = (
+    "AUTHORISATION",
+    *_RESULTS,
+    "CANCEL_OR_REFUND",
+    *_REVERSALS,
+    *_LAPSES,
+    *_DISPUTE_STEPS,
+)
+
+
+def claims(notice: Notice) -> tuple[Report, ...]:
+    if notice.type not in WEBHOOK_TYPES:
+        return ()
+    try:
+        item = Item.model_validate_json(notice.payload)
+        return (_dispute(item),) if item.event_code in _DISPUTE_STEPS else _attempts(item)
+    except ValidationError:
+        raise PoisonNoticeError(f"the {notice.type} item is malformed") from None
+    except AmountError as error:
+        raise PoisonNoticeError(f"the {notice.type} item: {error}") from None
+
+
+def _attempts(item: Item) -> tuple[AttemptReport, ...]:
+    event, psp, extra = item.event_code, item.psp_reference, item.additional_data or {}
+    succeeded = item.success == "true"
+    amount = UNITS.from_wire(item.amount.value, item.amount.currency)
+
+    def report(action: Action, answer: Answer, payment: str | None) -> AttemptReport:
+        return AttemptReport(
+            action=action,
+            answer=answer,
+            reference=item.merchant_reference,
+            approval_ref=payment,
+            amount=amount,
+            currency=item.amount.currency,
+        )
+
+    def voided(payment: str | None, why: str) -> AttemptReport:
+        answer = Answer(outcome="voided", code=why, provider_ref=payment)
+        return report("authorize", answer, payment)
+
+    if event == "AUTHORISATION":
+        if succeeded:
+            answer = answers.approval(psp, item.payment_method, extra)
+        else:
+            reason = code_for(item.reason) or "refused"
+            answer = answers.refusal(psp, reason, item.payment_method, extra)
+        return (report("authorize", answer, psp),)
+
+    payment = item.original_reference
+    if event in _LAPSES:
+        return (voided(payment or psp, _LAPSES[event]),)
+    if event in _REVERSALS:
+        answer = Answer(outcome="reversed", code=event.lower(), provider_ref=psp)
+        return (report(_REVERSALS[event], answer, payment),)
+    if event == "CANCEL_OR_REFUND":
+        # We never ask for one, so it was made elsewhere, and matters only if it worked.
+        if not succeeded:
+            return ()
+        match extra.get("modification.action"):
+            case "cancel":
+                return (voided(payment, "canceled"),)
+            case "refund":
+                event = "REFUND"
+            case _:
+                raise PoisonNoticeError("the CANCEL_OR_REFUND item does not say which was done")
+
+    action = _RESULTS[event]
+    if not succeeded:
+        answer = Answer(outcome="declined", code=f"{action}_refused", provider_ref=psp)
+        return (report(action, answer, payment),)
+    captured = amount if action == "capture" else 0
+    done = report(action, Answer(outcome="approved", provider_ref=psp, captured=captured), payment)
+    if action != "void":
+        return (done,)
+    # Our cancel and one from the Customer Area can look alike. The hold is gone either way.
+    gone = voided(payment, "canceled")
+    return (done, gone) if item.merchant_reference else (gone,)
+
+
+def _dispute(item: Item) -> DisputeReport:
+    event, extra = item.event_code, item.additional_data or {}
+    if event == "INFORMATION_SUPPLIED" and extra.get("disputeStatus") == "Responded":
+        # The reply to an inquiry, which a chargeback can still follow.
+        event = "REQUEST_FOR_INFORMATION"
+    step = _DISPUTE_STEPS[event]
+    amount = UNITS.from_wire(item.amount.value, item.amount.currency)
+    movement = DisputeMovement(
+        key=event.lower(), amount=step.direction * amount, aliases=(item.psp_reference,)
+    )
+    return DisputeReport(
+        dispute_ref=item.psp_reference,
+        reference=item.merchant_reference,
+        approval_ref=item.original_reference,
+        status=step.status,
+        stage=_STAGES[event],
+        amount=amount,
+        currency=item.amount.currency,
+        reason=code(str(extra.get("chargebackReasonCode") or "").strip()),
+        respond_by=_instant(extra.get("defensePeriodEndsAt")),
+        movements=(movement,) if movement.amount else (),
+    )
+
+
+def _instant(text: object) -> Instant | None:
+    try:
+        moment = datetime.fromisoformat(str(text))
+    except ValueError:
+        return None
+    return to_instant(moment) if moment.tzinfo and 2000 <= moment.year < 9999 else None
