@@ -5,6 +5,7 @@ A folder's package has `connect(connection) -> Provider` and `WEBHOOK_TYPES`.
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -30,8 +31,8 @@ def connect(protocol: str, connection: Connection) -> Provider:
     adapter = _adapter(protocol)
     if not 1 <= connection.webhook_tolerance_seconds <= MAX_TOLERANCE_SECONDS:
         raise ValueError(f"the webhook tolerance must be from 1 to {MAX_TOLERANCE_SECONDS} seconds")
-    if not all(secret.strip() for secret in connection.webhook_secrets):
-        raise ValueError("a webhook secret is empty, so anyone could sign with it")
+    if not all(re.fullmatch(r"[!-~]+", secret) for secret in connection.webhook_secrets):
+        raise ValueError("a webhook secret is empty, or has a space or a character outside ASCII")
     return adapter.connect(connection)
 
 

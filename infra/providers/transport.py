@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from aiohttp.connector import Connection as PooledConnection
 from yarl import URL
 
@@ -68,6 +69,9 @@ class _Progress:
     connected: bool = False
     wire: asyncio.Transport | None = None
 
+    def is_late(self) -> bool:
+        return asyncio.get_running_loop().time() >= self.deadline
+
 
 _progress: ContextVar[_Progress] = ContextVar("progress")
 
@@ -82,12 +86,23 @@ class _WatchedConnector(aiohttp.TCPConnector):
         connection = await super().connect(*args, **kwargs)
         progress = _progress.get()
         # A busy loop can hand over a connection after the deadline but before its timer has run.
-        if asyncio.get_running_loop().time() >= progress.deadline:
+        if progress.is_late():
             connection.release()
             raise TimeoutError
         progress.connected = True
         progress.wire = connection.transport
         return connection
+
+
+class _PunctualBody(aiohttp.BytesPayload):
+    """aiohttp writes from a task of its own, which a busy loop can start after the deadline."""
+
+    async def write_with_length(
+        self, writer: AbstractStreamWriter, content_length: int | None
+    ) -> None:
+        if _progress.get().is_late():
+            raise TimeoutError
+        await super().write_with_length(writer, content_length)
 
 
 def _socket_that_drops_unsent_bytes(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -143,7 +158,7 @@ class Transport:
                 response = await session.request(
                     method,
                     URL(self.url + path, encoded=True),
-                    data=body,
+                    data=None if body is None else _PunctualBody(body),
                     headers=headers,
                     allow_redirects=False,
                 )

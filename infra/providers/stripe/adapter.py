@@ -66,6 +66,8 @@ class Stripe:
         self._transport = Transport(connection.url or _URL, headers, connection)
         self._reader = Reader(self._transport)
         self._finder = Finder(self._reader)
+        if self._transport.url.endswith("/v1"):
+            raise ValueError("a Stripe URL is the part before /v1")
         self.endpoint = f"{self._transport.url}/v1@{API_VERSION}"
         self.account = connection.account
 

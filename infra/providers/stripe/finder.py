@@ -63,7 +63,7 @@ class Finder:
             async with asyncio.timeout_at(deadline):
                 return await wanted.intent_id
         except TimeoutError:
-            raise ReadError("scan_incomplete") from None
+            raise ReadError("list_incomplete") from None
 
     async def close(self) -> None:
         for scan in self._scans:
@@ -88,10 +88,8 @@ class Finder:
             "created[gte]": min(wanted.earliest for wanted in group),
             "created[lte]": max(wanted.latest for wanted in group),
         }
-        pages_left = MAX_PAGES
-        async with aclosing(
-            self._reader.pages(Page[Listed], "/v1/payment_intents", window)
-        ) as pages:
+        pages = self._reader.pages(Page[Listed], "/v1/payment_intents", window, most=MAX_PAGES)
+        async with aclosing(pages):
             async for page in pages:
                 ids = {intent.reference: intent.id for intent in page}
                 for wanted in _unanswered(group):
@@ -99,9 +97,6 @@ class Finder:
                         wanted.intent_id.set_result(ids[wanted.reference])
                 if not _unanswered(group):
                     return
-                pages_left -= 1
-                if not pages_left:
-                    raise ReadError("scan_incomplete")
         for wanted in _unanswered(group):
             wanted.intent_id.set_result(None)
 

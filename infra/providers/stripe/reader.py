@@ -1,5 +1,6 @@
 """Reads from Stripe: one object, or a list page by page."""
 
+import itertools
 from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
@@ -59,18 +60,24 @@ class Reader:
         return parse(model, await self.fetch(path, query, deadline))
 
     async def pages(
-        self, model: type[Page[Item]], path: str, query: Form, deadline: Deadline | None = None
+        self,
+        model: type[Page[Item]],
+        path: str,
+        query: Form,
+        deadline: Deadline | None = None,
+        *,
+        most: int | None = None,
     ) -> AsyncGenerator[list[Item], None]:
         """Newest first. It ends only when Stripe says that there is no more."""
         cursor = None
-        while True:
+        for count in itertools.count(1):
             paging = {"limit": PAGE_SIZE, "starting_after": cursor}
             page = await self.one(model, path, {**query, **paging}, deadline)
             yield page.data
             if not page.has_more:
                 return
             previous, cursor = cursor, _id_of(page.data[-1]) if page.data else None
-            if cursor in (None, previous):
+            if cursor in (None, previous) or count == most:
                 raise ReadError("list_incomplete")
 
 
