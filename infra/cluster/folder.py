@@ -56,6 +56,10 @@ class Folder:
         return self.path / "server"
 
     @property
+    def socket(self) -> Path:
+        return self.server / f".s.PGSQL.{PORT}"
+
+    @property
     def data(self) -> Path:
         return self.server / "data"
 

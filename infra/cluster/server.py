@@ -1,6 +1,7 @@
 """Making, starting and stopping the server. Callers hold the folder's control lock."""
 
 import fcntl
+import logging
 import os
 import pwd
 import secrets
@@ -17,11 +18,11 @@ from psycopg import pq
 
 from infra.cluster import address, locks, processes, settings
 from infra.cluster.errors import ClusterError
-from infra.cluster.folder import DESCRIPTORS, PORT, Folder
+from infra.cluster.folder import DESCRIPTORS, Folder
 from infra.cluster.programs import find_programs, run_as
 
 PATIENCE_SECONDS = 300  # Enough to replay or flush a full WAL on a slow disk.
-_POLL_SECONDS = 0.01
+_BRIEF_SECONDS = 5
 _LOG_DAYS = 6
 _MAX_LOG_BYTES = 4 * 1024 * 1024
 
@@ -39,8 +40,7 @@ def bring_up(folder: Folder) -> str:
         elif pq.PGconn.ping(conninfo.encode()) == pq.Ping.OK:
             break
         elif not started:
-            # A polite shutdown would wait for ever on the connections of those who wait for us.
-            _clear_away(folder, postmaster_too=_is_stopping(folder))
+            _clear_away(folder, postmaster_too=_will_never_answer(folder))
     return conninfo
 
 
@@ -53,14 +53,20 @@ def stop(folder: Folder) -> None:
 
 
 def _waiting(folder: Folder, goal: str) -> Iterator[None]:
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < PATIENCE_SECONDS:
-        yield
-        time.sleep(_POLL_SECONDS if waited < 2 else 10 * _POLL_SECONDS)
+    yield from _ticks(seconds=_BRIEF_SECONDS, pause=0.01)
+    logging.getLogger(__name__).warning("Waiting for PostgreSQL to %s.", goal)
+    yield from _ticks(seconds=PATIENCE_SECONDS - _BRIEF_SECONDS, pause=0.1)
     raise ClusterError(
         f"PostgreSQL in {folder.path} did not {goal} within {PATIENCE_SECONDS} seconds. "
         f"Its process is named in {folder.pid_file}, and its log ends:\n{_log(folder)}"
     )
+
+
+def _ticks(*, seconds: float, pause: float) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(pause)
 
 
 def _clear_away(folder: Folder, *, postmaster_too: bool) -> None:
@@ -72,11 +78,13 @@ def _clear_away(folder: Folder, *, postmaster_too: bool) -> None:
         processes.send(found.postmasters, signal.SIGINT)
 
 
-def _is_stopping(folder: Folder) -> bool:
+def _will_never_answer(folder: Folder) -> bool:
     try:
-        return folder.pid_file.read_bytes().split()[-1:] == [b"stopping"]
+        status = folder.pid_file.read_bytes().split()[-1:]
     except FileNotFoundError:
         return False
+    # A polite shutdown would wait for ever on the connections of those who wait for us.
+    return status == [b"stopping"] or (status == [b"ready"] and not folder.socket.exists())
 
 
 def _start(folder: Folder) -> None:
@@ -93,7 +101,7 @@ def _start(folder: Folder) -> None:
             _initialise(folder, programs, account, server, inherited)
         # The lock has proved these stale. PostgreSQL would believe them if their pid were in use.
         folder.pid_file.unlink(missing_ok=True)
-        (folder.server / f".s.PGSQL.{PORT}.lock").unlink(missing_ok=True)
+        Path(f"{folder.socket}.lock").unlink(missing_ok=True)
         _prune_logs(folder)
         options = [f"--{setting}={value}" for setting, value in settings.FIXED.items()]
         with locks.opened(folder.startup_log) as output:

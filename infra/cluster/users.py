@@ -14,7 +14,7 @@ from infra.cluster.folder import Folder
 def private_cluster(folder: Path) -> Iterator[str]:
     """Use the cluster in `folder`, made and started if need be. Yields its connection string.
 
-    The string is the same in every process of one user, and works while any holds the context.
+    The string works in the user's other processes too, for as long as any holds the context.
     """
     cluster = Folder(folder.resolve())
     with ExitStack() as stack:
