@@ -24,14 +24,14 @@ _Share = bool | Annotated[float, Field(ge=0, le=1)]
 
 
 def _on_loopback(url: str) -> str:
-    # The courier's own parser, so that the host checked here is the host called.
+    # The poster's own parser, so that the host checked here is the host called.
     parsed = URL(url)
     try:
         loopback = parsed.host == "localhost" or ipaddress.ip_address(parsed.host or "").is_loopback
     except ValueError:
         loopback = False
-    if not loopback or parsed.scheme not in ("http", "https"):
-        raise ValueError("must be an http or https URL on loopback")
+    if not loopback or parsed.scheme != "http":
+        raise ValueError("must be an http URL on loopback")
     return url
 
 

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
-
-import aiohttp
+from contextlib import closing
 
 from sandbox.outbox import Endpoint, Letter, Outbox
+from sandbox.poster import Poster
 from sandbox.world import World
-
-_ANSWER_SECONDS = 10
 
 
 class Courier:
     def __init__(self, world: World, outboxes: Sequence[Outbox]) -> None:
         self._world = world
         self._outboxes = outboxes
+        self._poster = Poster()
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
@@ -22,20 +21,15 @@ class Courier:
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        session = aiohttp.ClientSession(
-            # Each endpoint has its own bound, so that a slow one cannot starve another.
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=_ANSWER_SECONDS),
-        )
-        async with session, asyncio.TaskGroup() as deliveries:
-            while True:
-                self._woken.clear()
-                self._world.run_due()
-                for outbox in self._outboxes:
-                    for endpoint, letter in outbox.take():
-                        deliveries.create_task(self._deliver(session, outbox, endpoint, letter))
-                await self._rest()
+        with closing(self._poster):
+            async with asyncio.TaskGroup() as deliveries:
+                while True:
+                    self._woken.clear()
+                    self._world.run_due()
+                    for outbox in self._outboxes:
+                        for endpoint, letter in outbox.take():
+                            deliveries.create_task(self._deliver(outbox, endpoint, letter))
+                    await self._rest()
 
     async def _rest(self) -> None:
         times = [self._world.next_due(), *(outbox.next_due() for outbox in self._outboxes)]
@@ -49,18 +43,6 @@ class Courier:
         await self._woken.wait()
         alarm.cancel()
 
-    async def _deliver(
-        self, session: aiohttp.ClientSession, outbox: Outbox, endpoint: Endpoint, letter: Letter
-    ) -> None:
-        headers, body = letter.seal()
-        try:
-            # A redirect could lead off loopback, and the real providers follow none.
-            async with session.post(
-                endpoint.url, data=body, headers=headers, allow_redirects=False
-            ) as response:
-                await response.read()
-                status = response.status
-        except (aiohttp.ClientError, OSError, ValueError):
-            status = None
-        outbox.report(endpoint, letter, status)
+    async def _deliver(self, outbox: Outbox, endpoint: Endpoint, letter: Letter) -> None:
+        outbox.report(endpoint, letter, await self._poster.post(endpoint.url, *letter.seal()))
         self.wake()

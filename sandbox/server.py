@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from random import SystemRandom
+from random import Random
 
 import uvloop
 from aiohttp import web
@@ -57,7 +57,7 @@ class _Port:
 
 class _Site:
     def __init__(self, ports: dict[str, _Port]) -> None:
-        world = World(time.time, SystemRandom())
+        world = World(time.time, Random())
         origins = {name: f"http://{_HOST}:{port.number}" for name, port in ports.items()}
         self._ports = ports
         self._providers = build_providers(world, origins)

@@ -96,7 +96,7 @@ def refund_from_dashboard(account: Account, charge: Charge, amount: int) -> Refu
 
 def expire(account: Account, charge: Charge) -> None:
     account.books.void(charge)
-    account.notify("EXPIRE", charge, account.new_psp_reference(), charge.amount)
+    account.notify("EXPIRE", charge, charge.id, charge.amount)
 
 
 def fail_capture(account: Account, charge: Charge) -> None:

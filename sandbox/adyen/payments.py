@@ -16,7 +16,6 @@ from sandbox.world import DAY_SECONDS
 
 _HOLD_SECONDS = 28 * DAY_SECONDS
 _NETWORK_REFERENCE = re.compile(r"[A-Za-z0-9]{9,22}")
-_SHOPPER_REFERENCE_LENGTH_MIN = 3
 
 
 @dataclass(slots=True)
@@ -170,10 +169,8 @@ class Payments:
 
 
 def _check_stored_credential(payment: requests.Payment, token: Token) -> None:
-    shopper = payment.shopper_reference or ""
+    shopper = payment.shopper_reference
     storing = payment.store_payment_method and shopper
-    if storing and len(shopper) < _SHOPPER_REFERENCE_LENGTH_MIN:
-        raise invalid("217", "Field 'shopperReference' must have at least 3 characters")
     if (storing or token.customer) and not payment.recurring_processing_model:
         raise invalid("217", "Required field 'recurringProcessingModel' is not provided")
     network_reference = payment.payment_method.network_payment_reference or (

@@ -44,7 +44,8 @@ class Amount(Body):
 
 
 class ForMerchant(Body):
-    merchant_account: str
+    # Left out, it is refused as an unknown account.
+    merchant_account: str = ""
 
 
 class CardDetails(Body):
@@ -167,6 +168,4 @@ def _refusal(problem: ErrorDetails) -> Refusal:
     message = f"Field '{field}' is not valid: {problem['msg']}"
     if problem["type"] in _MALFORMED or problem["type"].endswith("_type"):
         return invalid("702", f"Structure of the request is invalid. {message}", 400)
-    if field == "merchantAccount":
-        return invalid("901", "Invalid Merchant Account", 403)
     return invalid(_ERROR_CODES.get(field) or _ERROR_CODES.get(path[0], "702"), message)

@@ -2,8 +2,9 @@
 
 import hmac
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import orjson
@@ -30,6 +31,11 @@ _EXPANDABLE: dict[str, dict[str, str]] = {
     "source": _TRANSACTION | _PARENTS,
 }
 _EXPANSION_DEPTH_MAX = 4
+# For copying an event's subject, which `dataclasses.replace` does several times slower.
+_VALUES = {
+    kind: attrgetter(*(field.name for field in fields(kind)))
+    for kind in (Intent, Charge, Refund, Dispute, Payout)
+}
 
 
 class Account:
@@ -86,7 +92,7 @@ class Account:
             self.world.now(),
             event_type,
             self.idempotency_key,
-            replace(subject),
+            type(subject)(*_VALUES[type(subject)](subject)),
             self._renderers[type(subject)],
         )
         self.events.add(event, ("type", event_type))
@@ -122,14 +128,14 @@ def check_expansions(noun: str, paths: list[str] | None, *, listed: bool = False
     """Returns the paths as they apply to one object. Checked before any money moves."""
     checked = []
     for path in paths or ():
-        fields = path.split(".")
-        allowed = len(fields) <= _EXPANSION_DEPTH_MAX and (not listed or fields.pop(0) == "data")
+        steps = path.split(".")
+        allowed = len(steps) <= _EXPANSION_DEPTH_MAX and (not listed or steps.pop(0) == "data")
         target = noun
-        for field in fields:
+        for field in steps:
             target = _EXPANDABLE.get(target, {}).get(field, "")
-        if not (allowed and target and fields):
+        if not (allowed and target and steps):
             raise invalid(f"This property cannot be expanded ({path}).", param="expand")
-        checked.append(".".join(fields))
+        checked.append(".".join(steps))
     return checked
 
 

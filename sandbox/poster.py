@@ -1,0 +1,104 @@
+"""POSTs over kept-alive connections, for their status alone.
+
+Webhooks outnumber payments, and share their cores with the product in a benchmark. A general
+client costs several times the CPU of this one, which follows no redirect and uses no proxy.
+"""
+
+import asyncio
+from base64 import b64encode
+from collections import defaultdict
+from functools import lru_cache
+from typing import cast
+
+import httptools
+from yarl import URL
+
+_ANSWER_SECONDS = 10
+
+
+class _Line(asyncio.Protocol):
+    """One connection, with one request on it at a time."""
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._answered: asyncio.Future[int | None] | None = None
+        self._status: int | None = None
+
+    def exchange(self, message: bytes) -> asyncio.Future[int | None]:
+        self._status = None
+        self._answered = asyncio.get_running_loop().create_future()
+        self.transport.write(message)
+        return self._answered
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._finish()
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        self._status = status if status >= 200 else None
+
+    def on_message_complete(self) -> None:
+        if self._status is not None:
+            if not self._parser.should_keep_alive():
+                self.transport.close()
+            self._finish()
+
+    def _finish(self) -> None:
+        if self._answered is not None and not self._answered.done():
+            self._answered.set_result(self._status)
+
+
+class Poster:
+    def __init__(self) -> None:
+        self._idle: defaultdict[tuple[str, int], list[_Line]] = defaultdict(list)
+
+    async def post(self, url: str, headers: dict[str, str], body: bytes) -> int | None:
+        """The answer's status, or None if there was none in time."""
+        address, opening = _aim(url)
+        fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        message = f"{opening}{fields}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        try:
+            line = await self._line_to(address)
+        except OSError:
+            return None
+        alarm = asyncio.get_running_loop().call_later(_ANSWER_SECONDS, line.transport.abort)
+        try:
+            return await line.exchange(message)
+        finally:
+            alarm.cancel()
+            self._idle[address].append(line)
+
+    def close(self) -> None:
+        for lines in self._idle.values():
+            for line in lines:
+                line.transport.abort()
+
+    async def _line_to(self, address: tuple[str, int]) -> _Line:
+        while self._idle[address]:
+            line = self._idle[address].pop()
+            if not line.transport.is_closing():
+                return line
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return (await asyncio.get_running_loop().create_connection(_Line, *address))[1]
+
+
+@lru_cache(maxsize=256)
+def _aim(url: str) -> tuple[tuple[str, int], str]:
+    """Where to connect, and the lines that open every request to this URL."""
+    parsed = URL(url)
+    opening = f"POST {parsed.raw_path_qs} HTTP/1.1\r\nHost: {parsed.host_port_subcomponent}\r\n"
+    if parsed.user:
+        credentials = b64encode(f"{parsed.user}:{parsed.password or ''}".encode()).decode()
+        opening += f"Authorization: Basic {credentials}\r\n"
+    return (parsed.host or "", parsed.port or 80), opening
