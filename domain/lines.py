@@ -61,7 +61,7 @@ class Line(NamedTuple):
     provider_ref: str | None = None
     """The provider's id of this capture, refund, dispute or payout."""
     aliases: tuple[str, ...] = ()
-    """Its other ids: this line's balance transaction, then the payment's charge."""
+    """Other ids: this line's balance transaction, the payment's charge, the dispute."""
     reference: str | None = None
     """The reference given with the payment: ours, or that of another system on the account."""
     operation_reference: str | None = None

@@ -24,3 +24,10 @@ def major_units(amount: int, currency: str) -> Decimal:
 
 def format_money(amount: int, currency: str) -> str:
     return f"{major_units(amount, currency):,} {currency}"
+
+
+def known_currency(code: str) -> str:
+    # `upper` alone would also accept letters outside ASCII, such as the long s for S.
+    if not code.isascii() or code.upper() not in EXPONENTS:
+        raise ValueError("is not an ISO 4217 currency")
+    return code.upper()

@@ -1,0 +1,46 @@
+"""Ids are `kind_<book><digest>`, so any id tells which book, and so which shard, holds it."""
+
+import re
+from hashlib import sha256
+
+HOUSE = "house"
+"""The book of the platform's own lines."""
+
+_HOUSE_TOKEN = "0" * 12
+_OBJECT_ID = re.compile(r"[a-z]{3}_[0-9a-f]{32}(-[a-z0-9_]{1,16}){0,3}")
+_MERCHANT_ID = re.compile(r"mer_(?!0{12})[0-9a-f]{12}")
+
+PPM = 1_000_000
+"""Rates and shares are whole parts per million."""
+
+
+def singleton_id(kind: str, book: str) -> str:
+    """The id of something that a book has exactly one of."""
+    return f"{kind}_{_HOUSE_TOKEN if book == HOUSE else book[4:]}"
+
+
+def derive_id(kind: str, book: str, key: str, *, callers_key: bool = False) -> str:
+    """Equal keys give equal ids, which is all that idempotency rests on.
+
+    A caller's keys are kept apart from ours, so that no caller can take an id that we will need.
+    """
+    digest = sha256(f"{kind}:{book}:{int(callers_key)}:{key}".encode()).hexdigest()
+    return singleton_id(kind, book) + digest[:20]
+
+
+def book_of(object_id: str) -> str:
+    token = object_id[4:16]
+    return HOUSE if token == _HOUSE_TOKEN else f"mer_{token}"
+
+
+def is_id(text: str, *kinds: str) -> bool:
+    return text[:3] in kinds and _OBJECT_ID.fullmatch(text) is not None
+
+
+def is_merchant_id(text: str) -> bool:
+    return _MERCHANT_ID.fullmatch(text) is not None
+
+
+def draw(seed: str) -> int:
+    """A number in `range(PPM)` that looks random, yet is the same whenever it is asked again."""
+    return int.from_bytes(sha256(seed.encode()).digest()[:8]) % PPM

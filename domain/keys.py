@@ -1,0 +1,76 @@
+"""API keys. A key is 256 random bits, so its plain SHA-256 is safe to store and quick to find."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from domain.decision import Command, Decision
+from domain.events import Change, Opening
+from domain.ids import book_of, derive_id
+from domain.ledger import MerchantBalance, balance_id
+from domain.refusals import conflict, not_found
+
+Role = Literal["merchant", "admin"]
+
+
+class ApiKey(NamedTuple):
+    id: str
+    role: Role
+    revoked: bool = False
+
+
+class KeyIssued(Opening[ApiKey]):
+    topic = "key.issued.v1"
+
+    role: Role
+    digest: str
+    label: str | None = None
+
+    def open(self, stream: str) -> ApiKey:
+        return ApiKey(stream, self.role)
+
+
+class KeyRevoked(Change[ApiKey]):
+    topic = "key.revoked.v1"
+
+    def apply(self, key: ApiKey) -> ApiKey:
+        return key._replace(revoked=True)
+
+
+def key_id(book: str, digest: str) -> str:
+    return derive_id("key", book, digest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IssueKey(Command[ApiKey]):
+    book: str
+    role: Role
+    digest: str
+    label: str | None = None
+
+    def streams(self) -> tuple[str, ...]:
+        return key_id(self.book, self.digest), balance_id(self.book)
+
+    def decide(self, decision: Decision) -> ApiKey:
+        if decision.find(balance_id(self.book), MerchantBalance) is None:
+            raise not_found("merchant")
+        stream = key_id(self.book, self.digest)
+        return decision.find(stream, ApiKey) or decision.open(
+            stream, KeyIssued(role=self.role, digest=self.digest, label=self.label)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RevokeKey(Command[ApiKey]):
+    book: str
+    key_id: str
+
+    def streams(self) -> tuple[str, ...]:
+        return (self.key_id,)
+
+    def decide(self, decision: Decision) -> ApiKey:
+        key = decision.find(self.key_id, ApiKey)
+        if key is None or book_of(key.id) != self.book:
+            raise not_found("key")
+        if self.actor == key.id:
+            raise conflict("key_in_use", "A key cannot revoke itself. Use its replacement.")
+        return key if key.revoked else decision.record(key.id, KeyRevoked())

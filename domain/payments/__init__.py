@@ -1,0 +1,1 @@
+"""A payment, its attempts at providers, and every decision about them."""

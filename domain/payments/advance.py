@@ -1,0 +1,49 @@
+"""The last step of every command on a payment: do whatever has become due."""
+
+from domain.payments.answers import close_resolved_unknowns
+from domain.payments.authorizing import replace_authorization, route
+from domain.payments.desk import Desk
+from domain.payments.ending import clear_up, stop
+from domain.payments.file import PaymentFile, Task
+from domain.payments.operations import send_queued
+from domain.payments.unknowns import check, escalate
+
+
+def advance(desk: Desk) -> PaymentFile:
+    tried: set[tuple[str, str]] = set()
+    clear_up(desk)
+    while task := _next_task(desk, tried):
+        tried.add((task.kind, task.attempt_id))
+        _do(desk, task)
+        clear_up(desk)
+    close_resolved_unknowns(desk)
+    # Those who wait on this payment learn how it stands once the decision is stored.
+    desk.decision.effects.append(desk.file)
+    return desk.file
+
+
+def _next_task(desk: Desk, tried: set[tuple[str, str]]) -> Task | None:
+    for task in desk.file.agenda():
+        if task.due_at <= desk.now and (task.kind, task.attempt_id) not in tried:
+            return task
+    return None
+
+
+def _do(desk: Desk, task: Task) -> None:
+    match task.kind:
+        case "route":
+            route(desk)
+        case "expire":
+            challenged = desk.file.open_authorization is not None
+            stop(desk, "failed", "authentication_abandoned" if challenged else "expired")
+        case "lapse":
+            stop(desk, "canceled", "authorization_expired")
+        case "send":
+            send_queued(desk, desk.file.attempt(task.attempt_id))
+        case "check":
+            check(desk, desk.file.attempt(task.attempt_id))
+        case "escalate":
+            escalate(desk, desk.file.attempt(task.attempt_id))
+        case "reauthorize":
+            if linked := replace_authorization(desk, desk.file.attempt(task.attempt_id)):
+                advance(linked)

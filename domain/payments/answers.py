@@ -1,0 +1,80 @@
+"""What a provider's word means for an attempt. State moves only forward, so that a repeated or a
+late answer, from whatever source, changes nothing."""
+
+from domain.cases import case_id, close_case
+from domain.payments import results
+from domain.payments.attempt import (
+    AT_PROVIDER,
+    IN_DOUBT,
+    Attempt,
+    AttemptAccepted,
+    AttemptChallenged,
+    AttemptNotSent,
+    Source,
+)
+from domain.payments.desk import Desk
+from domain.payments.operations import requeue
+from domain.payments.unknowns import UNRESOLVED, mark_unknown, next_check
+from domain.providers import Answer
+
+
+def hear(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    """Take in what the provider says has happened, whichever request or event it came by."""
+    match answer.outcome:
+        case "approved":
+            results.approved(desk, attempt, answer, source)
+        case "declined":
+            results.declined(desk, attempt, answer, source)
+        case "voided":
+            results.voided(desk, attempt, answer, source)
+        case "reversed":
+            results.reversed_later(desk, attempt, answer, source)
+        case "requires_action" if attempt.action == "authorize":
+            _challenged(desk, attempt, answer, source)
+        case "pending" | "requires_action":
+            _accepted(desk, attempt, answer, source)
+        case _:
+            pass
+
+
+def send_failed(desk: Desk, attempt: Attempt, answer: Answer) -> None:
+    """The latest send brought no result. What that proves depends on the sends before it."""
+    if attempt.status not in IN_DOUBT:
+        return
+    only_send = attempt.status == "sent"
+    if only_send and attempt.details and answer.outcome == "rejected" and attempt.answer:
+        # The shopper's details were refused unread; the challenge itself still stands.
+        _challenged(desk, attempt, attempt.answer, "send")
+    elif not only_send or attempt.details or answer.outcome not in ("not_processed", "rejected"):
+        mark_unknown(desk, attempt, answer, "send")
+    elif answer.outcome == "rejected":
+        results.declined(desk, attempt, answer, "send")
+    elif attempt.action == "authorize":
+        desk.note(attempt, AttemptNotSent(source="send", answer=answer))
+    else:
+        requeue(desk, attempt, answer)
+
+
+def close_resolved_unknowns(desk: Desk) -> None:
+    for attempt in desk.file.attempts:
+        if attempt.escalated and attempt.status not in AT_PROVIDER:
+            stream = case_id(desk.book, UNRESOLVED, attempt.id)
+            close_case(desk.decision, stream, "resolved", f"It turned out {attempt.status}.")
+
+
+def _challenged(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    # Once the shopper has come back, an event about the challenge can only be an old one.
+    if attempt.status in IN_DOUBT and not (attempt.details and source == "webhook"):
+        due_at = next_check(desk, attempt, "requires_action", 0)
+        desk.note(attempt, AttemptChallenged(source=source, answer=answer, due_at=due_at))
+
+
+def _accepted(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if attempt.status in IN_DOUBT or attempt.status in ("queued", "requires_action"):
+        accepted = AttemptAccepted(
+            source=source,
+            answer=answer,
+            due_at=next_check(desk, attempt, "pending", 0),
+            alert_at=None if attempt.escalated else desk.now + desk.policy.pending_alert_after,
+        )
+        desk.note(attempt, accepted)

@@ -1,0 +1,330 @@
+"""The Attempt aggregate: one instruction to one provider under one key, however often it is sent.
+
+Authorizations, captures, voids and refunds are all attempts, because the hard part is the same for
+each: knowing whether it ran. The last three are called operations.
+"""
+
+from typing import ClassVar, Literal, NamedTuple
+
+from domain.events import Change, Opening
+from domain.providers import Action, Answer, Instruction
+from domain.values import Instant, Value
+
+AttemptStatus = Literal[
+    # An operation that has provably not run, waiting to be sent.
+    "queued",
+    # Sent once, and not answered yet.
+    "sent",
+    # It may have run.
+    "unknown",
+    # The provider has it, and will give the result later.
+    "pending",
+    "requires_action",
+    "approved",
+    "declined",
+    # It provably did not run, and is not sent again.
+    "not_sent",
+    # An authorization that we stopped waiting for. If it turns out approved, it is surplus.
+    "abandoned",
+    "voided",
+    "reversed",
+]
+IN_DOUBT = frozenset({"sent", "unknown"})
+AT_PROVIDER = IN_DOUBT | {"pending"}
+OPEN = AT_PROVIDER | {"queued", "requires_action"}
+
+Source = Literal["send", "lookup", "webhook", "settlement", "operator", "timer"]
+
+
+class Send(Value):
+    at: Instant
+    deadline: Instant
+    """No byte of it leaves after this."""
+    check_at: Instant
+    """When to ask about it, should a crash lose the answer."""
+
+
+class Attempt(NamedTuple):
+    id: str
+    provider: str
+    instruction: Instruction
+    status: AttemptStatus
+    created_at: Instant
+
+    sends: int = 0
+    first_sent_at: Instant = 0
+    """Of the earliest send that may have run: the provider's key is kept from then."""
+    deadline: Instant = 0
+    due_at: Instant | None = None
+    """When it is next sent, if it is queued, or else asked about."""
+    checks: int = 0
+    retries: int = 0
+    alert_at: Instant | None = None
+    escalated: bool = False
+    parked: bool = False
+    """An operation that is out of retries, or an approval that could not be undone."""
+    left_standing: bool = False
+    challenged: bool = False
+    details: str | None = None
+    """Sealed: what the shopper brought back from a challenge."""
+
+    answer: Answer | None = None
+    provider_ref: str | None = None
+    aliases: tuple[str, ...] = ()
+    captured: int = 0
+
+    approval: str | None = None
+    """For an operation: the authorization that it acts on."""
+    undoes: bool = False
+    amount_was_given: bool = False
+    fee_share: int = 0
+
+    @property
+    def action(self) -> Action:
+        return self.instruction.action
+
+    @property
+    def amount(self) -> int:
+        return self.instruction.amount
+
+    @property
+    def payment_id(self) -> str:
+        return self.instruction.payment_id
+
+    @property
+    def code(self) -> str | None:
+        return self.answer.code if self.answer else None
+
+
+class AttemptStarted(Opening[Attempt]):
+    """An authorization, together with its first send."""
+
+    topic = "attempt.started.v1"
+
+    provider: str
+    instruction: Instruction
+    send: Send
+
+    def open(self, stream: str) -> Attempt:
+        send = self.send
+        return Attempt(
+            stream,
+            self.provider,
+            self.instruction,
+            "sent",
+            send.at,
+            sends=1,
+            first_sent_at=send.at,
+            deadline=send.deadline,
+            due_at=send.check_at,
+        )
+
+
+class OperationOpened(Opening[Attempt]):
+    topic = "attempt.operation_opened.v1"
+
+    provider: str
+    instruction: Instruction
+    at: Instant
+    approval: str
+    undoes: bool = False
+    amount_was_given: bool = False
+    fee_share: int = 0
+    made_elsewhere: bool = False
+    """Somebody made it at the provider, so it is never sent."""
+
+    def open(self, stream: str) -> Attempt:
+        return Attempt(
+            stream,
+            self.provider,
+            self.instruction,
+            "pending" if self.made_elsewhere else "queued",
+            self.at,
+            due_at=None if self.made_elsewhere else self.at,
+            approval=self.approval,
+            undoes=self.undoes,
+            amount_was_given=self.amount_was_given,
+            fee_share=self.fee_share,
+        )
+
+
+class StrayChargeFound(Opening[Attempt]):
+    """A second authorization under one of our references, which the provider's key let through."""
+
+    topic = "attempt.stray_charge_found.v1"
+
+    provider: str
+    instruction: Instruction
+    at: Instant
+
+    def open(self, stream: str) -> Attempt:
+        return Attempt(stream, self.provider, self.instruction, "abandoned", self.at)
+
+
+class AttemptSent(Change[Attempt]):
+    topic = "attempt.sent.v1"
+
+    send: Send
+    details: str | None = None
+    endpoint: str | None = None
+    """Set if the provider's endpoint has changed since the operation was queued."""
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        resend = attempt.status in IN_DOUBT
+        instruction = attempt.instruction
+        if self.endpoint:
+            instruction = instruction.model_copy(update={"endpoint": self.endpoint})
+        return attempt._replace(
+            instruction=instruction,
+            status="unknown" if resend else "sent",
+            sends=attempt.sends + 1,
+            first_sent_at=attempt.first_sent_at if resend else self.send.at,
+            deadline=self.send.deadline,
+            due_at=self.send.check_at,
+            details=self.details or attempt.details,
+        )
+
+
+class AttemptChecked(Change[Attempt]):
+    """Recorded before the provider is asked, so that a crash only delays the next question."""
+
+    topic = "attempt.checked.v1"
+
+    next_at: Instant | None = None
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return attempt._replace(checks=attempt.checks + 1, due_at=self.next_at)
+
+
+class Heard(Change[Attempt]):
+    """An answer, and the status that it was decided to mean."""
+
+    status: ClassVar[AttemptStatus]
+
+    source: Source
+    answer: Answer
+    due_at: Instant | None = None
+    alert_at: Instant | None = None
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        answer = self.answer
+        return attempt._replace(
+            status=self.status,
+            answer=answer,
+            provider_ref=answer.provider_ref or attempt.provider_ref,
+            aliases=_merged(attempt.aliases, answer.aliases),
+            captured=max(attempt.captured, answer.captured),
+            due_at=self.due_at,
+            alert_at=self.alert_at,
+            checks=attempt.checks if attempt.status == self.status else 0,
+            parked=False,
+            challenged=attempt.challenged or self.status == "requires_action",
+        )
+
+
+class AttemptApproved(Heard):
+    topic = "attempt.approved.v1"
+    status = "approved"
+
+
+class AttemptDeclined(Heard):
+    topic = "attempt.declined.v1"
+    status = "declined"
+
+
+class AttemptUnanswered(Heard):
+    topic = "attempt.unanswered.v1"
+    status = "unknown"
+
+
+class AttemptAccepted(Heard):
+    topic = "attempt.accepted.v1"
+    status = "pending"
+
+
+class AttemptChallenged(Heard):
+    topic = "attempt.challenged.v1"
+    status = "requires_action"
+
+
+class AttemptNotSent(Heard):
+    topic = "attempt.not_sent.v1"
+    status = "not_sent"
+
+
+class AttemptAbandoned(Heard):
+    topic = "attempt.abandoned.v1"
+    status = "abandoned"
+
+
+class AttemptVoided(Heard):
+    topic = "attempt.voided.v1"
+    status = "voided"
+
+
+class AttemptReversed(Heard):
+    topic = "attempt.reversed.v1"
+    status = "reversed"
+
+
+class AttemptDescribed(Change[Attempt]):
+    """More is known of an approved attempt: other ids that it goes by, or that it is captured."""
+
+    topic = "attempt.described.v1"
+
+    aliases: tuple[str, ...] = ()
+    captured: int = 0
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        attempt = attempt._replace(aliases=_merged(attempt.aliases, self.aliases))
+        if not self.captured:
+            return attempt
+        # Money has moved, so it needs undoing afresh, even if it was taken for released.
+        return attempt._replace(
+            status="approved", captured=self.captured, parked=False, left_standing=False
+        )
+
+
+class OperationRequeued(Change[Attempt]):
+    topic = "attempt.operation_requeued.v1"
+
+    code: str | None = None
+    until: Instant
+    retries: int
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return attempt._replace(
+            status="queued", due_at=self.until, retries=self.retries, parked=False
+        )
+
+
+class AttemptParked(Change[Attempt]):
+    topic = "attempt.parked.v1"
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return attempt._replace(parked=True, due_at=None)
+
+
+class AttemptUnparked(Change[Attempt]):
+    """An operator's word on a dead letter: try again, or leave it as it stands."""
+
+    topic = "attempt.unparked.v1"
+
+    due_at: Instant | None = None
+    leave_standing: bool = False
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return attempt._replace(
+            parked=False, retries=0, due_at=self.due_at, left_standing=self.leave_standing
+        )
+
+
+class AttemptEscalated(Change[Attempt]):
+    topic = "attempt.escalated.v1"
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return attempt._replace(escalated=True, alert_at=None)
+
+
+def _merged(known: tuple[str, ...], news: tuple[str, ...]) -> tuple[str, ...]:
+    return (*known, *(alias for alias in news if alias not in known)) if known else news

@@ -1,0 +1,205 @@
+"""What a merchant can ask of a payment."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from domain.decision import Command, Decision
+from domain.ids import book_of
+from domain.merchants import Merchant, MerchantProfile
+from domain.money import format_money
+from domain.payments.advance import advance
+from domain.payments.attempt import AT_PROVIDER, Attempt, AttemptSent
+from domain.payments.authorizing import open_payment
+from domain.payments.desk import Desk, payment_streams
+from domain.payments.ending import stop
+from domain.payments.file import PaymentFile
+from domain.payments.operations import open_operation
+from domain.payments.orders import order_stream
+from domain.payments.payment import Payment
+from domain.payments.request import PaymentRequest
+from domain.platform import PLATFORM_ID, Platform
+from domain.refusals import conflict, invalid, key_reused, not_found
+from domain.routing import exclusions
+
+MAX_OPERATIONS = 200
+"""Captures and refunds of one payment, failed ones included."""
+
+
+class Reply(NamedTuple):
+    file: PaymentFile
+    replayed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaymentCommand(Command[Reply]):
+    payment_id: str
+
+    @property
+    def subject(self) -> str:
+        """The payment or operation whose result the caller waits for."""
+        return self.payment_id
+
+    def streams(self) -> tuple[str, ...]:
+        return payment_streams(self.payment_id)
+
+    def desk(self, decision: Decision) -> Desk:
+        payment = decision.find(self.payment_id, Payment)
+        if payment is None:
+            raise not_found("payment")
+        return Desk(decision, payment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakePayment(PaymentCommand):
+    request: PaymentRequest
+
+    def streams(self) -> tuple[str, ...]:
+        streams = payment_streams(self.payment_id)
+        if self.request.order_id is None:
+            return streams
+        return (*streams, order_stream(book_of(self.payment_id), self.request.order_id))
+
+    def decide(self, decision: Decision) -> Reply:
+        request = self.request
+        if earlier := decision.find(self.payment_id, Payment):
+            if earlier.request != request:
+                raise key_reused()
+            return Reply(Desk(decision, earlier).file, replayed=True)
+
+        merchant = decision.get(book_of(self.payment_id), Merchant).profile
+        platform = decision.get(PLATFORM_ID, Platform)
+        excluded = exclusions(request, merchant, platform, decision.policy)
+        if len(excluded) == len(request.tokens):
+            reasons = "; ".join(f"{provider}: {why}" for provider, why in excluded.items())
+            detail = f"No provider can take this payment ({reasons})."
+            raise invalid("no_eligible_provider", detail, "payment_method")
+        if request.approved_offline_at is not None:
+            _check_offline_limit(merchant, request)
+        pricing = merchant.pricing.only(request.currency)
+        payment = open_payment(decision, self.payment_id, request, pricing)
+        return Reply(advance(Desk(decision, payment)))
+
+
+def _check_offline_limit(merchant: MerchantProfile, request: PaymentRequest) -> None:
+    limit = merchant.offline_limits.get(request.currency)
+    if limit is None:
+        detail = f"This merchant has not opted in to offline sales in {request.currency}."
+        raise invalid("offline_not_enabled", detail, "approved_offline_at")
+    if request.amount > limit:
+        detail = f"Offline sales are limited to {format_money(limit, request.currency)}."
+        raise invalid("offline_limit_exceeded", detail, "amount")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperationCommand(PaymentCommand):
+    action: ClassVar[Literal["capture", "refund"]]
+
+    operation_id: str
+    amount: int | None = None
+    """All that is left, if none is given."""
+
+    @property
+    def subject(self) -> str:
+        return self.operation_id
+
+    def streams(self) -> tuple[str, ...]:
+        return (*payment_streams(self.payment_id), self.operation_id)
+
+    def limit(self, desk: Desk) -> int:
+        """The most that can be asked for now. Refuses if the payment can take none."""
+        raise NotImplementedError
+
+    def decide(self, decision: Decision) -> Reply:
+        desk = self.desk(decision)
+        if earlier := decision.find(self.operation_id, Attempt):
+            asked = earlier.amount if earlier.amount_was_given else None
+            if earlier.payment_id != self.payment_id or asked != self.amount:
+                raise key_reused()
+            return Reply(desk.file, replayed=True)
+
+        limit, currency = self.limit(desk), desk.payment.request.currency
+        amount = limit if self.amount is None else self.amount
+        if not 0 < amount <= limit:
+            detail = f"At most {format_money(limit, currency)} is left to {self.action}."
+            raise invalid("amount_too_large", detail, "amount")
+        if len(desk.file.attempts) - len(desk.file.authorizations) >= MAX_OPERATIONS:
+            detail = f"A payment takes at most {MAX_OPERATIONS} captures and refunds."
+            raise conflict("too_many_operations", detail)
+        authorization = desk.file.attempt(desk.payment.approval or "")
+        terms = decision.policy.providers.get(authorization.provider)
+        if terms and (why := terms.cannot_carry(amount, currency)):
+            detail = f"{terms.name} cannot take exactly {format_money(amount, currency)} ({why})."
+            raise invalid("amount_not_supported", detail, "amount")
+        open_operation(
+            desk,
+            authorization,
+            self.action,
+            amount,
+            operation_id=self.operation_id,
+            amount_was_given=self.amount is not None,
+        )
+        return Reply(advance(desk))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CapturePayment(OperationCommand):
+    """A payment is captured once. Capturing part of it releases the rest."""
+
+    action = "capture"
+
+    def limit(self, desk: Desk) -> int:
+        if desk.file.status != "authorized":
+            raise conflict("payment_not_capturable", f"The payment is {desk.file.status}.")
+        if desk.file.open_capture:
+            raise conflict("payment_not_capturable", "A capture of it is already under way.")
+        return desk.payment.request.amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefundPayment(OperationCommand):
+    action = "refund"
+
+    def limit(self, desk: Desk) -> int:
+        if not desk.payment.captured:
+            raise conflict("payment_not_refundable", f"The payment is {desk.file.status}.")
+        return desk.payment.refundable
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelPayment(PaymentCommand):
+    def decide(self, decision: Decision) -> Reply:
+        desk = self.desk(decision)
+        payment, capture = desk.payment, desk.file.open_capture
+        if payment.ending == "canceled":
+            return Reply(desk.file, replayed=True)
+        if payment.captured:
+            raise conflict("payment_not_cancelable", "The payment is captured. Refund it instead.")
+        if payment.ending:
+            raise conflict("payment_not_cancelable", "The payment has failed.")
+        if capture and capture.status in AT_PROVIDER:
+            detail = "Its capture has been sent. Refund it once it is captured."
+            raise conflict("payment_not_cancelable", detail)
+        stop(desk, "canceled", "requested_by_merchant")
+        return Reply(advance(desk))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompleteChallenge(PaymentCommand):
+    """The shopper is back from 3-D Secure. Where the payment has moved on, this only reads it."""
+
+    details: str
+    """Sealed."""
+
+    def decide(self, decision: Decision) -> Reply:
+        desk = self.desk(decision)
+        attempt = desk.file.open_authorization
+        if attempt is None or desk.file.status != "requires_action":
+            return Reply(desk.file, replayed=True)
+        if desk.now < desk.payment.asked.expires_at:
+            terms = desk.may_send(attempt.provider, desk.priority)
+            if terms is None:
+                detail = "The provider cannot be reached now. Send this again shortly."
+                raise conflict("provider_unavailable", detail)
+            sent = AttemptSent(send=desk.new_send(terms), details=self.details)
+            desk.dispatch("send", desk.note(attempt, sent))
+        return Reply(advance(desk))

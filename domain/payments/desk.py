@@ -1,0 +1,128 @@
+"""One payment's file, open within one decision."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from domain.cases import CaseOpened, open_case
+from domain.decision import Decision
+from domain.events import Change
+from domain.ids import book_of
+from domain.ledger import MerchantBalance, Posting, balance_id, post
+from domain.merchants import Merchant, MerchantProfile
+from domain.payments.attempt import Attempt, Send
+from domain.payments.file import PaymentFile
+from domain.payments.payment import Payment
+from domain.platform import PLATFORM_ID, Platform
+from domain.policy import ProviderTerms
+from domain.traffic import CardKind, Priority
+from domain.values import Duration, Instant
+
+
+class Errand(NamedTuple):
+    """A call to a provider, made only after the decision to make it is stored."""
+
+    kind: Literal["send", "look_up"]
+    attempt: Attempt
+    decided_at: Instant
+    timeout: Duration
+    card: CardKind | None
+
+
+def payment_streams(payment_id: str) -> tuple[str, ...]:
+    book = book_of(payment_id)
+    return payment_id, book, balance_id(book), PLATFORM_ID
+
+
+class Desk:
+    __slots__ = ("book", "decision", "file", "now", "policy", "priority")
+
+    def __init__(
+        self, decision: Decision, payment: Payment, priority: Priority = Priority.LIVE
+    ) -> None:
+        self.decision = decision
+        self.now = decision.now
+        self.policy = decision.policy
+        self.book = payment.book
+        self.priority = priority
+        if len(payment.attempts) > 1:
+            decision.need(payment.attempts)
+        attempts = [decision.get(attempt_id, Attempt) for attempt_id in payment.attempts]
+        self.file = PaymentFile(payment, tuple(attempts))
+
+    @property
+    def payment(self) -> Payment:
+        return self.file.payment
+
+    @property
+    def merchant(self) -> MerchantProfile:
+        return self.decision.get(self.book, Merchant).profile
+
+    @property
+    def platform(self) -> Platform:
+        return self.decision.get(PLATFORM_ID, Platform)
+
+    @property
+    def balance(self) -> MerchantBalance:
+        return self.decision.get(balance_id(self.book), MerchantBalance)
+
+    def record(self, event: Change[Payment]) -> None:
+        self.file = PaymentFile(self.decision.record(self.payment.id, event), self.file.attempts)
+
+    def add(self, listing: Change[Payment], attempt: Attempt) -> Attempt:
+        """File a newly opened attempt, with the payment's event that lists it."""
+        payment = self.decision.record(self.payment.id, listing)
+        self.file = PaymentFile(payment, (*self.file.attempts, attempt))
+        return attempt
+
+    def note(self, attempt: Attempt, event: Change[Attempt]) -> Attempt:
+        changed = self.decision.record(attempt.id, event)
+        attempts = [changed if other.id == attempt.id else other for other in self.file.attempts]
+        self.file = PaymentFile(self.payment, tuple(attempts))
+        return changed
+
+    def post(self, kind: str, source: str, postings: Iterable[Posting]) -> None:
+        post(self.decision, self.book, kind, source, postings, payment_id=self.payment.id)
+
+    def open_case(self, kind: str, attempt: Attempt, summary: str, *, reopen: bool = False) -> None:
+        opened = CaseOpened(
+            kind=kind,
+            subject=attempt.id,
+            summary=summary,
+            at=self.now,
+            provider=attempt.provider,
+            payment_id=self.payment.id,
+            amount=attempt.amount,
+            currency=attempt.instruction.currency,
+        )
+        open_case(self.decision, self.book, opened, reopen=reopen)
+
+    def is_surplus(self, authorization: Attempt) -> bool:
+        """Whether money that it moves is not the merchant's, and so belongs in suspense."""
+        payment = self.payment
+        if authorization.id != payment.approval:
+            return True
+        return payment.ending is not None and payment.captured_by is None
+
+    def may_send(self, provider: str, priority: Priority) -> ProviderTerms | None:
+        """Take a turn at a provider, if it can have a request that moves money now."""
+        terms = self.policy.providers.get(provider)
+        mode = self.platform.mode(provider)
+        if terms is None or mode == "off":
+            return None
+        traffic = self.decision.traffic
+        admitted = traffic.admit(provider, priority, self.now, past_breaker=mode == "on")
+        return terms if admitted else None
+
+    def is_down(self, provider: str) -> bool:
+        if provider not in self.policy.providers:
+            return True
+        return self.decision.traffic.health(provider, None, self.now).breaker != "closed"
+
+    def new_send(self, terms: ProviderTerms) -> Send:
+        deadline = self.now + terms.timeout
+        return Send(at=self.now, deadline=deadline, check_at=deadline + self.policy.check_first)
+
+    def dispatch(self, kind: Literal["send", "look_up"], attempt: Attempt) -> None:
+        timeout = self.policy.providers[attempt.provider].timeout
+        errand = Errand(kind, attempt, self.now, timeout, self.payment.request.card)
+        self.decision.effects.append(errand)

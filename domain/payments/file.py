@@ -1,0 +1,120 @@
+"""A payment together with its attempts: what the merchant sees, and what work is still due."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from domain.payments.attempt import AT_PROVIDER, OPEN, Attempt
+from domain.payments.payment import Payment
+from domain.traffic import Priority
+from domain.values import MINUTE, Instant
+
+PaymentStatus = Literal[
+    "pending", "requires_action", "authorized", "captured", "canceled", "failed", "needs_attention"
+]
+OperationStatus = Literal["pending", "succeeded", "failed"]
+
+# A capture that is only waiting its turn under a rate limit is no reason to authorize again.
+_STUCK_CAPTURE_AGE = 5 * MINUTE
+
+
+class Task(NamedTuple):
+    kind: Literal["expire", "lapse", "route", "send", "check", "escalate", "reauthorize"]
+    due_at: Instant
+    attempt_id: str = ""
+    providers: tuple[str, ...] = ()
+    """It can be done when one of these can take a call. With none, it needs only the time."""
+
+    @property
+    def priority(self) -> Priority:
+        return Priority.UNKNOWN if self.kind == "check" else Priority.BACKLOG
+
+
+class PaymentFile(NamedTuple):
+    payment: Payment
+    attempts: tuple[Attempt, ...]
+
+    def attempt(self, attempt_id: str) -> Attempt:
+        return self.attempts[self.payment.attempts.index(attempt_id)]
+
+    @property
+    def authorizations(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.action == "authorize"]
+
+    @property
+    def open_authorization(self) -> Attempt | None:
+        for attempt in self.attempts:
+            if attempt.status in OPEN and attempt.action == "authorize":
+                return attempt
+        return None
+
+    @property
+    def open_capture(self) -> Attempt | None:
+        for attempt in self.attempts:
+            if attempt.status in OPEN and attempt.action == "capture":
+                return attempt
+        return None
+
+    @property
+    def is_dead_letter(self) -> bool:
+        return self.payment.parked or any(attempt.parked for attempt in self.attempts)
+
+    @property
+    def status(self) -> PaymentStatus:
+        payment = self.payment
+        if payment.ended and payment.ending:
+            return payment.ending
+        if payment.captured:
+            return "captured"
+        if self.is_dead_letter:
+            return "needs_attention"
+        if payment.ending:
+            return "pending"
+        if payment.approval:
+            return "authorized" if payment.request.capture == "manual" else "pending"
+        attempt = self.open_authorization
+        return "requires_action" if attempt and attempt.status == "requires_action" else "pending"
+
+    def awaits_provider(self, object_id: str) -> bool:
+        """Whether the payment or operation may yet be decided by an answer that is on its way."""
+        if object_id != self.payment.id:
+            return self.attempt(object_id).status in AT_PROVIDER
+        return self.status == "pending" and any(a.status in AT_PROVIDER for a in self.attempts)
+
+    def agenda(self) -> Iterator[Task]:
+        """Everything that is still to do, in the order to try it.
+
+        The workers' list of due work and the decision that does the work both come from here, so
+        they cannot disagree. It reads no setting, so it is a function of the log alone.
+        """
+        payment = self.payment
+        live = not (payment.ending or payment.captured)
+        capture = self.open_capture if live and payment.approval else None
+        if live and not payment.approval:
+            attempt = self.open_authorization
+            if attempt is None or attempt.status == "requires_action":
+                yield Task("expire", payment.asked.expires_at)
+            if attempt is None and not payment.parked:
+                wait = payment.wait
+                if wait is None or len(payment.attempts) > payment.round_start:
+                    yield Task("route", payment.asked.at)
+                else:
+                    yield Task("route", wait.until, providers=wait.providers)
+        elif live and payment.authorized_until and (not capture or capture.status == "queued"):
+            yield Task("lapse", payment.authorized_until)
+
+        for attempt in self.attempts:
+            if attempt.due_at is not None:
+                kind: Literal["send", "check"] = "send" if attempt.status == "queued" else "check"
+                yield Task(kind, attempt.due_at, attempt.id, (attempt.provider,))
+            if attempt.alert_at is not None:
+                yield Task("escalate", attempt.alert_at, attempt.id)
+
+        if capture and capture.status == "queued" and payment.reauthorize_at:
+            stuck_at = capture.created_at + _STUCK_CAPTURE_AGE
+            yield Task("reauthorize", max(payment.reauthorize_at, stuck_at), capture.id)
+
+
+def operation_status(attempt: Attempt) -> OperationStatus:
+    if attempt.status in OPEN:
+        return "pending"
+    return "succeeded" if attempt.status == "approved" else "failed"

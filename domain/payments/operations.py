@@ -1,0 +1,134 @@
+"""Captures, voids and refunds: durable instructions to the provider that approved the payment."""
+
+from domain.ledger import AVAILABLE, reverse
+from domain.money import format_money, share
+from domain.payments import postings
+from domain.payments.attempt import (
+    Attempt,
+    AttemptNotSent,
+    AttemptParked,
+    AttemptSent,
+    OperationOpened,
+    OperationRequeued,
+)
+from domain.payments.desk import Desk
+from domain.payments.payment import AttemptAdded, RefundFailed, RefundRequested
+from domain.providers import Action, Answer, Instruction
+from domain.refusals import conflict
+
+
+def open_operation(
+    desk: Desk,
+    authorization: Attempt,
+    action: Action,
+    amount: int,
+    *,
+    operation_id: str | None = None,
+    undoes: bool = False,
+    amount_was_given: bool = False,
+    made_elsewhere: bool = False,
+) -> Attempt:
+    """Queue an operation. A merchant's refund also sets its money aside at once."""
+    if operation_id is None:
+        earlier = sum(
+            a.approval == authorization.id and a.action == action for a in desk.file.attempts
+        )
+        operation_id = f"{authorization.id}-{action[0]}{earlier + 1}"
+    merchants_refund = action == "refund" and not undoes
+    fee_share = _fee_share(desk, amount) if merchants_refund else 0
+    original = authorization.instruction
+    opened = OperationOpened(
+        provider=authorization.provider,
+        instruction=Instruction(
+            action=action,
+            reference=operation_id,
+            payment_id=original.payment_id,
+            amount=amount,
+            currency=original.currency,
+            endpoint=original.endpoint,
+            account=original.account,
+            approval_ref=authorization.provider_ref,
+            approval_reference=authorization.id if action == "void" else None,
+        ),
+        at=desk.now,
+        approval=authorization.id,
+        undoes=undoes,
+        amount_was_given=amount_was_given,
+        fee_share=fee_share,
+        made_elsewhere=made_elsewhere,
+    )
+    operation = desk.decision.open(operation_id, opened)
+    if not merchants_refund:
+        return desk.add(AttemptAdded(attempt_id=operation_id), operation)
+
+    funds = desk.payment.funds
+    if funds == AVAILABLE and not made_elsewhere:
+        _refuse_overdraft(desk, amount - fee_share, original.currency)
+    desk.add(RefundRequested(refund_id=operation_id, amount=amount, fee_share=fee_share), operation)
+    entry = postings.refund_requested(
+        original.currency, amount=amount, fee_share=fee_share, funds=funds
+    )
+    desk.post("refund_requested", operation_id, entry)
+    return operation
+
+
+def _fee_share(desk: Desk, amount: int) -> int:
+    """A share of what is left of the fee, so that the shares always add up to the whole."""
+    payment = desk.payment
+    left = payment.captured - payment.refunded - payment.refunding
+    if left <= 0:
+        return 0
+    return share(payment.fee - payment.fee_returned, min(amount, left), left)
+
+
+def _refuse_overdraft(desk: Desk, needed: int, currency: str) -> None:
+    available = desk.balance.owed(AVAILABLE, currency)
+    if needed > max(0, available):
+        raise conflict(
+            "insufficient_funds",
+            f"This refund needs {format_money(needed, currency)} and the available balance is "
+            f"{format_money(available, currency)}.",
+        )
+
+
+def send_queued(desk: Desk, operation: Attempt) -> None:
+    terms = desk.may_send(operation.provider, desk.priority)
+    if terms:
+        moved = terms.endpoint != operation.instruction.endpoint
+        sent = AttemptSent(send=desk.new_send(terms), endpoint=terms.endpoint if moved else None)
+        desk.dispatch("send", desk.note(operation, sent))
+
+
+def requeue(desk: Desk, operation: Attempt, answer: Answer) -> None:
+    """Its only send in question did not run, so it can simply go again."""
+    retries = operation.retries + (not desk.is_down(operation.provider))
+    until = desk.now + desk.policy.retry_wait(operation.id, operation.sends - 1)
+    requeued = OperationRequeued(code=answer.code, until=until, retries=retries)
+    operation = desk.note(operation, requeued)
+    if retries > desk.policy.max_retries:
+        desk.note(operation, AttemptParked())
+
+
+def withdraw(desk: Desk, operation: Attempt, reason: str) -> None:
+    """Give up a queued operation, which has provably not run."""
+    answer = Answer(outcome="not_processed", code=reason)
+    desk.note(operation, AttemptNotSent(source="timer", answer=answer))
+    if operation.action == "refund" and not operation.undoes:
+        release_refund(desk, operation, after_success=False)
+
+
+def release_refund(desk: Desk, refund: Attempt, *, after_success: bool) -> None:
+    """Give the merchant back what a failed refund took, and make the amount refundable again."""
+    currency, amount, fee_share = refund.instruction.currency, refund.amount, refund.fee_share
+    entry = postings.refund_requested(
+        currency, amount=amount, fee_share=fee_share, funds=desk.payment.funds
+    )
+    if after_success:
+        done = postings.refund_done(refund.provider, currency, amount=amount, fee_share=fee_share)
+        desk.post("refund_reversed", refund.id, reverse(done))
+    desk.record(
+        RefundFailed(
+            refund_id=refund.id, amount=amount, fee_share=fee_share, after_success=after_success
+        )
+    )
+    desk.post("refund_released", refund.id, reverse(entry))

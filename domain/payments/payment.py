@@ -1,0 +1,325 @@
+"""The Payment aggregate: what was asked for, which approval it adopted, and where its money is."""
+
+from typing import Literal, NamedTuple
+
+from domain.events import Change, Opening
+from domain.ids import book_of
+from domain.ledger import AVAILABLE, PENDING
+from domain.payments.request import PaymentRequest
+from domain.pricing import Pricing
+from domain.providers import DisputeStatus
+from domain.routing import Routing
+from domain.values import Instant
+
+Ending = Literal["canceled", "failed"]
+
+
+class Dispute(NamedTuple):
+    id: str
+    news: "DisputeUpdated"
+    movements: tuple["DisputeFundsMoved", ...] = ()
+
+
+class Payment(NamedTuple):
+    id: str
+    asked: "PaymentRequested"
+    attempts: tuple[str, ...] = ()
+    """Every attempt made for it: authorizations, captures, voids and refunds, oldest first."""
+
+    wait: "PaymentQueued | None" = None
+    round_start: int = 0
+    """How many attempts it had when it was last queued. The later ones are this round's."""
+    parked: bool = False
+
+    approval: str | None = None
+    """The one authorization that it adopted. Any other approval is surplus."""
+    authorized_until: Instant | None = None
+    reauthorize_at: Instant | None = None
+    ending: Ending | None = None
+    reason: str | None = None
+    ended: bool = False
+    """False while `ending` is set and something at a provider still has to be undone."""
+    replaced_by: str | None = None
+
+    captured_by: str | None = None
+    """The attempt that captured it. It stays set if the capture is reversed."""
+    captured: int = 0
+    fee: int = 0
+    refunded: int = 0
+    refunding: int = 0
+    fee_returned: int = 0
+    """The part of the fee that refunds, done or under way, give back."""
+    disputed: int = 0
+    pending: int = 0
+    """This payment's part of the merchant's pending balance."""
+    settled: bool = False
+    disputes: tuple[Dispute, ...] = ()
+
+    @property
+    def book(self) -> str:
+        return book_of(self.id)
+
+    @property
+    def request(self) -> PaymentRequest:
+        return self.asked.request
+
+    @property
+    def refundable(self) -> int:
+        return max(0, self.captured - self.refunded - self.refunding - max(0, self.disputed))
+
+    @property
+    def funds(self) -> str:
+        """The account that pays for this payment's refunds and chargebacks."""
+        return AVAILABLE if self.settled else PENDING
+
+    def pending_after(self, change: int) -> int:
+        return self.pending if self.settled else self.pending + change
+
+
+class PaymentRequested(Opening[Payment]):
+    topic = "payment.requested.v1"
+
+    request: PaymentRequest
+    pricing: Pricing
+    at: Instant
+    expires_at: Instant
+    """When to stop waiting for a provider to come back or the shopper to authenticate."""
+    replaces: str | None = None
+    """The payment whose expiring authorization this one takes over."""
+
+    def open(self, stream: str) -> Payment:
+        return Payment(stream, self)
+
+
+class PaymentRouted(Change[Payment]):
+    topic = "payment.routed.v1"
+
+    attempt_id: str
+    provider: str
+    routing: Routing
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(attempts=(*payment.attempts, self.attempt_id))
+
+
+class AttemptAdded(Change[Payment]):
+    """A capture, a void, the undoing of a surplus charge, or a charge that we did not ask for."""
+
+    topic = "payment.attempt_added.v1"
+
+    attempt_id: str
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(attempts=(*payment.attempts, self.attempt_id))
+
+
+class PaymentQueued(Change[Payment]):
+    topic = "payment.queued.v1"
+
+    providers: tuple[str, ...]
+    """It is tried again once `until` has passed and one of these can take it."""
+    until: Instant
+    rounds: int
+    retries: int
+    """The rounds that count against its limit. Those under an open breaker do not."""
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(wait=self, round_start=len(payment.attempts), parked=False)
+
+
+class PaymentParked(Change[Payment]):
+    topic = "payment.parked.v1"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(parked=True)
+
+
+class OperatorActed(Change[Payment]):
+    """Why a person stepped in. What they did follows in the same commit."""
+
+    topic = "payment.operator_acted.v1"
+
+    action: str
+    why: str
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment
+
+
+class PaymentAuthorized(Change[Payment]):
+    topic = "payment.authorized.v1"
+
+    approval: str
+    expires_at: Instant
+    reauthorize_at: Instant | None = None
+
+    def claim(self, stream: str) -> str:
+        return f"approval:{stream}"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            approval=self.approval,
+            authorized_until=self.expires_at,
+            reauthorize_at=self.reauthorize_at,
+        )
+
+
+class ReauthorizationRuledOut(Change[Payment]):
+    topic = "payment.reauthorization_ruled_out.v1"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(reauthorize_at=None)
+
+
+class PaymentCaptured(Change[Payment]):
+    topic = "payment.captured.v1"
+
+    attempt_id: str
+    amount: int
+    fee: int
+    adopts: bool
+    """It was authorized and captured in one step, so the attempt is also its approval."""
+
+    def claim(self, stream: str) -> str | None:
+        return f"approval:{stream}" if self.adopts else None
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            approval=self.attempt_id if self.adopts else payment.approval,
+            captured_by=self.attempt_id,
+            captured=self.amount,
+            fee=self.fee,
+            pending=payment.pending_after(self.amount - self.fee),
+        )
+
+
+class CaptureReversed(Change[Payment]):
+    topic = "payment.capture_reversed.v1"
+
+    amount: int
+    fee: int
+
+    def apply(self, payment: Payment) -> Payment:
+        pending = payment.pending_after(self.fee - self.amount)
+        return payment._replace(captured=0, fee=0, pending=pending)
+
+
+class PaymentStopping(Change[Payment]):
+    """It will end, once nothing is left standing or in doubt at any provider."""
+
+    topic = "payment.stopping.v1"
+
+    ending: Ending
+    reason: str
+    replaced_by: str | None = None
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            ending=self.ending, reason=self.reason, replaced_by=self.replaced_by
+        )
+
+
+class PaymentCanceled(Change[Payment]):
+    topic = "payment.canceled.v1"
+
+    reason: str
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(ending="canceled", reason=self.reason, ended=True, parked=False)
+
+
+class PaymentFailed(Change[Payment]):
+    topic = "payment.failed.v1"
+
+    reason: str
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(ending="failed", reason=self.reason, ended=True, parked=False)
+
+
+class _RefundChange(Change[Payment]):
+    refund_id: str
+    amount: int
+    fee_share: int
+
+
+class RefundRequested(_RefundChange):
+    topic = "payment.refund_requested.v1"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            attempts=(*payment.attempts, self.refund_id),
+            refunding=payment.refunding + self.amount,
+            fee_returned=payment.fee_returned + self.fee_share,
+            pending=payment.pending_after(self.fee_share - self.amount),
+        )
+
+
+class RefundSucceeded(_RefundChange):
+    topic = "payment.refund_succeeded.v1"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            refunding=payment.refunding - self.amount, refunded=payment.refunded + self.amount
+        )
+
+
+class RefundFailed(_RefundChange):
+    topic = "payment.refund_failed.v1"
+
+    after_success: bool
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            refunding=payment.refunding - (0 if self.after_success else self.amount),
+            refunded=payment.refunded - (self.amount if self.after_success else 0),
+            fee_returned=payment.fee_returned - self.fee_share,
+            pending=payment.pending_after(self.amount - self.fee_share),
+        )
+
+
+class DisputeUpdated(Change[Payment]):
+    topic = "payment.dispute_updated.v1"
+
+    dispute_id: str
+    approval: str
+    provider_ref: str
+    status: DisputeStatus
+    stage: int
+    amount: int
+    currency: str
+    reason: str | None = None
+    respond_by: Instant | None = None
+
+    def apply(self, payment: Payment) -> Payment:
+        disputes = {dispute.id: dispute for dispute in payment.disputes}
+        earlier = disputes.get(self.dispute_id)
+        disputes[self.dispute_id] = Dispute(
+            self.dispute_id, self, earlier.movements if earlier else ()
+        )
+        return payment._replace(disputes=tuple(disputes.values()))
+
+
+class DisputeFundsMoved(Change[Payment]):
+    topic = "payment.dispute_funds_moved.v1"
+
+    dispute_id: str
+    key: str
+    amount: int
+    """Positive when the provider takes money back."""
+    aliases: tuple[str, ...] = ()
+    surplus: bool = False
+
+    def apply(self, payment: Payment) -> Payment:
+        disputes = tuple(
+            dispute._replace(movements=(*dispute.movements, self))
+            if dispute.id == self.dispute_id
+            else dispute
+            for dispute in payment.disputes
+        )
+        taken = 0 if self.surplus else self.amount
+        return payment._replace(
+            disputes=disputes,
+            disputed=payment.disputed + taken,
+            pending=payment.pending_after(-taken),
+        )

@@ -1,0 +1,58 @@
+"""The commands that workers send: an errand's answer, and a nudge when work is due."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from domain.decision import Command, Decision
+from domain.payments.advance import advance
+from domain.payments.answers import hear, send_failed
+from domain.payments.desk import Desk, payment_streams
+from domain.payments.payment import Payment
+from domain.payments.unknowns import nothing_found
+from domain.providers import Answer
+from domain.traffic import Priority
+from domain.values import Instant
+
+_NO_RESULT = frozenset({"not_processed", "rejected", "unknown", "absent"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordAnswer(Command[None]):
+    payment_id: str
+    attempt_id: str
+    errand: Literal["send", "look_up"]
+    sends: int
+    """How many sends the attempt had when the errand was decided."""
+    decided_at: Instant
+    answer: Answer
+
+    def streams(self) -> tuple[str, ...]:
+        return (*payment_streams(self.payment_id), self.attempt_id)
+
+    def decide(self, decision: Decision) -> None:
+        desk = Desk(decision, decision.get(self.payment_id, Payment))
+        attempt, answer = desk.file.attempt(self.attempt_id), self.answer
+        # That nothing happened says nothing about a send that was made since.
+        current = attempt.sends == self.sends
+        if answer.outcome not in _NO_RESULT:
+            if current or answer.outcome != "requires_action":
+                hear(desk, attempt, answer, "send" if self.errand == "send" else "lookup")
+        elif current and self.errand == "send":
+            send_failed(desk, attempt, answer)
+        elif current:
+            nothing_found(desk, attempt, answer, self.decided_at)
+        advance(desk)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvancePayment(Command[bool]):
+    """Do what is due, if anything still is. Says whether something was."""
+
+    payment_id: str
+
+    def streams(self) -> tuple[str, ...]:
+        return payment_streams(self.payment_id)
+
+    def decide(self, decision: Decision) -> bool:
+        advance(Desk(decision, decision.get(self.payment_id, Payment), Priority.BACKLOG))
+        return bool(decision.facts)

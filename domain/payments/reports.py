@@ -1,0 +1,178 @@
+"""What a provider tells us unasked: finding the attempt that it is about, or making one."""
+
+from dataclasses import dataclass
+
+from domain.decision import Command, Decision
+from domain.ids import book_of, derive_id
+from domain.ledger import balance_id
+from domain.money import format_money
+from domain.payments.advance import advance
+from domain.payments.answers import hear
+from domain.payments.attempt import IN_DOUBT, OPEN, Attempt, Source, StrayChargeFound
+from domain.payments.desk import Desk
+from domain.payments.disputes import hear_dispute, require_capture
+from domain.payments.operations import open_operation
+from domain.payments.payment import AttemptAdded, Payment
+from domain.platform import PLATFORM_ID
+from domain.providers import Answer, AttemptReport, DisputeReport, Report
+from domain.refusals import conflict, not_found
+
+NEWS = "report_is_news"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HearReport(Command[bool]):
+    """Take in a report about the payment of `attempt_id`. Says whether it changed anything."""
+
+    attempt_id: str
+    provider: str
+    report: Report
+    source: Source = "webhook"
+    rehearsal: bool = False
+    """Refuse with `NEWS` rather than change anything, so that the caller can confirm it first."""
+
+    def streams(self) -> tuple[str, ...]:
+        book = book_of(self.attempt_id)
+        return self.attempt_id, book, balance_id(book), PLATFORM_ID
+
+    def decide(self, decision: Decision) -> bool:
+        named = decision.find(self.attempt_id, Attempt)
+        # One provider's signature gives it no say over another's attempts.
+        if named is None or named.provider != self.provider:
+            raise not_found("attempt")
+        desk = Desk(decision, decision.get(named.payment_id, Payment))
+        hear_report(desk, named, self.report, self.source)
+        if not decision.facts:
+            return False
+        if self.rehearsal:
+            raise conflict(NEWS, "The report says something new.")
+        advance(desk)
+        return True
+
+
+def hear_report(desk: Desk, named: Attempt, report: Report, source: Source) -> None:
+    authorization = desk.file.attempt(named.approval or named.id)
+    for other in desk.file.attempts:
+        if other.action == "authorize" and _goes_by(other, named.provider, report.approval_ref):
+            authorization = other
+    if isinstance(report, DisputeReport):
+        hear_dispute(desk, authorization, report)
+    elif report.action == "authorize":
+        _hear_of_authorization(desk, authorization, report, source)
+    else:
+        _hear_of_operation(desk, authorization, named, report, source)
+
+
+def _goes_by(attempt: Attempt, provider: str, provider_ref: str | None) -> bool:
+    if provider_ref is None or attempt.provider != provider:
+        return False
+    return attempt.provider_ref == provider_ref or provider_ref in attempt.aliases
+
+
+def _is_another(attempt: Attempt, provider_ref: str | None) -> bool:
+    """Whether the provider has given this attempt an id, and this is a different one."""
+    if provider_ref is None or attempt.provider_ref is None:
+        return False
+    return not _goes_by(attempt, attempt.provider, provider_ref)
+
+
+def _hear_of_authorization(
+    desk: Desk, authorization: Attempt, report: AttemptReport, source: Source
+) -> None:
+    answer = report.answer
+    # A provider may give a challenged payment its lasting id only once the challenge is over.
+    renamed = authorization.challenged and authorization.status in OPEN
+    if _is_another(authorization, answer.provider_ref) and not renamed:
+        if answer.outcome == "approved":
+            hear(desk, _stray_charge(desk, authorization, report), answer, source)
+    elif _agrees(desk, authorization, report):
+        hear(desk, authorization, answer, source)
+
+
+def _stray_charge(desk: Desk, original: Attempt, report: AttemptReport) -> Attempt:
+    stray_id = derive_id("att", desk.book, f"{original.provider}:{report.answer.provider_ref}")
+    differences = {"reference": stray_id, "amount": report.amount, "currency": report.currency}
+    found = StrayChargeFound(
+        provider=original.provider,
+        instruction=original.instruction.model_copy(update=differences),
+        at=desk.now,
+    )
+    stray = desk.add(AttemptAdded(attempt_id=stray_id), desk.decision.open(stray_id, found))
+    summary = f"{original.provider} approved {original.id} twice. The second is being undone."
+    desk.open_case("duplicate_charge", stray, summary)
+    return stray
+
+
+def _hear_of_operation(
+    desk: Desk, authorization: Attempt, named: Attempt, report: AttemptReport, source: Source
+) -> None:
+    answer = report.answer
+    if operation := _find_operation(desk, authorization, named, report):
+        if _agrees(desk, operation, report):
+            hear(desk, operation, answer, source)
+        return
+    if _is_another(authorization, report.approval_ref) or authorization.status in OPEN:
+        raise conflict("too_early", "The approval that this report acts on is not known yet.")
+    if report.action == "void":
+        if answer.outcome == "approved":
+            hear(desk, authorization, Answer(outcome="voided"), source)
+    elif answer.outcome in ("approved", "reversed") and _same_currency(desk, authorization, report):
+        # Made in the provider's own dashboard. It is a fact, so no limit of ours can refuse it.
+        if report.action == "refund":
+            require_capture(desk, authorization)
+        key = f"{authorization.provider}:{report.action}:{answer.provider_ref}"
+        operation = open_operation(
+            desk,
+            authorization,
+            report.action,
+            report.amount,
+            operation_id=derive_id(report.action[:3], desk.book, key),
+            undoes=report.action == "refund" and desk.is_surplus(authorization),
+            made_elsewhere=True,
+        )
+        hear(desk, operation, answer, source)
+
+
+def _find_operation(
+    desk: Desk, authorization: Attempt, named: Attempt, report: AttemptReport
+) -> Attempt | None:
+    provider_ref = report.answer.provider_ref
+    operations = [
+        attempt
+        for attempt in desk.file.attempts
+        if attempt.approval == authorization.id and attempt.action == report.action
+    ]
+    for operation in reversed(operations):
+        if provider_ref is not None and operation.provider_ref == provider_ref:
+            return operation
+    if named.id == report.reference and named.action == report.action:
+        return None if _is_another(named, provider_ref) else named
+    # Some providers repeat the payment's reference instead of the operation's own.
+    if report.reference == authorization.id or report.action != "refund":
+        for operation in operations:
+            unnamed = operation.status in IN_DOUBT and operation.provider_ref is None
+            if unnamed and (report.action == "void" or operation.amount == report.amount):
+                return operation
+    return None
+
+
+def _agrees(desk: Desk, attempt: Attempt, report: AttemptReport) -> bool:
+    if report.answer.outcome not in ("approved", "reversed") or report.action == "void":
+        return True
+    if report.amount != attempt.amount:
+        _note_mismatch(desk, attempt, report)
+        return False
+    return _same_currency(desk, attempt, report)
+
+
+def _same_currency(desk: Desk, attempt: Attempt, report: AttemptReport) -> bool:
+    if report.currency != attempt.instruction.currency:
+        _note_mismatch(desk, attempt, report)
+    return report.currency == attempt.instruction.currency
+
+
+def _note_mismatch(desk: Desk, attempt: Attempt, report: AttemptReport) -> None:
+    theirs = format_money(report.amount, report.currency)
+    ours = format_money(attempt.amount, attempt.instruction.currency)
+    summary = f"{attempt.provider} reports {theirs} where we asked to {attempt.action} {ours}."
+    desk.open_case("amount_mismatch", attempt, summary)

@@ -1,0 +1,257 @@
+"""What follows from an attempt's result: adopting an approval, and booking the money it moved."""
+
+from domain.ids import derive_id
+from domain.ledger import reverse
+from domain.payments import postings
+from domain.payments.attempt import (
+    OPEN,
+    Attempt,
+    AttemptApproved,
+    AttemptDeclined,
+    AttemptDescribed,
+    AttemptParked,
+    AttemptReversed,
+    AttemptVoided,
+    Source,
+)
+from domain.payments.cards import note_decline
+from domain.payments.desk import Desk
+from domain.payments.ending import close_undo_cases, stop
+from domain.payments.operations import open_operation, release_refund, withdraw
+from domain.payments.payment import (
+    CaptureReversed,
+    PaymentAuthorized,
+    PaymentCaptured,
+    RefundSucceeded,
+)
+from domain.providers import Answer
+
+CONFLICT = "conflicting_reports"
+
+
+def approved(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if attempt.status in ("voided", "reversed"):
+        return
+    if attempt.status == "approved":
+        _describe(desk, attempt, answer, source)
+    elif attempt.action == "authorize":
+        _authorization_approved(desk, attempt, answer, source)
+    elif attempt.action == "refund" and attempt.status not in OPEN:
+        _refund_ran_after_all(desk, attempt, answer, source)
+    else:
+        operation = desk.note(attempt, AttemptApproved(source=source, answer=answer))
+        authorization = _authorization_of(desk, operation)
+        if operation.action == "capture":
+            _captured(desk, authorization, operation.amount, by=operation)
+        elif operation.action == "void":
+            voided(desk, authorization, Answer(outcome="voided"), source)
+        else:
+            _refunded(desk, operation)
+
+
+def declined(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if attempt.status not in OPEN:
+        if attempt.status == "approved" and attempt.action != "authorize" and source == "webhook":
+            _note_conflict(desk, attempt)
+        return
+    attempt = desk.note(attempt, AttemptDeclined(source=source, answer=answer))
+    if attempt.action == "authorize":
+        if answer.outcome == "declined":
+            note_decline(desk.decision, desk.payment, answer)
+        return
+    if attempt.action == "refund" and not attempt.undoes:
+        release_refund(desk, attempt, after_success=False)
+        return
+
+    authorization = _authorization_of(desk, attempt)
+    if attempt.action != "refund" and answer.captured:
+        # It failed because somebody had captured the authorization first.
+        news = Answer(outcome="approved", captured=answer.captured, aliases=answer.aliases)
+        approved(desk, authorization, news, source)
+    elif attempt.undoes:
+        _undo_failed(desk, authorization)
+    elif authorization.status == "voided":
+        stop(desk, "canceled", "voided_at_provider")
+    elif desk.payment.request.capture == "automatic" and not desk.payment.captured:
+        stop(desk, "failed", "capture_failed")
+
+
+def voided(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if attempt.action == "void":
+        approved(desk, attempt, answer, source)
+        return
+    if attempt.action != "authorize":
+        voided(desk, _authorization_of(desk, attempt), answer, source)
+        declined(desk, desk.file.attempt(attempt.id), answer, source)
+        return
+    authorization = attempt
+    adopted = authorization.id == desk.payment.approval
+    # After a capture, only the rest of the hold can lapse, and that moves no money.
+    if authorization.captured or (adopted and desk.payment.captured):
+        return
+    if authorization.status not in OPEN and authorization.status not in ("approved", "abandoned"):
+        return
+    desk.note(authorization, AttemptVoided(source=source, answer=answer))
+    if authorization.status == "approved" and (not adopted or desk.payment.ending):
+        close_undo_cases(desk, authorization, "The hold was released.")
+    for operation in desk.file.attempts:
+        if operation.approval == authorization.id and operation.status == "queued":
+            withdraw(desk, operation, "authorization_voided")
+    capture = desk.file.open_capture
+    if authorization.status in OPEN or (adopted and capture is None):
+        stop(desk, "canceled", "voided_at_provider")
+
+
+def reversed_later(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if attempt.action not in ("capture", "refund") or attempt.status == "reversed":
+        return
+    if attempt.status in OPEN:
+        # Only what succeeded can be reversed. Booking both gives the same entries in any order.
+        success = Answer(outcome="approved", provider_ref=answer.provider_ref)
+        approved(desk, attempt, success, source)
+    had_succeeded = desk.file.attempt(attempt.id).status == "approved"
+    operation = desk.note(attempt, AttemptReversed(source=source, answer=answer))
+    if not had_succeeded:
+        return
+    currency = operation.instruction.currency
+    if operation.action == "capture":
+        _capture_reversed(desk, operation)
+    elif operation.undoes:
+        entry = postings.surplus_charge(operation.provider, currency, amount=operation.amount)
+        desk.post("surplus_refund_reversed", operation.id, entry)
+        _undo_failed(desk, _authorization_of(desk, operation))
+    else:
+        release_refund(desk, operation, after_success=True)
+
+
+def _authorization_of(desk: Desk, attempt: Attempt) -> Attempt:
+    return desk.file.attempt(attempt.approval or attempt.id)
+
+
+def _authorization_approved(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    payment = desk.payment
+    wanted = attempt.status in OPEN and not payment.ending and not payment.approval
+    attempt = desk.note(attempt, AttemptApproved(source=source, answer=answer))
+    if not wanted:
+        if answer.captured:
+            _surplus_captured(desk, attempt, answer.captured)
+    elif answer.captured:
+        _earn(desk, attempt, answer.captured, adopts=True)
+    else:
+        expires_at = answer.expires_at or desk.now + desk.policy.authorization_lifetime
+        has_backup = desk.merchant.reauthorize and len(payment.request.tokens) > 1
+        authorized = PaymentAuthorized(
+            approval=attempt.id,
+            expires_at=expires_at,
+            reauthorize_at=expires_at - desk.policy.reauthorize_before_expiry
+            if has_backup
+            else None,
+        )
+        desk.record(authorized)
+        if payment.request.capture == "automatic":
+            open_operation(desk, attempt, "capture", attempt.amount)
+
+
+def _describe(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
+    if aliases := tuple(alias for alias in answer.aliases if alias not in attempt.aliases):
+        attempt = desk.note(attempt, AttemptDescribed(aliases=aliases))
+    if attempt.action != "authorize" or not answer.captured or attempt.captured:
+        return
+    if attempt.id == desk.payment.approval and desk.payment.captured_by:
+        return
+    capture = desk.file.open_capture
+    if capture and capture.approval == attempt.id and capture.amount == answer.captured:
+        approved(desk, capture, Answer(outcome="approved", captured=answer.captured), source)
+    else:
+        _captured(desk, attempt, answer.captured, by=attempt)
+
+
+def _captured(desk: Desk, authorization: Attempt, amount: int, *, by: Attempt) -> None:
+    adopted = authorization.id == desk.payment.approval
+    if authorization.captured or (adopted and desk.payment.captured_by):
+        desk.open_case(CONFLICT, by, f"{by.provider} reports a second capture of one approval.")
+        return
+    if desk.is_surplus(authorization):
+        authorization = desk.note(authorization, AttemptDescribed(captured=amount))
+        _surplus_captured(desk, authorization, amount)
+        return
+    _earn(desk, by, amount, adopts=False)
+    capture = desk.file.open_capture
+    if capture and capture.status == "queued":
+        withdraw(desk, capture, "already_captured")
+
+
+def _earn(desk: Desk, by: Attempt, amount: int, *, adopts: bool) -> None:
+    payment = desk.payment
+    currency = payment.request.currency
+    fee = min(amount, payment.asked.pricing.fee(amount, currency))
+    desk.record(PaymentCaptured(attempt_id=by.id, amount=amount, fee=fee, adopts=adopts))
+    entry = postings.capture(by.provider, currency, amount=amount, fee=fee, funds=payment.funds)
+    desk.post("capture", by.id, entry)
+
+
+def _surplus_captured(desk: Desk, authorization: Attempt, amount: int) -> None:
+    currency = authorization.instruction.currency
+    entry = postings.surplus_charge(authorization.provider, currency, amount=amount)
+    desk.post("surplus_charge", authorization.id, entry)
+
+
+def _capture_reversed(desk: Desk, capture: Attempt) -> None:
+    payment = desk.payment
+    if payment.captured_by != capture.id:
+        desk.open_case(CONFLICT, capture, "A capture that was not the merchant's was reversed.")
+        return
+    amount, fee = payment.captured, payment.fee
+    entry = postings.capture(
+        capture.provider, payment.request.currency, amount=amount, fee=fee, funds=payment.funds
+    )
+    desk.record(CaptureReversed(amount=amount, fee=fee))
+    desk.post("capture_reversed", capture.id, reverse(entry))
+    stop(desk, "failed", "capture_failed")
+    if desk.payment.refunded or desk.payment.refunding:
+        summary = "The capture failed after a refund of it had been sent."
+        desk.open_case("refunded_without_capture", capture, summary)
+
+
+def _refunded(desk: Desk, refund: Attempt) -> None:
+    provider, currency, amount = refund.provider, refund.instruction.currency, refund.amount
+    if refund.undoes:
+        entry = postings.surplus_charge(provider, currency, amount=amount)
+        desk.post("surplus_refund", refund.id, reverse(entry))
+        return
+    desk.record(RefundSucceeded(refund_id=refund.id, amount=amount, fee_share=refund.fee_share))
+    entry = postings.refund_done(provider, currency, amount=amount, fee_share=refund.fee_share)
+    desk.post("refund", refund.id, entry)
+
+
+def _refund_ran_after_all(desk: Desk, failed: Attempt, answer: Answer, source: Source) -> None:
+    """Its money was already given back to the merchant, so it is booked as a new refund."""
+    again_id = derive_id("ref", desk.book, f"again:{failed.id}")
+    if again_id in desk.payment.attempts:
+        return
+    again = open_operation(
+        desk,
+        _authorization_of(desk, failed),
+        "refund",
+        failed.amount,
+        operation_id=again_id,
+        undoes=failed.undoes,
+        made_elsewhere=True,
+    )
+    approved(desk, again, answer, source)
+    _note_conflict(desk, failed)
+
+
+def _note_conflict(desk: Desk, operation: Attempt) -> None:
+    summary = (
+        f"{operation.provider} reported this {operation.action} both as done and as failed. "
+        "It is booked as done."
+    )
+    desk.open_case(CONFLICT, operation, summary)
+
+
+def _undo_failed(desk: Desk, authorization: Attempt) -> None:
+    if authorization.status == "approved":
+        desk.note(authorization, AttemptParked())
+        summary = f"{authorization.provider} would not void or refund an unwanted approval."
+        desk.open_case("undo_failed", authorization, summary, reopen=True)

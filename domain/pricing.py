@@ -1,0 +1,58 @@
+"""A percentage plus a fixed part: what the platform charges, and what a provider costs."""
+
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from domain.ids import PPM
+from domain.money import MAX_AMOUNT, known_currency, share
+from domain.values import Value
+
+ANY_CURRENCY = "*"
+_PPM_PER_PERCENT = PPM // 100
+
+
+class Pricing(Value):
+    rate_ppm: int = 0
+    fixed: dict[str, int] = {}
+    """By currency, since 30 cents and 30 yen are different prices."""
+
+    def fee(self, amount: int, currency: str) -> int:
+        return share(amount, self.rate_ppm, PPM) + self._fixed(currency)
+
+    def only(self, currency: str) -> "Pricing":
+        if len(self.fixed) <= (currency in self.fixed):
+            return self
+        return Pricing(rate_ppm=self.rate_ppm, fixed={currency: self._fixed(currency)})
+
+    def quote(self) -> "Quote":
+        return Quote(percent=str(Decimal(self.rate_ppm) / _PPM_PER_PERCENT), fixed=self.fixed)
+
+    def _fixed(self, currency: str) -> int:
+        return self.fixed.get(currency, self.fixed.get(ANY_CURRENCY, 0))
+
+
+def _currency_or_any(code: str) -> str:
+    return code if code == ANY_CURRENCY else known_currency(code)
+
+
+class Quote(Value):
+    """A price as people write it."""
+
+    percent: str = Field(
+        default="0",
+        pattern=r"^(100|[0-9]{1,2}(\.[0-9]{1,4})?)$",
+        description="From 0 to 100 with up to four decimals, as a string so that it is exact.",
+        examples=["2.9"],
+    )
+    fixed: dict[
+        Annotated[str, AfterValidator(_currency_or_any)], Annotated[int, Field(ge=0, le=MAX_AMOUNT)]
+    ] = Field(
+        default={},
+        description="Minor units, by currency. `*` stands for every currency that is not named.",
+        examples=[{"USD": 30}],
+    )
+
+    def pricing(self) -> Pricing:
+        return Pricing(rate_ppm=int(Decimal(self.percent) * _PPM_PER_PERCENT), fixed=self.fixed)

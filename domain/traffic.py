@@ -1,0 +1,39 @@
+"""What a decision may ask about the providers' present condition.
+
+It is advice. A wrong answer can delay a payment or send it to a worse provider, and nothing more.
+"""
+
+from enum import IntEnum
+from typing import Literal, NamedTuple, Protocol
+
+from domain.values import Duration, Instant, Value
+
+BreakerState = Literal["closed", "open", "half_open"]
+
+
+class CardKind(Value):
+    brand: str | None = None
+    country: str | None = None
+
+
+class Priority(IntEnum):
+    """Who gets a provider's rate limit first."""
+
+    LIVE = 0
+    UNKNOWN = 1
+    BACKLOG = 2
+
+
+class Health(NamedTuple):
+    breaker: BreakerState
+    approval_ppm: int
+    p95: Duration
+    share_ppm: int
+    """How much of the traffic that it would win a recovering provider should get by now."""
+
+
+class Traffic(Protocol):
+    def health(self, provider: str, card: CardKind | None, now: Instant) -> Health: ...
+
+    def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
+        """Take one call from the provider's allowance, if there is one to take."""

@@ -1,0 +1,7 @@
+import time
+
+from domain.values import Instant
+
+
+def system_clock() -> Instant:
+    return time.time_ns() // 1_000

@@ -1,0 +1,113 @@
+"""An installation's folder: its settings, its secrets and, unless told otherwise, its database."""
+
+import os
+import secrets
+import tomllib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import psycopg
+import pydantic
+import pydantic_settings
+import tomlkit
+
+from infra.cluster import ensure_running, private_cluster
+from infra.providers import registry
+from infra.sealing import derive_key
+from infra.settings import Settings, SettingsError
+from orchestration.providers import Provider
+
+SETTINGS_FILE = "counterfoil.toml"
+
+
+def write_privately(path: Path, text: str) -> None:
+    """Replace a file all at once, readable by its owner only."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def keep_secret(folder: Path, name: str, secret: str) -> Any:
+    """Store a secret in the installation, and return the setting that points to it."""
+    write_privately(folder / "secrets" / name, secret + "\n")
+    place = tomlkit.inline_table()
+    place["file"] = f"secrets/{name}"
+    return place
+
+
+def parse_settings(text: str, origin: Path) -> Settings:
+    try:
+        return Settings(**tomllib.loads(text))
+    except (tomllib.TOMLDecodeError, pydantic_settings.SettingsError) as error:
+        raise SettingsError(f"{origin}: {error}") from None
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise SettingsError(f"{origin}: {'; '.join(faults)}") from None
+
+
+class Installation:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder = folder
+        self.settings = settings
+
+    @classmethod
+    def load(cls, folder: Path) -> "Installation":
+        folder = folder.absolute()
+        return cls(folder, parse_settings(_read_settings(folder), folder / SETTINGS_FILE))
+
+    @contextmanager
+    def edit(self) -> Iterator[tomlkit.TOMLDocument]:
+        """Change the settings file, keeping its comments. An invalid result is not saved."""
+        document = tomlkit.parse(_read_settings(self.folder))
+        yield document
+        text = tomlkit.dumps(document)
+        self.settings = parse_settings(text, self.folder / SETTINGS_FILE)
+        write_privately(self.folder / SETTINGS_FILE, text)
+
+    def key(self, purpose: str) -> bytes:
+        return derive_key(self.settings.secret.read(self.folder), purpose)
+
+    def database(self) -> AbstractContextManager[str]:
+        """The connection string. A private cluster runs for as long as this is held."""
+        url = self.settings.database.url
+        if url is None:
+            return private_cluster(self.folder / "postgres")
+        conninfo = url.read(self.folder)
+        try:
+            psycopg.conninfo.conninfo_to_dict(conninfo)
+        except psycopg.ProgrammingError:
+            # The driver's own message would quote the password.
+            raise SettingsError("The database URL is not a PostgreSQL URL.") from None
+        return nullcontext(conninfo)
+
+    def revive_database(self) -> None:
+        if self.settings.database.url is None:
+            ensure_running(self.folder / "postgres")
+
+    def connect_provider(self, name: str) -> Provider:
+        provider = self.settings.providers.get(name)
+        if provider is None:
+            known = ", ".join(self.settings.providers) or "none"
+            raise SettingsError(f"No provider is named {name!r}. Configured: {known}.")
+        try:
+            return registry.connect(provider.protocol, provider.connection(self.folder))
+        except ValueError as error:
+            raise SettingsError(f"providers.{name}: {error}") from None
+
+
+def _read_settings(folder: Path) -> str:
+    path = folder / SETTINGS_FILE
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise SettingsError(
+            f"There is no installation in {folder}. Make one with `counterfoil init`."
+        ) from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise SettingsError(f"{path} cannot be read: {error}") from None

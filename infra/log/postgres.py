@@ -1,0 +1,154 @@
+"""The log in PostgreSQL: taking a shard's lease, and writing under it."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psycopg
+from eventsourcing.persistence import StoredEvent
+from psycopg import AsyncConnection
+
+from infra.database import Database, bounded
+from infra.log.rows import COLUMNS, Head, Row
+from infra.log.store import BatchRejectedError, FencedError, HeldElsewhere, Loaded
+from orchestration.books import UnavailableError
+
+_FENCED = "CF001"
+_COPY = f"COPY events (term, {COLUMNS}) FROM STDIN (FORMAT BINARY)"
+_TYPES = "int8 int8 text int8 int8 int8 text int8 text text bool text bytea bytea"
+
+# Ids hold no spaces, and one string is much cheaper to send than an array.
+_LOAD = """
+SELECT wanted.stream, found.version, found.topic, found.state, found.is_snapshot
+FROM string_to_table(%s, ' ') AS wanted (stream)
+LEFT JOIN LATERAL (SELECT * FROM snapshots WHERE stream = wanted.stream LIMIT 1) AS snapshot ON true
+CROSS JOIN LATERAL (
+    SELECT snapshot.version, snapshot.topic, snapshot.state, true AS is_snapshot
+    WHERE snapshot.stream IS NOT NULL
+    UNION ALL
+    SELECT version, topic, state, false FROM events
+    WHERE stream = wanted.stream AND version > coalesce(snapshot.version, 0)
+) AS found
+ORDER BY found.version
+"""
+
+# A holder whose connection is gone has died, so there is no need to wait out its lease. Being
+# wrong about that costs it the lease and nothing more: safety rests on the term.
+_HOLDER_IS_LIVE = """
+holder IS NOT NULL AND lease_until > clock_timestamp() AND (serving OR NOT %(serving)s)
+AND EXISTS (SELECT FROM pg_stat_activity WHERE application_name = shard.holder)
+"""
+
+
+class PostgresLeases:
+    def __init__(self, database: Database, lease: timedelta) -> None:
+        self._database = database
+        self._lease = lease
+
+    async def take(self, address: str, *, serving: bool) -> "PostgresTenure | HeldElsewhere":
+        async with self._database.pooled() as connection:
+            cursor = await connection.execute(
+                f"SELECT term, holder, address, {_HOLDER_IS_LIVE} FROM shard", {"serving": serving}
+            )
+            ((term, last_holder, their_address, live),) = await cursor.fetchall()
+        # Our own address there is a term of ours that ended with a commit of unclear outcome.
+        if live and their_address != address:
+            return HeldElsewhere(their_address)
+
+        holder = f"counterfoil-writer-{secrets.token_hex(8)}"
+        connection = await self._database.connect(holder)
+        try:
+            with bounded(connection):
+                # Its half-sent batch would otherwise hold positions that we are about to use.
+                await connection.execute(
+                    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+                    " WHERE application_name = %s AND usename = current_user",
+                    [last_holder],
+                )
+                cursor = await connection.execute(
+                    "UPDATE shard SET term = term + 1, holder = %s, address = %s, serving = %s,"
+                    " lease = %s, lease_until = clock_timestamp() + %s"
+                    " WHERE term = %s RETURNING term, epoch, position",
+                    [holder, address, serving, self._lease, self._lease, term],
+                )
+                taken = await cursor.fetchone()
+            if taken is None:
+                raise FencedError("Another process took the lease first.")
+        except BaseException:
+            await connection.close()
+            raise
+        return PostgresTenure(connection, *taken)
+
+
+class PostgresTenure:
+    def __init__(self, connection: AsyncConnection, term: int, epoch: int, position: int) -> None:
+        self._connection = connection
+        self._cursor = connection.cursor(binary=True)
+        self.term = term
+        self.epoch = epoch
+        self.position = position
+
+    async def load(self, streams: Collection[str]) -> Loaded:
+        loaded = Loaded([], [])
+        rows = await self._fetch(_LOAD, [" ".join(streams)])
+        for stream, version, topic, state, is_snapshot in rows:
+            stored = StoredEvent(stream, version, topic, state)
+            (loaded.snapshots if is_snapshot else loaded.events).append(stored)
+        return loaded
+
+    async def heads(self, books: Collection[str]) -> dict[str, Head]:
+        query = "SELECT book, sequence, recorded_at, hash FROM books WHERE book = ANY(%s)"
+        return {book: Head(*head) for book, *head in await self._fetch(query, [list(books)])}
+
+    async def append(self, rows: Sequence[Row]) -> None:
+        """One statement, and so one transaction; the table's trigger is the fence."""
+        term = (self.term,)
+        with bounded(self._connection):
+            try:
+                async with self._cursor.copy(_COPY) as copy:
+                    copy.set_types(_TYPES.split())
+                    for row in rows:
+                        await copy.write_row(term + row)
+            except (psycopg.IntegrityError, psycopg.DataError) as error:
+                # A successor's events can get in the way before the trigger has its say.
+                await self.check_fence()
+                raise BatchRejectedError(error.diag.constraint_name or "bad data") from None
+            except psycopg.Error as error:
+                if error.sqlstate == _FENCED:
+                    raise FencedError(str(error.diag.message_primary)) from None
+                raise
+
+    async def check_fence(self) -> None:
+        await self._fenced("SELECT 1 FROM shard")
+
+    async def renew(self) -> None:
+        await self._fenced(
+            "UPDATE shard SET lease_until = clock_timestamp() + lease", "RETURNING 1"
+        )
+
+    async def save_snapshots(self, snapshots: Sequence[StoredEvent]) -> None:
+        with bounded(self._connection):
+            await self._cursor.executemany(
+                "INSERT INTO snapshots VALUES (%s, %s, %s, %s) ON CONFLICT (stream) DO UPDATE"
+                " SET version = excluded.version, topic = excluded.topic, state = excluded.state",
+                [(s.originator_id, s.originator_version, s.topic, s.state) for s in snapshots],
+            )
+
+    async def end(self) -> None:
+        with suppress(UnavailableError, psycopg.Error), bounded(self._connection, 1.0):
+            await self._connection.execute(
+                "UPDATE shard SET holder = NULL, address = NULL WHERE term = %s", [self.term]
+            )
+        await self._connection.close()
+
+    async def _fenced(self, statement: str, returning: str = "") -> None:
+        query = f"{statement} WHERE term = %s AND epoch = %s AND holder IS NOT NULL {returning}"
+        if not await self._fetch(query, [self.term, self.epoch]):
+            raise FencedError("The lease term or the epoch is stale.")
+
+    async def _fetch(self, query: str, parameters: Sequence[Any]) -> list[Any]:
+        with bounded(self._connection):
+            await self._cursor.execute(query, parameters, prepare=True)
+            return await self._cursor.fetchall()

@@ -1,0 +1,77 @@
+"""The lease holder's duty of keeping the live read models up with what it has released."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from infra.database import Database, bounded
+from infra.reading.projector import CheckpointMovedError, Projector
+from infra.reading.rebuild import checkpoint, rebuild
+
+log = structlog.get_logger()
+
+# Waiting lets a payment's two commits share a batch, so its row is written once.
+_GATHER_SECONDS = 0.1
+# Small enough that requests on the same event loop are not kept waiting.
+_LIVE_BATCH_EVENTS = 1_500
+_BATCH_SECONDS = 60.0
+
+
+class Follower:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._released = 0
+        self._news = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._advanced: asyncio.Future[None] | None = None
+        self.position = 0
+        """How far this process has seen the read models committed."""
+
+    def released(self, position: int) -> None:
+        if position != self._released:
+            self._released = position
+            self._news.set()
+
+    async def hurry(self, seconds: float) -> None:
+        """A reader is waiting: project at once. Returns on progress, or after `seconds`."""
+        self._hurry.set()
+        if self._advanced is None:
+            self._advanced = asyncio.get_running_loop().create_future()
+        await asyncio.wait([self._advanced], timeout=seconds)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                with suppress(CheckpointMovedError):
+                    await self._follow()
+        finally:
+            self.position = 0
+
+    async def _follow(self) -> None:
+        async with self._database.own_connection() as connection:
+            position = await checkpoint(connection)
+            if position is None:
+                log.info("read_models_rebuilding")
+                position = await rebuild(self._database, only_if_needed=True)
+            projector = Projector(connection, position)
+            while True:
+                self._advance(projector.position)
+                if projector.position >= self._released:
+                    await self._gather()
+                if projector.position < self._released:
+                    with bounded(connection, _BATCH_SECONDS):
+                        await projector.step(self._released, _LIVE_BATCH_EVENTS)
+
+    async def _gather(self) -> None:
+        self._news.clear()
+        self._hurry.clear()
+        await self._news.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._hurry.wait(), _GATHER_SECONDS)
+
+    def _advance(self, position: int) -> None:
+        self.position = position
+        if self._advanced:
+            self._advanced.set_result(None)
+            self._advanced = None

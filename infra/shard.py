@@ -1,0 +1,188 @@
+"""A process's way into a shard: its own writer if it holds the lease, or else the holder's."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import structlog
+
+from domain.decision import Command, Result
+from domain.payments.commands import PaymentCommand, Reply
+from domain.payments.file import PaymentFile
+from domain.platform import OpenPlatform
+from domain.policy import Policy
+from domain.traffic import Traffic
+from domain.values import Duration
+from infra.log.store import HeldElsewhere, Leases, Tenure
+from infra.log.writer import Writer, WriterLimits
+from orchestration.books import Clock, UnavailableError
+from orchestration.waiting import WaitingRoom
+
+log = structlog.get_logger()
+
+Duty = Callable[[], Coroutine[Any, Any, None]]
+
+_POLL_SECONDS = 0.25
+_TAKEOVER_SECONDS = 1.0
+
+
+class Forwards(Protocol):
+    async def forward(
+        self, address: str, command: Command[Any], patience: Duration | None
+    ) -> Any: ...
+
+
+class Shard:
+    def __init__(
+        self,
+        leases: Leases,
+        forwarder: Forwards,
+        *,
+        policy: Policy,
+        traffic: Traffic,
+        clock: Clock,
+        limits: WriterLimits,
+    ) -> None:
+        self._leases = leases
+        self._forwarder = forwarder
+        self._policy = policy
+        self._traffic = traffic
+        self._clock = clock
+        self._limits = limits
+        self._waiting_room = WaitingRoom()
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            PaymentFile: self._waiting_room.announce
+        }
+        self._watchers: list[Callable[[int], None]] = []
+        self._writer: Writer | None = None
+        self._holder: str | None = None
+        self._reachable = asyncio.Event()
+        self.failing_duties: set[str] = set()
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._reachable.is_set()
+
+    @property
+    def is_holder(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def backlog(self) -> int:
+        return self._writer.backlog if self._writer else 0
+
+    def handle(self, effect: type[Result], handler: Callable[[Result], None]) -> None:
+        """Have released decisions' effects of one type carried out. The handler must not block."""
+        self._handlers[effect] = handler
+
+    def watch(self, watcher: Callable[[int], None]) -> None:
+        """Be told the feed's position whenever this process releases a batch."""
+        self._watchers.append(watcher)
+
+    async def submit(self, command: Command[Result]) -> Result:
+        result: Result = await self._route(command, None)
+        return result
+
+    async def submit_and_wait(self, command: PaymentCommand, patience: Duration) -> Reply:
+        reply: Reply = await self._route(command, patience)
+        return reply
+
+    def decide_here(self, command: Command[Any], patience: Duration | None) -> Awaitable[Any]:
+        """Never forwards, so that a command makes one hop at most."""
+        if self._writer is None:
+            raise UnavailableError("This process does not hold the lease.")
+        if patience is not None and isinstance(command, PaymentCommand):
+            return self._waiting_room.wait(self._writer.submit, command, patience)
+        return self._writer.submit(command)
+
+    async def _route(self, command: Command[Any], patience: Duration | None) -> Any:
+        if not self._reachable.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._reachable.wait(), _TAKEOVER_SECONDS)
+        if self._writer:
+            return await self.decide_here(command, patience)
+        if self._holder:
+            return await self._forwarder.forward(self._holder, command, patience)
+        raise UnavailableError("The database is unavailable.")
+
+    async def run(
+        self,
+        address: str,
+        *,
+        serving: bool,
+        duties: Mapping[str, Duty],
+        on_outage: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Hold the lease whenever it is free, and do the holder's duties meanwhile."""
+        last_trouble = None
+        while True:
+            try:
+                lease = await self._leases.take(address, serving=serving)
+                last_trouble = None
+                if isinstance(lease, HeldElsewhere):
+                    self._holder = lease.address
+                    self._reachable.set()
+                else:
+                    await self._hold(lease, duties)
+            except Exception as error:
+                self._holder = None
+                self._reachable.clear()
+                if not isinstance(error, UnavailableError):
+                    log.exception("writer_crashed")
+                elif str(error) != last_trouble:
+                    log.warning("shard_unavailable", why=str(error))
+                last_trouble = str(error)
+                if on_outage:
+                    await on_outage()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _hold(self, tenure: Tenure, duties: Mapping[str, Duty]) -> None:
+        writer = Writer(
+            tenure,
+            policy=self._policy,
+            traffic=self._traffic,
+            clock=self._clock,
+            on_release=self._released,
+            limits=self._limits,
+        )
+        # First in the queue, so that every command finds the house book open.
+        opening = writer.submit(OpenPlatform())
+        opening.add_done_callback(lambda done: done.exception())
+        self._writer, self._holder = writer, None
+        self._reachable.set()
+        log.info("lease_taken", epoch=tenure.epoch, position=tenure.position)
+        tasks = [asyncio.create_task(self._keep_up(name, duty)) for name, duty in duties.items()]
+        try:
+            await writer.run()
+        finally:
+            self._writer = None
+            self._reachable.clear()
+            self.failing_duties.clear()
+            for task in tasks:
+                task.cancel()
+            await tenure.end()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _keep_up(self, name: str, duty: Duty) -> None:
+        """Restart a duty that dies. It counts as failing until it has stayed up for a while."""
+        loop = asyncio.get_running_loop()
+        while True:
+            recovered = loop.call_later(5, self.failing_duties.discard, name)
+            try:
+                await duty()
+            except UnavailableError:
+                pass
+            except Exception:
+                log.exception("duty_crashed", duty=name)
+                self.failing_duties.add(name)
+            finally:
+                recovered.cancel()
+            await asyncio.sleep(0.5)
+
+    def _released(self, position: int, effects: Sequence[object]) -> None:
+        for effect in effects:
+            if handler := self._handlers.get(type(effect)):
+                handler(effect)
+        for watcher in self._watchers:
+            watcher(position)

@@ -1,0 +1,85 @@
+"""A circuit breaker for one dependency. It counts outages, never refusals."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from domain.ids import PPM
+from domain.traffic import BreakerState
+from domain.values import MINUTE, SECOND, Duration, Instant
+
+
+@dataclass(frozen=True, kw_only=True)
+class BreakerRules:
+    window: Duration = 30 * SECOND
+    window_calls: int = 100
+    """At a high rate the window is the last so many calls, so that an outage shows at once."""
+    min_failures: int = 5
+    failure_ppm: int = 500_000
+    open_first: Duration = 10 * SECOND
+    open_longest: Duration = 2 * MINUTE
+    probes: int = 3
+    ramp: Duration = MINUTE
+    forgiven_after: Duration = 10 * MINUTE
+    """Tripping again sooner than this keeps it open for twice as long, which stops flapping."""
+
+
+class Breaker:
+    def __init__(self, rules: BreakerRules, call_timeout: Duration) -> None:
+        self._rules = rules
+        self._call_timeout = call_timeout
+        self._calls: deque[tuple[Instant, bool]] = deque()
+        self._failures = 0
+        self._changed_at: Instant = 0
+        self._open_for: Duration = 0
+        self._open_until: Instant | None = None
+        self._next_probe_at: Instant = 0
+        self._good_probes = 0
+
+    def state(self, now: Instant) -> BreakerState:
+        if self._open_until is None:
+            return "closed"
+        return "open" if now < self._open_until else "half_open"
+
+    def would_admit(self, now: Instant) -> bool:
+        return self._open_until is None or now >= max(self._open_until, self._next_probe_at)
+
+    def take_turn(self, now: Instant) -> None:
+        if self._open_until is not None:
+            # By time rather than by count, so that a probe that is never sent frees its turn.
+            self._next_probe_at = now + self._call_timeout
+
+    def observe(self, began_at: Instant, now: Instant, *, failed: bool | None) -> None:
+        """Count a call. `None` is one that says nothing either way, such as a 429."""
+        if began_at < self._changed_at:
+            return
+        if self._open_until is None:
+            if failed is not None:
+                self._count(now, failed)
+        elif failed:
+            self._trip(now)
+        elif failed is None:
+            self._next_probe_at = now + SECOND
+        else:
+            self._next_probe_at = now
+            self._good_probes += 1
+            if self._good_probes >= self._rules.probes:
+                self._open_until, self._changed_at = None, now
+
+    def _count(self, now: Instant, failed: bool) -> None:
+        rules, calls = self._rules, self._calls
+        calls.append((now, failed))
+        self._failures += failed
+        while len(calls) > rules.window_calls or calls[0][0] < now - rules.window:
+            self._failures -= calls.popleft()[1]
+        enough = self._failures >= rules.min_failures
+        if failed and enough and self._failures * PPM >= rules.failure_ppm * len(calls):
+            if now - self._changed_at > rules.forgiven_after:
+                self._open_for = 0
+            self._trip(now)
+
+    def _trip(self, now: Instant) -> None:
+        rules = self._rules
+        self._open_for = min(max(rules.open_first, 2 * self._open_for), rules.open_longest)
+        self._open_until, self._changed_at = now + self._open_for, now
+        self._next_probe_at = self._good_probes = self._failures = 0
+        self._calls.clear()

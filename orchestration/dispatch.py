@@ -1,0 +1,105 @@
+"""Carries out what stored decisions ask for, and reports each provider's answer back."""
+
+import asyncio
+from collections.abc import Mapping
+
+import orjson
+import structlog
+
+from domain.payments.desk import Errand
+from domain.payments.recovery import RecordAnswer
+from domain.providers import Answer
+from orchestration.books import Books, Clock, Sealer, UnavailableError
+from orchestration.providers import Call, Provider
+from orchestration.traffic import TrafficControl
+
+log = structlog.get_logger()
+
+# An answer that cannot be stored in this many tries is dropped; recovery asks for it again.
+_RECORDING_TRIES = 60
+
+
+def seal_answer(answer: Answer, sealer: Sealer) -> Answer:
+    if answer.next_action is None:
+        return answer
+    return answer.model_copy(update={"next_action": sealer.seal(answer.next_action)})
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        books: Books,
+        providers: Mapping[str, Provider],
+        traffic: TrafficControl,
+        sealer: Sealer,
+        clock: Clock,
+    ) -> None:
+        self._books = books
+        self._providers = providers
+        self._traffic = traffic
+        self._sealer = sealer
+        self._clock = clock
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, errand: Errand) -> None:
+        self._traffic.began(errand)
+        task = asyncio.create_task(self._run(errand))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def drain(self, seconds: float) -> None:
+        """Let the calls in flight finish, then drop the rest: they are stored, and recoverable."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + seconds
+        while self._running and loop.time() < give_up_at:
+            await asyncio.wait(self._running, timeout=give_up_at - loop.time())
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _run(self, errand: Errand) -> None:
+        attempt = errand.attempt
+        try:
+            answer = seal_answer(await self._call(errand), self._sealer)
+        except Exception:
+            log.exception("provider_call_crashed", attempt=attempt.id)
+            answer = Answer(outcome="unknown", code="adapter_error")
+        self._traffic.ended(errand, answer, self._clock())
+        command = RecordAnswer(
+            actor=f"provider:{attempt.provider}",
+            payment_id=attempt.payment_id,
+            attempt_id=attempt.id,
+            errand=errand.kind,
+            sends=attempt.sends,
+            decided_at=errand.decided_at,
+            answer=answer,
+        )
+        for _ in range(_RECORDING_TRIES):
+            try:
+                return await self._books.submit(command)
+            except UnavailableError:
+                await asyncio.sleep(0.5)
+            except Exception:
+                log.exception("answer_not_recorded", attempt=attempt.id)
+                return None
+        log.warning("answer_not_recorded", attempt=attempt.id)
+        return None
+
+    async def _call(self, errand: Errand) -> Answer:
+        attempt = errand.attempt
+        provider = self._providers[attempt.provider]
+        sending = errand.kind == "send"
+        timeout = attempt.deadline - self._clock() if sending else errand.timeout
+        if timeout <= 0:
+            # We were paused past the deadline, and others may since have taken silence for absence.
+            return Answer(outcome="not_processed", code="deadline_passed")
+        details = attempt.details if sending else None
+        call = Call(
+            instruction=attempt.instruction,
+            timeout=timeout,
+            first_sent_at=attempt.first_sent_at or attempt.created_at,
+            last_deadline=attempt.deadline or attempt.created_at,
+            provider_ref=attempt.provider_ref,
+            details=orjson.loads(self._sealer.unseal(details)) if details else None,
+        )
+        return await (provider.send(call) if sending else provider.look_up(call))

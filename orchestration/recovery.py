@@ -1,0 +1,99 @@
+"""The recovery worker: resolves unknowns, drains the backlog and keeps the timers.
+
+It knows only that work may be due. The payment itself decides whether it still is.
+"""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import structlog
+
+from domain.payments.recovery import AdvancePayment
+from domain.platform import Platform
+from domain.policy import Policy
+from domain.traffic import Priority
+from domain.values import MINUTE, Instant
+from orchestration.books import Books, Clock, UnavailableError
+from orchestration.traffic import Alert, TrafficControl
+
+log = structlog.get_logger()
+
+TIMERS = ""
+"""The queue of work that needs no provider."""
+
+_MOST_PER_QUEUE = 200
+_IDLE_SECONDS = 0.2
+_BUSY_SECONDS = 0.05
+_SHUN_FOR = MINUTE
+
+
+class Ask(NamedTuple):
+    queue: str
+    priority: Priority
+    limit: int
+
+
+class DueWork(Protocol):
+    async def platform(self) -> Platform: ...
+
+    async def due(self, asks: Sequence[Ask], now: Instant, skip: Collection[str]) -> list[str]:
+        """Payments with work due in these queues: unknowns first, then the longest overdue."""
+
+
+class RecoveryWorker:
+    def __init__(
+        self, books: Books, work: DueWork, traffic: TrafficControl, policy: Policy, clock: Clock
+    ) -> None:
+        self._books = books
+        self._work = work
+        self._traffic = traffic
+        self._policy = policy
+        self._clock = clock
+        self._shunned: dict[str, Instant] = {}
+        self._alerts: set[Alert] = set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                busy = await self.step()
+            except UnavailableError:
+                busy = False
+            await asyncio.sleep(_BUSY_SECONDS if busy else _IDLE_SECONDS)
+
+    async def step(self) -> bool:
+        platform = await self._work.platform()
+        now = self._clock()
+        self._raise_alerts(now)
+        self._shunned = {key: until for key, until in self._shunned.items() if until > now}
+        due = await self._work.due(self._asks(platform, now), now, self._shunned)
+        return any(await asyncio.gather(*map(self._advance, dict.fromkeys(due))))
+
+    def _asks(self, platform: Platform, now: Instant) -> list[Ask]:
+        asks = [Ask(TIMERS, Priority.BACKLOG, _MOST_PER_QUEUE)]
+        for provider, terms in self._policy.providers.items():
+            mode = platform.mode(provider)
+            for priority in (Priority.UNKNOWN, Priority.BACKLOG):
+                only_reads = priority == Priority.UNKNOWN and terms.has_lookup
+                if only_reads or mode != "off":
+                    past = only_reads or mode == "on"
+                    spare = self._traffic.spare(provider, priority, now, past_breaker=past)
+                    asks.append(Ask(provider, priority, min(spare, _MOST_PER_QUEUE)))
+        return [ask for ask in asks if ask.limit]
+
+    async def _advance(self, payment_id: str) -> bool:
+        try:
+            return await self._books.submit(AdvancePayment(payment_id=payment_id))
+        except UnavailableError:
+            return False
+        except Exception:
+            # Left at the head of its queue, one broken payment would be retried without pause.
+            log.exception("payment_cannot_advance", payment=payment_id)
+            self._shunned[payment_id] = self._clock() + _SHUN_FOR
+            return False
+
+    def _raise_alerts(self, now: Instant) -> None:
+        alerts = set(self._traffic.alerts(now, self._policy.slow_p95))
+        for alert in alerts - self._alerts:
+            log.warning("provider_alert", provider=alert.provider, kind=alert.kind)
+        self._alerts = alerts

@@ -1,0 +1,179 @@
+"""Each provider's breaker, rate limit and running estimates: what routing and the workers ask."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import structlog
+
+from domain.ids import PPM
+from domain.payments.desk import Errand
+from domain.providers import Answer
+from domain.traffic import CardKind, Health, Priority
+from domain.values import SECOND, Duration, Instant
+from orchestration.approvals import ApprovalRate, Latency
+from orchestration.breaker import Breaker, BreakerRules
+
+log = structlog.get_logger()
+
+# The part of the burst that each priority must leave for the ones above it.
+_RESERVE = {Priority.LIVE: 0.0, Priority.UNKNOWN: 0.25, Priority.BACKLOG: 0.5}
+_RECOVERY_STARTS_AT = 0.1
+_BACKUP_STARTS_AT = 0.25
+_MAX_CARD_KINDS = 5_000
+_RESULTS_TO_JUDGE = 100
+_WORRYING_FALL_PPM = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrafficRules:
+    calls_per_second: int
+    max_connections: int = 100
+    timeout: Duration
+    approval_prior_ppm: int = 900_000
+    breaker: BreakerRules = field(default_factory=BreakerRules)
+
+
+class Alert(NamedTuple):
+    provider: str
+    kind: Literal["breaker_open", "slow", "approvals_falling"]
+
+
+class _Ramp(NamedTuple):
+    began_at: Instant
+    start: float
+    length: Duration
+
+    def level(self, now: Instant) -> float:
+        if now >= self.began_at + self.length:
+            return 1.0
+        return self.start + (1 - self.start) * max(0, now - self.began_at) / self.length
+
+
+class _Lane:
+    def __init__(self, rules: TrafficRules) -> None:
+        self.rules = rules
+        self.breaker = Breaker(rules.breaker, rules.timeout)
+        self.latency = Latency()
+        self.overall = ApprovalRate(rules.approval_prior_ppm)
+        self.by_card: dict[CardKind, ApprovalRate] = {}
+        self.in_flight = 0
+        self.recovery = self.throttle = _Ramp(0, 1.0, 0)
+        self._tokens = float("inf")
+        self._filled_at: Instant = 0
+        self._recent_calls = 0.0
+
+    def spare(self, priority: Priority, now: Instant) -> float:
+        """Refill the token bucket, and say how much of it this priority may take."""
+        rate = self.rules.calls_per_second * self.throttle.level(now)
+        burst = max(2.0, rate / 2)
+        seconds = max(0, now - self._filled_at) / SECOND
+        self._tokens = min(burst, self._tokens + rate * seconds)
+        self._recent_calls *= max(0.0, 1 - seconds)
+        self._filled_at = now
+        return self._tokens - burst * _RESERVE[priority]
+
+    def take(self) -> None:
+        self._tokens -= 1
+        self._recent_calls += 1
+
+    def brace(self, now: Instant) -> None:
+        """Another provider has failed: take its traffic on gradually, keeping what we carry."""
+        self.spare(Priority.LIVE, now)
+        carried = self._recent_calls / self.rules.calls_per_second
+        start = min(self.throttle.level(now), max(_BACKUP_STARTS_AT, 2 * carried))
+        self.throttle = _Ramp(now, start, self.rules.breaker.ramp)
+
+
+class TrafficControl:
+    def __init__(self, rules: Mapping[str, TrafficRules]) -> None:
+        self._lanes = {provider: _Lane(own) for provider, own in rules.items()}
+
+    def health(self, provider: str, card: CardKind | None, now: Instant) -> Health:
+        lane = self._lanes[provider]
+        rate = lane.by_card.get(card, lane.overall) if card else lane.overall
+        share = int(lane.recovery.level(now) * PPM)
+        return Health(lane.breaker.state(now), rate.ppm(now), lane.latency.p95(now), share)
+
+    def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
+        lane = self._lanes[provider]
+        if lane.spare(priority, now) < 1 or not (past_breaker or lane.breaker.would_admit(now)):
+            return False
+        lane.take()
+        if not past_breaker:
+            lane.breaker.take_turn(now)
+        return True
+
+    def spare(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> int:
+        """How many calls of waiting work the provider could take now."""
+        lane = self._lanes[provider]
+        room = min(int(lane.spare(priority, now)), lane.rules.max_connections - lane.in_flight)
+        if not past_breaker and lane.breaker.state(now) != "closed":
+            room = min(room, int(lane.breaker.would_admit(now)))
+        return max(0, room)
+
+    def began(self, errand: Errand) -> None:
+        self._lanes[errand.attempt.provider].in_flight += 1
+
+    def ended(self, errand: Errand, answer: Answer, now: Instant) -> None:
+        attempt = errand.attempt
+        lane = self._lanes[attempt.provider]
+        lane.in_flight -= 1
+        if errand.kind != "send":
+            return
+        self._tell_breaker(errand, answer, now)
+        if attempt.action != "authorize" or answer.outcome == "not_processed":
+            return
+        lane.latency.observe(now, now - errand.decided_at)
+        if answer.outcome in ("approved", "declined"):
+            approved = answer.outcome == "approved"
+            card, rates = errand.card, lane.by_card
+            if card and card not in rates and len(rates) < _MAX_CARD_KINDS:
+                rates[card] = ApprovalRate(lane.overall.ppm(now))
+            if card and card in rates:
+                rates[card].observe(now, approved=approved)
+            lane.overall.observe(now, approved=approved)
+
+    def _tell_breaker(self, errand: Errand, answer: Answer, now: Instant) -> None:
+        provider = errand.attempt.provider
+        lane = self._lanes[provider]
+        if answer.outage:
+            # A resend can be given a stored 500 for a day, however well the provider is by then.
+            failed = None if errand.attempt.status == "unknown" else True
+        else:
+            failed = None if answer.outcome in ("not_processed", "unknown") else False
+        was_closed = lane.breaker.state(now) == "closed"
+        lane.breaker.observe(errand.decided_at, now, failed=failed)
+        is_closed = lane.breaker.state(now) == "closed"
+        if was_closed and not is_closed:
+            log.warning("breaker_opened", provider=provider)
+            for other in self._lanes.values():
+                if other is not lane:
+                    other.brace(now)
+        elif is_closed and not was_closed:
+            log.info("breaker_closed", provider=provider)
+            ramp = _Ramp(now, _RECOVERY_STARTS_AT, lane.rules.breaker.ramp)
+            lane.recovery = lane.throttle = ramp
+
+    def alerts(self, now: Instant, slow_p95: Duration) -> list[Alert]:
+        """What a person should look at. Only an open breaker stops traffic by itself."""
+        alerts = []
+        for provider, lane in self._lanes.items():
+            if lane.breaker.state(now) != "closed":
+                alerts.append(Alert(provider, "breaker_open"))
+            if lane.latency.p95(now) >= slow_p95:
+                alerts.append(Alert(provider, "slow"))
+            fall = lane.overall.long_run_ppm() - lane.overall.ppm(now)
+            if lane.overall.results >= _RESULTS_TO_JUDGE and fall >= _WORRYING_FALL_PPM:
+                alerts.append(Alert(provider, "approvals_falling"))
+        return alerts
+
+
+class NoTraffic:
+    """For a process that calls no provider: whatever needs one stays queued for the service."""
+
+    def health(self, provider: str, card: CardKind | None, now: Instant) -> Health:
+        return Health("closed", 0, 0, PPM)
+
+    def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
+        return False

@@ -1,0 +1,116 @@
+"""A payment and its parts as the merchant sees them, in answers to writes and to reads alike."""
+
+from typing import Any
+
+from domain.payments.attempt import AT_PROVIDER, Attempt
+from domain.payments.file import PaymentFile, PaymentStatus, operation_status
+from domain.payments.payment import Dispute, Payment
+from domain.values import rfc3339
+
+
+def payment_document(file: PaymentFile) -> dict[str, Any]:
+    """`next_action` is still sealed in it."""
+    payment, status = file.payment, file.status
+    request = payment.request
+    challenge = file.open_authorization if status == "requires_action" else None
+    attempts, captures, refunds = [], [], []
+    for attempt in file.attempts:
+        action = attempt.action
+        if action == "authorize":
+            attempts.append(_attempt_document(attempt))
+        elif action == "capture":
+            captures.append(operation_document(attempt))
+        elif action == "refund" and not attempt.undoes:
+            refunds.append(operation_document(attempt))
+    return {
+        "id": payment.id,
+        "status": status,
+        "reason": _reason(file, status),
+        "amount": request.amount,
+        "currency": request.currency,
+        "amount_captured": payment.captured,
+        "amount_refunded": payment.refunded,
+        "amount_refundable": payment.refundable,
+        "amount_disputed": payment.disputed,
+        "fee": payment.fee,
+        "capture": request.capture,
+        "initiator": request.initiator,
+        "reference": request.reference,
+        "order_id": request.order_id,
+        "metadata": request.metadata or {},
+        "created_at": rfc3339(payment.asked.at),
+        "capture_before": rfc3339(payment.authorized_until)
+        if status == "authorized" and payment.authorized_until
+        else None,
+        "next_action": challenge.answer.next_action if challenge and challenge.answer else None,
+        "card": _card_document(file),
+        "replaces": payment.asked.replaces,
+        "replaced_by": payment.replaced_by,
+        "attempts": attempts,
+        "captures": captures,
+        "refunds": refunds,
+    }
+
+
+def _reason(file: PaymentFile, status: PaymentStatus) -> str | None:
+    payment = file.payment
+    if status == "needs_attention":
+        return "undo_failed" if payment.ending else "retries_exhausted"
+    if status != "pending":
+        return payment.reason
+    if payment.ending:
+        return "stopping"
+    if any(attempt.status in AT_PROVIDER for attempt in file.attempts):
+        return "awaiting_provider"
+    return "provider_unavailable"
+
+
+def _card_document(file: PaymentFile) -> dict[str, Any] | None:
+    approval = file.attempt(file.payment.approval) if file.payment.approval else None
+    if approval is None or approval.answer is None:
+        return None
+    return {
+        "provider": approval.provider,
+        "brand": approval.answer.card_brand,
+        "country": approval.answer.card_country,
+        "saved_token": approval.answer.saved_token,
+        "network_transaction_id": approval.answer.network_transaction_id,
+    }
+
+
+def _attempt_document(attempt: Attempt) -> dict[str, Any]:
+    return {
+        "id": attempt.id,
+        "provider": attempt.provider,
+        "status": attempt.status,
+        "decline_code": attempt.code if attempt.status == "declined" else None,
+        "provider_reference": attempt.provider_ref,
+    }
+
+
+def operation_document(operation: Attempt) -> dict[str, Any]:
+    status = operation_status(operation)
+    return {
+        "id": operation.id,
+        "payment_id": operation.payment_id,
+        "amount": operation.amount,
+        "currency": operation.instruction.currency,
+        "status": status,
+        "failure_code": operation.code if status == "failed" else None,
+        "created_at": rfc3339(operation.created_at),
+    }
+
+
+def dispute_document(payment: Payment, dispute: Dispute) -> dict[str, Any]:
+    news = dispute.news
+    return {
+        "id": dispute.id,
+        "payment_id": payment.id,
+        "status": news.status,
+        "amount": news.amount,
+        "currency": news.currency,
+        "amount_withdrawn": sum(movement.amount for movement in dispute.movements),
+        "reason": news.reason,
+        "respond_by": rfc3339(news.respond_by) if news.respond_by else None,
+        "provider_reference": news.provider_ref,
+    }

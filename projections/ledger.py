@@ -1,0 +1,163 @@
+"""The journal, each account's total, and a merchant's balance at any time."""
+
+from typing import Any, NamedTuple
+
+from psycopg import AsyncConnection
+
+from domain.ledger import AVAILABLE, PENDING, PLATFORM_FEES, RESERVED, EntryPosted
+from domain.values import Instant
+from projections.model import Batch, ReadModel, insert, upsert
+from projections.paging import Page, PageRequest, fetch_page
+
+# Totals are `numeric`: ten million of the largest payments would pass 64 bits.
+_SCHEMA = """
+CREATE TABLE entries (
+    sequence     bigint NOT NULL,
+    recorded_at  bigint NOT NULL,
+    effective_at bigint NOT NULL,
+    for_merchant boolean NOT NULL,
+    book         text COLLATE "C" NOT NULL,
+    kind         text NOT NULL,
+    source       text COLLATE "C" NOT NULL,
+    payment_id   text COLLATE "C",
+    postings     json NOT NULL,
+    PRIMARY KEY (book, sequence)
+);
+CREATE INDEX ON entries (payment_id, sequence) WHERE payment_id IS NOT NULL;
+
+CREATE TABLE account_totals (
+    book     text COLLATE "C" NOT NULL,
+    account  text COLLATE "C" NOT NULL,
+    currency text COLLATE "C" NOT NULL,
+    amount   numeric NOT NULL,
+    PRIMARY KEY (book, account, currency)
+) WITH (fillfactor = 50);
+
+-- The balance after each entry, so that any time's is one index probe away.
+CREATE TABLE balance_history (
+    recorded_at bigint NOT NULL,
+    sequence    bigint NOT NULL,
+    book        text COLLATE "C" NOT NULL,
+    currency    text COLLATE "C" NOT NULL,
+    pending     numeric NOT NULL,
+    available   numeric NOT NULL,
+    reserved    numeric NOT NULL,
+    PRIMARY KEY (book, currency, recorded_at, sequence)
+);
+"""
+
+_MERCHANT_ACCOUNTS = frozenset({PENDING, AVAILABLE, RESERVED})
+_END_OF_TIME = 2**63 - 1
+
+
+async def _project(batch: Batch) -> None:
+    posted = batch.events(EntryPosted)
+    if not posted:
+        return
+    cursor = await batch.connection.execute(
+        "SELECT book, account, currency, amount FROM account_totals"
+        " WHERE book = ANY(string_to_array(%s, ' '))",
+        [" ".join({logged.book for logged in posted})],
+    )
+    totals = {(b, a, c): int(amount) for b, a, c, amount in await cursor.fetchall()}
+    entries, history, touched = [], [], set()
+    for _, book, sequence, recorded_at, _, _, entry in posted:
+        currencies, charged_a_fee = set(), False
+        for account, currency, amount in entry.postings:
+            key = (book, account, currency)
+            totals[key] = totals.get(key, 0) + amount
+            touched.add(key)
+            charged_a_fee |= account == PLATFORM_FEES
+            if account in _MERCHANT_ACCOUNTS:
+                currencies.add(currency)
+        entries.append(
+            {
+                "book": book,
+                "sequence": sequence,
+                "recorded_at": recorded_at,
+                "effective_at": entry.effective_at,
+                # What a provider charges the platform is not the merchant's to see.
+                "for_merchant": charged_a_fee or bool(currencies),
+                "kind": entry.kind,
+                "source": entry.source,
+                "payment_id": entry.payment_id,
+                "postings": [tuple(posting) for posting in entry.postings],
+            }
+        )
+        history += [
+            {
+                "book": book,
+                "currency": currency,
+                "recorded_at": recorded_at,
+                "sequence": sequence,
+                "pending": str(-totals.get((book, PENDING, currency), 0)),
+                "available": str(-totals.get((book, AVAILABLE, currency), 0)),
+                "reserved": str(-totals.get((book, RESERVED, currency), 0)),
+            }
+            for currency in currencies
+        ]
+    await insert(batch, "entries", entries)
+    await insert(batch, "balance_history", history)
+    rows = [
+        {"book": b, "account": a, "currency": c, "amount": str(totals[b, a, c])}
+        for b, a, c in touched
+    ]
+    await upsert(batch, "account_totals", rows, key=("book", "account", "currency"))
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+
+class Balance(NamedTuple):
+    currency: str
+    pending: int
+    available: int
+    reserved: int
+
+
+async def balances(
+    connection: AsyncConnection, book: str, as_of: Instant | None = None
+) -> list[Balance]:
+    cursor = await connection.execute(
+        """
+        SELECT held.currency, latest.pending, latest.available, latest.reserved
+        FROM (SELECT DISTINCT currency FROM account_totals WHERE book = %(book)s) AS held
+        CROSS JOIN LATERAL (
+            SELECT * FROM balance_history
+            WHERE book = %(book)s AND currency = held.currency AND recorded_at <= %(as_of)s
+            ORDER BY recorded_at DESC, sequence DESC LIMIT 1
+        ) AS latest
+        ORDER BY held.currency
+        """,
+        {"book": book, "as_of": _END_OF_TIME if as_of is None else as_of},
+    )
+    return [Balance(currency, *map(int, rest)) for currency, *rest in await cursor.fetchall()]
+
+
+async def account_totals(
+    connection: AsyncConnection, book: str | None = None
+) -> dict[tuple[str, str], int]:
+    """Debits less credits by account and currency, in one book or over all of them."""
+    where = "" if book is None else "WHERE book = %(book)s"
+    cursor = await connection.execute(
+        f"SELECT account, currency, sum(amount) FROM account_totals {where}"
+        " GROUP BY account, currency ORDER BY account, currency",
+        {"book": book},
+    )
+    return {(account, currency): int(total) for account, currency, total in await cursor.fetchall()}
+
+
+async def entries(
+    connection: AsyncConnection,
+    book: str,
+    page: PageRequest,
+    *,
+    payment_id: str | None,
+    for_merchant: bool,
+) -> Page:
+    conditions: dict[str, Any] = {
+        "book = %s": book,
+        "payment_id = %s": payment_id,
+        "for_merchant = %s": for_merchant or None,
+    }
+    return await fetch_page(connection, "SELECT * FROM entries", conditions, ("sequence",), page)

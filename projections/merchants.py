@@ -1,0 +1,108 @@
+"""Merchants, API keys, and what operators have decided about providers."""
+
+from typing import Any, NamedTuple
+
+import orjson
+from psycopg import AsyncConnection
+
+from domain.keys import KeyIssued, KeyRevoked, Role
+from domain.merchants import Merchant, MerchantCreated, MerchantProfile
+from domain.platform import Platform, ProviderModeSet
+from projections.model import Batch, ReadModel, insert, upsert
+from projections.paging import Page, PageRequest, fetch_page
+
+_SCHEMA = """
+CREATE TABLE merchants (
+    position   bigint NOT NULL,
+    created_at bigint NOT NULL,
+    id         text COLLATE "C" PRIMARY KEY,
+    profile    json NOT NULL
+);
+CREATE INDEX ON merchants (position);
+
+CREATE TABLE api_keys (
+    sequence   bigint NOT NULL,
+    created_at bigint NOT NULL,
+    revoked_at bigint,
+    id         text COLLATE "C" PRIMARY KEY,
+    book       text COLLATE "C" NOT NULL,
+    digest     text COLLATE "C" NOT NULL UNIQUE,
+    role       text NOT NULL,
+    label      text
+);
+CREATE INDEX ON api_keys (book, sequence);
+
+CREATE TABLE provider_modes (provider text PRIMARY KEY, mode text NOT NULL, why text NOT NULL);
+"""
+
+
+async def _project(batch: Batch) -> None:
+    created = {logged.stream: logged for logged in batch.events(MerchantCreated)}
+    merchants = [
+        {
+            "id": merchant.id,
+            "position": created[merchant.id].position if merchant.id in created else 0,
+            "created_at": created[merchant.id].recorded_at if merchant.id in created else 0,
+            "profile": merchant.profile.model_dump(),
+        }
+        for merchant in batch.changed(Merchant).values()
+    ]
+    await upsert(batch, "merchants", merchants, first_only=("position", "created_at"))
+
+    keys = [
+        {"id": e.stream, "book": e.book, "sequence": e.sequence, "created_at": e.recorded_at}
+        | e.event.model_dump()
+        for e in batch.events(KeyIssued)
+    ]
+    await insert(batch, "api_keys", keys)
+    for revoked in batch.events(KeyRevoked):
+        await batch.connection.execute(
+            "UPDATE api_keys SET revoked_at = %s WHERE id = %s",
+            [revoked.recorded_at, revoked.stream],
+        )
+
+    modes = {e.event.provider: e.event.model_dump() for e in batch.events(ProviderModeSet)}
+    await upsert(batch, "provider_modes", list(modes.values()), key=("provider",))
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+
+class Caller(NamedTuple):
+    key_id: str
+    book: str
+    role: Role
+
+
+async def caller(connection: AsyncConnection, digest: str) -> Caller | None:
+    cursor = await connection.execute(
+        "SELECT id, book, role FROM api_keys WHERE digest = %s AND revoked_at IS NULL", [digest]
+    )
+    row = await cursor.fetchone()
+    return Caller(*row) if row else None
+
+
+async def keys(connection: AsyncConnection, book: str, page: PageRequest) -> Page:
+    select = "SELECT id, sequence, role, label, created_at, revoked_at FROM api_keys"
+    return await fetch_page(connection, select, {"book = %s": book}, ("sequence",), page)
+
+
+def merchant_from(row: dict[str, Any]) -> Merchant:
+    return Merchant(row["id"], MerchantProfile.model_validate_json(orjson.dumps(row["profile"])))
+
+
+async def merchants(
+    connection: AsyncConnection, page: PageRequest, only: str | None = None
+) -> Page:
+    select = "SELECT * FROM merchants"
+    return await fetch_page(connection, select, {"id = %s": only}, ("position",), page)
+
+
+async def merchant(connection: AsyncConnection, merchant_id: str) -> Merchant | None:
+    rows = (await merchants(connection, PageRequest(1), merchant_id)).rows
+    return merchant_from(rows[0]) if rows else None
+
+
+async def platform(connection: AsyncConnection) -> Platform:
+    cursor = await connection.execute("SELECT provider, mode FROM provider_modes")
+    return Platform(dict(await cursor.fetchall()))

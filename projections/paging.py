@@ -1,0 +1,59 @@
+"""Lists, newest first, that skip and repeat nothing while new rows arrive."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.refusals import invalid
+
+
+class PageRequest(NamedTuple):
+    limit: int = 20
+    cursor: str | None = None
+
+
+class Page(NamedTuple):
+    rows: list[dict[str, Any]]
+    next_cursor: str | None
+
+
+def cursor_values(cursor: str, count: int) -> list[int]:
+    if not re.fullmatch(r"\.".join(["[0-9a-f]{1,15}"] * count), cursor):
+        raise invalid("invalid_request", "cursor: is not a `next_cursor` of this list", "cursor")
+    return [int(part, 16) for part in cursor.split(".")]
+
+
+def cut_page(rows: list[dict[str, Any]], order: Sequence[str], limit: int) -> Page:
+    more = len(rows) > limit
+    cursor = ".".join(f"{rows[limit - 1][column]:x}" for column in order) if more else None
+    return Page(rows[:limit], cursor)
+
+
+async def fetch_page(
+    connection: AsyncConnection,
+    select: str,
+    conditions: Mapping[str, Any],
+    order: Sequence[str],
+    page: PageRequest,
+) -> Page:
+    """`conditions` maps SQL with one placeholder to its value; those with `None` are left out.
+
+    `order` names integer columns that are selected, and that together are unique.
+    """
+    given = {condition: value for condition, value in conditions.items() if value is not None}
+    where, values = ["true", *given], list(given.values())
+    if page.cursor is not None:
+        where.append(f"({', '.join(order)}) < ({', '.join(['%s'] * len(order))})")
+        values += cursor_values(page.cursor, len(order))
+    newest_first = ", ".join(f"{column} DESC" for column in order)
+    cursor = connection.cursor(row_factory=dict_row)
+    # Planned each time, because which partial index applies depends on the values.
+    await cursor.execute(
+        f"{select} WHERE {' AND '.join(where)} ORDER BY {newest_first} LIMIT %s",
+        [*values, page.limit + 1],
+        prepare=False,
+    )
+    return cut_page(await cursor.fetchall(), order, page.limit)

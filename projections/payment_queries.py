@@ -1,0 +1,109 @@
+"""Questions about payments. Each that a merchant can ask is bound to that merchant's book."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.values import Instant
+from orchestration.recovery import Ask
+from projections.paging import Page, PageRequest, fetch_page
+
+
+class PaymentFilter(NamedTuple):
+    status: str | None = None
+    reference: str | None = None
+    order_id: str | None = None
+    currency: str | None = None
+    created_after: Instant | None = None
+    created_before: Instant | None = None
+
+
+async def payment(connection: AsyncConnection, book: str, payment_id: str) -> dict[str, Any] | None:
+    cursor = await connection.execute(
+        "SELECT book, document::text FROM payments WHERE id = %s", [payment_id]
+    )
+    row = await cursor.fetchone()
+    return orjson.loads(row[1]) if row and row[0] == book else None
+
+
+async def payments(
+    connection: AsyncConnection, book: str, wanted: PaymentFilter, page: PageRequest
+) -> Page:
+    conditions = {
+        "book = %s": book,
+        "status = %s": wanted.status,
+        "reference = %s": wanted.reference,
+        "order_id = %s": wanted.order_id,
+        "currency = %s": wanted.currency,
+        "created_at > %s": wanted.created_after,
+        "created_at < %s": wanted.created_before,
+    }
+    select = "SELECT created_at, sequence, document FROM payments"
+    return await fetch_page(connection, select, conditions, ("created_at", "sequence"), page)
+
+
+async def disputes(
+    connection: AsyncConnection, book: str, status: str | None, page: PageRequest
+) -> Page:
+    conditions = {"book = %s": book, "status = %s": status}
+    select = "SELECT sequence, document FROM disputes"
+    return await fetch_page(connection, select, conditions, ("sequence",), page)
+
+
+async def attempts_of(connection: AsyncConnection, payment_id: str) -> list[dict[str, Any]]:
+    cursor = connection.cursor(row_factory=dict_row)
+    await cursor.execute(
+        "SELECT * FROM attempts WHERE payment_id = %s ORDER BY created_at, id", [payment_id]
+    )
+    return await cursor.fetchall()
+
+
+async def attempts_by_ref(
+    connection: AsyncConnection, provider: str, refs: Collection[str]
+) -> dict[str, str]:
+    """The attempt that each of the provider's own ids belongs to, for those that we know."""
+    cursor = await connection.execute(
+        "SELECT ref, attempt_id FROM provider_refs WHERE provider = %s"
+        " AND ref = ANY(ARRAY(SELECT json_array_elements_text(%s::json)))",
+        [provider, orjson.dumps(list(refs)).decode()],
+    )
+    return dict(await cursor.fetchall())
+
+
+async def due_payments(
+    connection: AsyncConnection, asks: Sequence[Ask], now: Instant, skip: Collection[str]
+) -> list[str]:
+    queues, priorities, limits = zip(*asks, strict=True)
+    cursor = await connection.execute(
+        """
+        SELECT due.payment_id
+        FROM unnest(%s::text[], %s::int[], %s::int[]) AS ask (queue, priority, most)
+        CROSS JOIN LATERAL (
+            SELECT payment_id, due_at FROM due_work
+            WHERE queue = ask.queue AND priority = ask.priority AND due_at <= %s
+              AND payment_id <> ALL(%s::text[])
+            ORDER BY due_at LIMIT ask.most
+        ) AS due
+        ORDER BY ask.priority, due.due_at
+        """,
+        [list(queues), list(map(int, priorities)), list(limits), now, list(skip)],
+    )
+    return [payment_id for (payment_id,) in await cursor.fetchall()]
+
+
+class Unfinished(NamedTuple):
+    provider: str
+    status: str
+    attempts: int
+    oldest_at: Instant
+
+
+async def unfinished_attempts(connection: AsyncConnection) -> list[Unfinished]:
+    cursor = await connection.execute(
+        "SELECT provider, status, count(*), min(created_at) FROM attempts"
+        " WHERE status IN ('unknown', 'pending', 'queued') GROUP BY provider, status"
+    )
+    return list(map(Unfinished._make, await cursor.fetchall()))

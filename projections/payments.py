@@ -1,0 +1,181 @@
+"""Payments, their attempts and disputes, and the work that is due on them."""
+
+from typing import Any
+
+from domain.payments.attempt import Attempt, AttemptDescribed, Heard
+from domain.payments.file import PaymentFile
+from domain.payments.payment import DisputeUpdated, Payment, PaymentRequested
+from orchestration.recovery import TIMERS
+from projections.documents import dispute_document, payment_document
+from projections.model import Batch, ReadModel, insert, upsert
+
+_SCHEMA = """
+CREATE TABLE payments (
+    created_at  bigint NOT NULL,
+    sequence    bigint NOT NULL,
+    amount      bigint NOT NULL,
+    captured    bigint NOT NULL,
+    refunded    bigint NOT NULL,
+    pending     bigint NOT NULL,
+    dead_letter boolean NOT NULL,
+    id          text COLLATE "C" PRIMARY KEY,
+    book        text COLLATE "C" NOT NULL,
+    status      text NOT NULL,
+    currency    text NOT NULL,
+    reference   text COLLATE "C",
+    order_id    text COLLATE "C",
+    document    json NOT NULL
+);
+CREATE INDEX ON payments (book, created_at, sequence);
+CREATE INDEX ON payments (book, status, created_at, sequence) WHERE status <> 'captured';
+CREATE INDEX ON payments (reference, book, created_at, sequence) WHERE reference IS NOT NULL;
+CREATE INDEX ON payments (order_id, book, created_at, sequence) WHERE order_id IS NOT NULL;
+CREATE INDEX ON payments (created_at) WHERE dead_letter;
+
+CREATE TABLE attempts (
+    created_at   bigint NOT NULL,
+    amount       bigint NOT NULL,
+    id           text COLLATE "C" PRIMARY KEY,
+    payment_id   text COLLATE "C" NOT NULL,
+    provider     text NOT NULL,
+    action       text NOT NULL,
+    status       text NOT NULL,
+    currency     text NOT NULL,
+    code         text
+);
+CREATE INDEX ON attempts (payment_id);
+CREATE INDEX ON attempts (created_at) WHERE status IN ('unknown', 'pending', 'queued');
+
+CREATE TABLE provider_refs (
+    ref        text COLLATE "C" NOT NULL,
+    provider   text COLLATE "C" NOT NULL,
+    attempt_id text COLLATE "C" NOT NULL,
+    PRIMARY KEY (ref, provider)
+);
+
+CREATE TABLE disputes (
+    sequence bigint NOT NULL,
+    id       text COLLATE "C" PRIMARY KEY,
+    book     text COLLATE "C" NOT NULL,
+    status   text NOT NULL,
+    document json NOT NULL
+);
+CREATE INDEX ON disputes (book, sequence);
+
+CREATE TABLE due_work (
+    due_at     bigint NOT NULL,
+    priority   integer NOT NULL,
+    payment_id text COLLATE "C" NOT NULL,
+    queue      text COLLATE "C" NOT NULL,
+    PRIMARY KEY (payment_id, queue, priority)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX ON due_work (queue, priority, due_at);
+"""
+
+
+async def changed_files(batch: Batch) -> list[PaymentFile]:
+    ids = {*batch.changed(Payment), *(a.payment_id for a in batch.changed(Attempt).values())}
+    payments = (await batch.states(ids)).values()
+    attempts = await batch.states([each for payment in payments for each in payment.attempts])
+    return [PaymentFile(p, tuple([attempts[each] for each in p.attempts])) for p in payments]
+
+
+async def _project(batch: Batch) -> None:
+    files = await changed_files(batch)
+    if not files:
+        return
+    opened = {logged.stream: logged.sequence for logged in batch.events(PaymentRequested)}
+    payments = [_payment_row(file, opened.get(file.payment.id, 0)) for file in files]
+    await upsert(batch, "payments", payments, first_only=("sequence",))
+    await upsert(batch, "attempts", [_attempt_row(a) for a in batch.changed(Attempt).values()])
+    await _project_disputes(batch, files)
+    await _project_refs(batch)
+
+    if earlier := [file.payment.id for file in files if file.payment.id not in opened]:
+        await batch.connection.execute(
+            "DELETE FROM due_work WHERE payment_id = ANY(string_to_array(%s, ' '))",
+            [" ".join(earlier)],
+        )
+    await insert(batch, "due_work", [row for file in files for row in due_rows(file)])
+
+
+def _payment_row(file: PaymentFile, sequence: int) -> dict[str, Any]:
+    payment, document = file.payment, payment_document(file)
+    request = payment.request
+    return {
+        "id": payment.id,
+        "book": payment.book,
+        "created_at": payment.asked.at,
+        "sequence": sequence,
+        "status": document["status"],
+        "amount": request.amount,
+        "currency": request.currency,
+        "captured": payment.captured,
+        "refunded": payment.refunded,
+        "pending": payment.pending,
+        "dead_letter": file.is_dead_letter,
+        "reference": request.reference,
+        "order_id": request.order_id,
+        "document": document,
+    }
+
+
+def _attempt_row(attempt: Attempt) -> dict[str, Any]:
+    instruction = attempt.instruction
+    return {
+        "id": attempt.id,
+        "payment_id": instruction.payment_id,
+        "created_at": attempt.created_at,
+        "provider": attempt.provider,
+        "action": instruction.action,
+        "status": attempt.status,
+        "amount": instruction.amount,
+        "currency": instruction.currency,
+        "code": attempt.code,
+    }
+
+
+def due_rows(file: PaymentFile) -> list[dict[str, Any]]:
+    earliest: dict[tuple[str, int], int] = {}
+    for task in file.agenda():
+        for queue in task.providers or (TIMERS,):
+            key = (queue, int(task.priority))
+            earliest[key] = min(task.due_at, earliest.get(key, task.due_at))
+    return [
+        {"payment_id": file.payment.id, "queue": queue, "priority": priority, "due_at": due_at}
+        for (queue, priority), due_at in earliest.items()
+    ]
+
+
+async def _project_disputes(batch: Batch, files: list[PaymentFile]) -> None:
+    first = {e.event.dispute_id: e.sequence for e in reversed(batch.events(DisputeUpdated))}
+    rows = [
+        {
+            "id": dispute.id,
+            "book": payment.book,
+            "sequence": first.get(dispute.id, 0),
+            "status": dispute.news.status,
+            "document": dispute_document(payment, dispute),
+        }
+        for payment, _ in files
+        for dispute in payment.disputes
+    ]
+    await upsert(batch, "disputes", rows, first_only=("sequence",))
+
+
+async def _project_refs(batch: Batch) -> None:
+    """An id belongs to the first attempt that it was seen on."""
+    attempts = batch.changed(Attempt)
+    rows = []
+    for logged in batch.events(Heard, AttemptDescribed):
+        event: Any = logged.event
+        if type(event) is AttemptDescribed:
+            refs = event.aliases
+        else:
+            refs = (event.answer.provider_ref, *event.answer.aliases)
+        provider = attempts[logged.stream].provider
+        rows += [{"ref": r, "provider": provider, "attempt_id": logged.stream} for r in refs if r]
+    await insert(batch, "provider_refs", rows, "ON CONFLICT DO NOTHING")
+
+
+MODEL = ReadModel(_SCHEMA, _project)
