@@ -127,6 +127,9 @@ def result(code="Authorised", **changes):
     return {"resultCode": code, "pspReference": "PSP1", "merchantReference": "att_1"} | changes
 
 
+APPROVALS = {"stripe": intent(), "adyen": result()}
+
+
 def adyen_error(code):
     return {"errorCode": code, "message": "Prose <b>here</b>", "errorType": "validation"}
 

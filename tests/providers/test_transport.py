@@ -16,12 +16,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from domain.values import MILLISECOND
 from infra.providers import registry
 from infra.providers.transport import MAX_REPLY_BYTES
-from tests.providers.builders import call, intent, paths, replaced, result
+from tests.providers.builders import APPROVALS, call, intent, paths, replaced, result
 from tests.providers.scripted import CLOSE, HANG, RESET, Last, Scripted, ok, reply
 
 pytestmark = pytest.mark.parametrize("protocol", registry.protocols())
 
-APPROVALS = {"stripe": intent(), "adyen": result()}
 HTML = b"<html><h1>Bad gateway</h1></html>"
 SHORT = 100 * MILLISECOND
 
@@ -237,3 +236,13 @@ async def test_only_a_trusted_certificate_for_the_host_gets_the_key(
     await secure.stop()
     assert (answer.outcome, answer.code) == expected
     assert len(secure.seen) == (answer.outcome == "approved")
+
+
+@pytest.mark.parametrize("fault", [RESET, CLOSE, HANG])
+async def test_a_fault_under_tls_is_unknown_too(protocol, connect, tmp_path, fault):
+    secure = await Scripted().start(self_signed(tmp_path, "127.0.0.1"))
+    secure.play(ok(APPROVALS[protocol]), fault)
+    provider = connect(protocol, secure.url, ca_file=str(tmp_path / "ca.pem"))
+    answers = [await provider.send(made) for made in (call(), call(timeout=SHORT))]
+    await secure.stop()
+    assert [answer.outcome for answer in answers] == ["approved", "unknown"]
