@@ -1,18 +1,18 @@
 """Adyen's settlement details report. Its rows have no id, so a key is made from their facts."""
 
 import re
-from base64 import urlsafe_b64encode
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
+from unicodedata import normalize
 
 from domain.lines import Line, LineKind
 from domain.money import EXPONENTS, share
-from reconciliation.readers.cells import MAX_LINE_AMOUNT, SPREADSHEET_DIGITS, Cells, imbalance
+from reconciliation.readers.cells import MAX_LINE_AMOUNT, Cells, imbalance
 from reconciliation.readers.errors import RowError, quoted
 from reconciliation.readers.layouts import Layout, needed, optional
-from reconciliation.readers.numbers import in_minor_units
+from reconciliation.readers.numbers import SPREADSHEET_DIGITS, in_minor_units
 
 SETTLEMENT_DETAILS = Layout(
     format="adyen_settlement_details",
@@ -86,6 +86,7 @@ _DIRECTIONS: Mapping[LineKind, int] = {
 # So many references all end in 0 by chance in one file of 100,000.
 _ZEROS_THAT_PROVE_ROUNDING = 5
 
+_NOT_ALPHANUMERIC = re.compile(r"[^A-Za-z0-9]")
 _BANK_TEXT = re.compile(r"TX\d{1,30}XT", re.ASCII)
 
 
@@ -93,6 +94,7 @@ class AdyenReader:
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
         self._occurrences: dict[bytes, int] = {}
+        self._heading = lru_cache(maxsize=1024)(partial(_read_heading, cells))
         present = cells.table.header.places
         self._absent_fees = [field for field in _FEES if field not in present]
         # Payment Fees is the sum of the other four, so it stands in for them and never joins them.
@@ -108,17 +110,19 @@ class AdyenReader:
             gross_currency, gross_debit, gross_credit, rate, all_fees, *fees,
         ) = row
         # fmt: on
-        row_type = cells.word(type_cell, "type").lower()
-        kind = SETTLEMENT_DETAILS.kinds.get(row_type, "unknown")
+        account, batch, row_type, currency, kind = self._heading(
+            account_cell, batch_cell, type_cell, currency_cell
+        )
         direction = _DIRECTIONS.get(kind)
-        currency = cells.currency(currency_cell, "currency")
-        account = str(cells.word(account_cell, "account"))
-        batch = self._batch(batch_cell)
 
         amount = cells.amount
-        net = amount(net_credit, currency, "net_credit") - amount(net_debit, currency, "net_debit")
-        if "-" in net_debit or "(" in net_debit:
-            self._refuse_signed(net_debit, currency)
+        net = amount(net_credit, currency, "net_credit")
+        if net_debit:
+            debit = amount(net_debit, currency, "net_debit")
+            if debit < 0:
+                name = cells.name("net_debit")
+                raise RowError(f"{name} {quoted(net_debit)} has a sign, so its side is unclear")
+            net -= debit
         fee = 0
         if self._use_fee_total:
             fee = amount(all_fees, currency, "all_fees")
@@ -137,14 +141,19 @@ class AdyenReader:
 
         payment = self._psp_reference(payment_cell, "payment")
         if direction:
+            if not payment:
+                cells.doubt = cells.doubt or f"{cells.name('payment')} is empty"
             provider_ref = self._psp_reference(modification_cell, "modification")
             modification = provider_ref or ""
         else:
             # Free text on these rows. Of a payout's, the part that the bank repeats is kept.
-            modification = " ".join(cells.unrounded(modification_cell, "modification").split())
-            bank_text = _BANK_TEXT.match(modification)
+            text = cells.unrounded(modification_cell, "modification")
+            modification = _NOT_ALPHANUMERIC.sub("", normalize("NFKD", text))
+            bank_text = _BANK_TEXT.match(text)
             provider_ref = bank_text[0] if bank_text else None
-        dispute = self._psp_reference(dispute_cell, "dispute")
+        if modification_reference == "<auto>":
+            modification_reference = ""
+        dispute = self._psp_reference(dispute_cell, "dispute") if dispute_cell else None
 
         # Only needed columns, and no time: the others change with a report's settings.
         facts = (
@@ -174,25 +183,9 @@ class AdyenReader:
 
     def _key(self, facts: str) -> str:
         """Stored in the log: a change here would book every earlier line again."""
-        digest = blake2b(facts.lower().encode(errors="replace"), digest_size=18).digest()
+        digest = blake2b(facts.lower().encode(), digest_size=16).digest()
         occurrence = self._occurrences[digest] = self._occurrences.get(digest, 0) + 1
-        return f"{urlsafe_b64encode(digest).decode()}.{occurrence}"
-
-    def _batch(self, text: str) -> str:
-        if len(text) < 10 and text.isascii() and text.isdigit():
-            return str(int(text))
-        cells = self._cells
-        # A spreadsheet may have given it decimals or grouped its digits.
-        text = cells.unrounded(cells.word(text, "batch"), "batch")
-        whole = re.fullmatch(r"(\d+|\d{1,3}(?:\W\d{3})+)(?:[.,]00?)?", text, re.ASCII)
-        if whole:
-            return str(int(re.sub(r"\D", "", whole[1])))
-        return cells.identifier(text, "batch") or ""
-
-    def _refuse_signed(self, text: str, currency: str) -> None:
-        if self._cells.amount(text, currency, "net_debit"):
-            name = self._cells.name("net_debit")
-            raise RowError(f"{name} {quoted(text)} has a sign, so its direction is unclear")
+        return f"{digest.hex()}.{occurrence}"
 
     def _gross(
         self,
@@ -208,7 +201,7 @@ class AdyenReader:
         cells = self._cells
         if presented_in == currency:
             units = cells.amount(credit, currency, "gross_credit")
-            units -= cells.amount(debit, currency, "gross_debit")
+            units -= cells.amount(debit, currency, "gross_debit") if debit else 0
             units = direction * abs(units) if direction else units
             return (units, units, currency) if units or direction else (implied, None, None)
 
@@ -220,7 +213,7 @@ class AdyenReader:
         if not presented_in or not rate:
             raise RowError(f"{cells.name('rate' if presented_in else 'gross_currency')} is empty")
         value = direction * abs(value) if direction else value
-        numerator, denominator = (abs(value) * cells.rate(rate, "rate")).as_integer_ratio()
+        numerator, denominator = (abs(value) * cells.number(rate, None, "rate")).as_integer_ratio()
         gross = share(10 ** EXPONENTS[currency], numerator, denominator) * (-1 if value < 0 else 1)
         # Adyen converts at a finer rate than it prints, which can move the result by one unit.
         if abs(gross - implied) <= 1:
@@ -236,8 +229,6 @@ class AdyenReader:
         return gross, presented, None if presented is None else presented_in
 
     def _psp_reference(self, text: str, field: str) -> str | None:
-        if not text:
-            return None
         found = self._cells.identifier(text, field)
         if found and found[-1] == "0" and _is_long_number(found) and self._last_digits_are_lost:
             self._cells.distrust_rounded(found, field)
@@ -258,3 +249,26 @@ class AdyenReader:
 
 def _is_long_number(text: str) -> bool:
     return len(text) > SPREADSHEET_DIGITS and text.isdigit()
+
+
+def _read_heading(
+    cells: Cells, account: str, batch: str, type_cell: str, currency: str
+) -> tuple[str, str, str, str, LineKind]:
+    """The cells that many rows have in common."""
+    row_type = cells.word(type_cell, "type").lower()
+    return (
+        str(cells.word(account, "account")),
+        _batch(cells, batch),
+        row_type,
+        cells.currency(currency, "currency"),
+        SETTLEMENT_DETAILS.kinds.get(row_type, "unknown"),
+    )
+
+
+def _batch(cells: Cells, text: str) -> str:
+    # A spreadsheet may have given it decimals or grouped its digits.
+    text = cells.word(cells.unrounded(text, "batch"), "batch")
+    whole = re.fullmatch(r"(\d+|\d{1,3}(?:\W\d{3})+)(?:[.,]00?)?", text, re.ASCII)
+    if whole:
+        return str(int(re.sub(r"\D", "", whole[1])))
+    return cells.identifier(text, "batch") or ""

@@ -1,12 +1,12 @@
 """Cells as amounts, dates and identifiers.
 
-A value with one reading is read by itself. One with two, such as 1,234 or 01/02/2024, takes an
-option, or else what the whole file shows without exception. Only such a value costs that pass.
+A value with one reading is read by itself. One with two, such as 1,234 or 01/02/2024, follows what
+the whole file shows without exception, or else an option. Only such a value costs that extra pass.
 """
 
 import re
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from domain.money import EXPONENTS, MAX_AMOUNT, format_money
 from reconciliation.readers import dates, numbers
@@ -17,14 +17,19 @@ from reconciliation.readers.tables import Table
 # A payout sums many payments. Sums of such amounts still fit PostgreSQL's bigint.
 MAX_LINE_AMOUNT = 1000 * (MAX_AMOUNT + 1) - 1
 MAX_WORD_LENGTH = 80
-SPREADSHEET_DIGITS = 15
 
-_is_plain_cents = re.compile(r"-?\d{1,13}\.\d\d", re.ASCII).fullmatch
+_ONLY = {".": {DecimalMark.POINT}, ",": {DecimalMark.COMMA}}
+_MEANT_DECIMALS = 8
+_USE_ORIGINAL = "use the provider's original file"
+
+_plain_amount = re.compile(r"(-?\d{1,12})(?:([.,])(\d{1,3}))?", re.ASCII).fullmatch
+_is_plain_cents = re.compile(r"-?\d{1,12}\.\d\d", re.ASCII).fullmatch
 _is_iso_date = re.compile(r"\d{4}-\d\d-\d\d(?: \d\d:\d\d(?::\d\d)?)?", re.ASCII).fullmatch
-_is_identifier = re.compile(r"[\w-]{1,128}", re.ASCII).fullmatch
-_is_reference = re.compile(r"[\w.:/#-]{1,128}", re.ASCII).fullmatch
-_is_scientific = re.compile(r"\d(?:[.,]\d+)?[Ee]\+\d{2,3}", re.ASCII).fullmatch
-_is_scientific_rate = re.compile(r"\d(?:[.,]\d{1,20})?[Ee][+-]\d\d?", re.ASCII).fullmatch
+_is_identifier = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
+_is_reference = re.compile(r"[A-Za-z0-9_.:/#-]{1,128}").fullmatch
+_is_abbreviated = re.compile(r"\d(?:[.,]\d+)?[Ee]\+\d\d", re.ASCII).fullmatch
+# Which marks fit a number depends on its shape alone, and a file has few shapes.
+_ONES = str.maketrans("23456789", "11111111")
 # The two ways in which people stop a spreadsheet from taking a reference for a number.
 _GUARDED = re.compile(r"=\"(.*)\"|'(.*)")
 
@@ -59,6 +64,11 @@ class Cells:
         exponent = EXPONENTS[currency]
         if exponent == 2 and _is_plain_cents(text):
             return int(text.replace(".", ""))
+        if plain := _plain_amount(text):
+            whole, mark, fraction = plain.groups("")
+            decimals = len(fraction)
+            if decimals <= exponent and (decimals < 3 or self._decimal_marks == _ONLY[mark]):
+                return int(whole + fraction.ljust(exponent, "0"))
         units = numbers.in_minor_units(self.number(text, currency, field), exponent)
         if units is None:
             raise self._error(text, field, f"has more than the {exponent} decimals of {currency}")
@@ -66,27 +76,28 @@ class Cells:
             raise self._error(text, field, "is too large")
         return units
 
-    def rate(self, text: str, field: str) -> Decimal:
-        if _is_scientific_rate(text):
-            return Decimal(text.replace(",", "."))
-        return self.number(text, None, field)
-
     def number(self, text: str, currency: str | None, field: str) -> Decimal:
+        """An amount in major units or, without a currency, a rate."""
         found = numbers.readings(text, currency)
         values = set(found.values())
         if not values:
             raise self._error(text, field, "is not a number")
+        exponent = EXPONENTS.get(currency or "", 3)
         if len(values) == 1:
-            return values.pop()
-        if self._options.decimal_mark:
-            return found[self._options.decimal_mark]
+            value = values.pop()
+            # 5.53E+04 may stand for 55308.07.
+            if currency and numbers.is_scientific(text) and _decimals(value) < exponent:
+                raise self._error(text, field, "may have been rounded by a spreadsheet")
+            # As in 0.07000000000000001. No fraction of a cent that anyone meant is so long.
+            return numbers.without_noise(value) if _decimals(value) > _MEANT_DECIMALS else value
         marks = self._decimal_marks
         if len(marks) == 1:
             return found[next(iter(marks))]
-        # 1.234 is how the providers themselves write dinars, and a spreadsheet that groups digits
-        # with points does not separate cells with commas.
-        has_thousandths = EXPONENTS.get(currency or "", 3) == 3
-        if marks and has_thousandths and "." in text and self.table.delimiter == ",":
+        if self._options.decimal_mark:
+            return found[self._options.decimal_mark]
+        # In a comma-separated file, 1.234 is how the providers themselves write dinars, and 1,234
+        # has more decimals than anyone gives to dollars or yen.
+        if marks and self.table.delimiter == "," and ("." in text) == (exponent >= 3):
             return found[DecimalMark.POINT]
         raise self._error(
             text,
@@ -106,9 +117,9 @@ class Cells:
         if not days:
             raise self._error(text, field, "is not a date")
         if len(days) > 1:
-            given = self._options.date_order
-            orders = found.keys() & ({given} if given else self._date_orders)
-            days = {found[order] for order in orders} or days
+            days = {found[order] for order in found.keys() & self._date_orders} or days
+        if len(days) > 1 and self._options.date_order in found:
+            days = {found[self._options.date_order]}
         if len(days) > 1:
             self.distrust(
                 text,
@@ -129,12 +140,16 @@ class Cells:
         text = self.unrounded(text, field)
         if _is_identifier(text):
             return text
-        if text:
+        if numbers.readings(text):
+            self.distrust(text, field, f"was taken for a number by a spreadsheet; {_USE_ORIGINAL}")
+        elif text:
             self.distrust(text, field, "is not an identifier")
         return None
 
     def reference(self, text: str, field: str) -> str | None:
         """A merchant's reference. Free text is left out: it may name a person, and is not ours."""
+        if not text:
+            return None
         if type(text) is str and _is_reference(text):
             return text
         text = self.unrounded(text, field)
@@ -145,16 +160,16 @@ class Cells:
         if not text:
             return ""
         if isinstance(text, numbers.NumericCell):
-            if len(text) > SPREADSHEET_DIGITS:
+            if len(text) > numbers.SPREADSHEET_DIGITS:
                 self.distrust_rounded(text, field)
             return str(text)
-        if _is_scientific(text):
+        if _is_abbreviated(text):
             self.distrust_rounded(text, field)
         guarded = _GUARDED.fullmatch(text)
         return guarded[guarded.lastindex or 0] if guarded else text
 
     def distrust_rounded(self, text: str, field: str) -> None:
-        self.distrust(text, field, "was rounded by a spreadsheet; use the provider's original file")
+        self.distrust(text, field, f"was rounded by a spreadsheet; {_USE_ORIGINAL}")
 
     def distrust(self, text: str, field: str, cause: str) -> None:
         self.doubt = self.doubt or str(self._error(text, field, cause))
@@ -167,7 +182,8 @@ class Cells:
         """The marks under which every number in the file can be read."""
         marks = set(DecimalMark)
         for _, text in self.table.survey(*self.table.fields("number")):
-            marks.intersection_update(numbers.readings(text) or marks)
+            if not isinstance(text, numbers.NumericCell):
+                marks.intersection_update(_marks_of(text.translate(_ONES)) or marks)
         return marks
 
     @cached_property
@@ -177,6 +193,15 @@ class Cells:
         for _, text in self.table.survey(*self.table.fields("date")):
             orders.intersection_update(dates.readings(text) or orders)
         return orders
+
+
+@lru_cache(maxsize=1024)
+def _marks_of(text: str) -> frozenset[DecimalMark]:
+    return frozenset(numbers.readings(text))
+
+
+def _decimals(value: Decimal) -> int:
+    return -int(value.as_tuple().exponent)
 
 
 def imbalance(gross: int, fee: int, net: int, currency: str) -> str | None:

@@ -36,7 +36,7 @@ class SettlementFile:
         return self.lines(on_doubt=_refuse)
 
     def lines(self, on_doubt: Callable[[SettlementFileError], None]) -> Iterator[Line]:
-        """`on_doubt` is told of each line whose amounts can be read but which is unfit to book."""
+        """`on_doubt` is told of lines whose amounts can be read but which are unfit to book."""
         table = self._table
         cells = Cells(table, self._options)
         reader = AdyenReader(cells) if self.protocol == "adyen" else StripeReader(cells)
@@ -61,6 +61,8 @@ class SettlementFile:
             return "this is a second header; give joined files one by one"
         if number == self._table.unended_line:
             return f"{error}; the file may be cut off here"
+        if not row_type:
+            return f"{error}; if this row is a total or a note, remove it"
         return str(error)
 
     def _ends_early(self, line: Line, row: Sequence[str]) -> bool:

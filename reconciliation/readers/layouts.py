@@ -107,7 +107,7 @@ class HeaderSearch:
     ) -> dict[str, int]:
         for name in layout.foreign:
             if _plain(name) in indexes:
-                cause = f"the column {name} shows that this is not {layout.title} of a balance"
+                cause = f"the column {name} belongs to another report, whose signs differ"
                 raise SettlementFileError(self._path, line, cause)
         places = {}
         for field, column in layout.columns.items():

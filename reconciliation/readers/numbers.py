@@ -6,6 +6,7 @@ from decimal import Decimal
 from reconciliation.readers.options import DecimalMark
 
 MAX_NUMBER_LENGTH = 48
+SPREADSHEET_DIGITS = 15
 
 
 class NumericCell(str):
@@ -26,6 +27,7 @@ def _grammar(decimal: str, grouping: str) -> re.Pattern[str]:
 _GRAMMARS = {DecimalMark.POINT: _grammar(".", ","), DecimalMark.COMMA: _grammar(",", ".")}
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
 _UNIT = re.compile(r"[A-Z]{0,2}\$|[£¥€₹₩₪₺]|[A-Z]{3}")
+_SCIENTIFIC = re.compile(r"-?\d(?:[.,]\d+)?[Ee][+-]\d\d?", re.ASCII)
 _SIGNED = re.compile(r"\((?P<a>.+)\)|-(?P<b>.+)|(?P<c>.+)-|\+?(?P<plain>.+)")
 
 
@@ -38,6 +40,8 @@ def readings(text: str, currency: str | None = None) -> dict[DecimalMark, Decima
         return {}
     if isinstance(text, NumericCell):
         return dict.fromkeys(DecimalMark, Decimal(text))
+    if _SCIENTIFIC.fullmatch(text):
+        return dict.fromkeys(DecimalMark, Decimal(text.replace(",", ".")))
     text = text.translate(_TYPOGRAPHY).removeprefix("'")
     if unit := _UNIT.search(text):
         if currency and unit[0].isalpha() and unit[0] != currency:
@@ -59,6 +63,15 @@ def readings(text: str, currency: str | None = None) -> dict[DecimalMark, Decima
             whole = re.sub(r"\D", "", match["whole"])
             found[mark] = Decimal(f"{sign}{whole}.{match['fraction'] or ''}")
     return found
+
+
+def is_scientific(text: str) -> bool:
+    return bool(_SCIENTIFIC.fullmatch(text))
+
+
+def without_noise(value: Decimal | float) -> Decimal:
+    """A spreadsheet keeps 15 digits. What its binary numbers show past them means nothing."""
+    return Decimal(f"{value:.{SPREADSHEET_DIGITS}g}")
 
 
 def in_minor_units(value: Decimal, exponent: int) -> int | None:

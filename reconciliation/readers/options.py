@@ -16,7 +16,7 @@ class DateOrder(StrEnum):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a file cannot say for itself. A value with only one reading ignores these."""
+    """What a file cannot say for itself. Its own decimal mark or date order wins over these."""
 
     encoding: str = "utf-8-sig"
     decimal_mark: DecimalMark | None = None

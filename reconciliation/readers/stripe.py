@@ -1,6 +1,7 @@
 """Stripe's itemized reports and its Dashboard's balance history: two views of the same rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 
 from domain.lines import Line, LineKind
 from domain.money import EXPONENTS
@@ -124,6 +125,7 @@ _DISPUTE = ("dp_", "du_")
 class StripeReader:
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
+        self._heading = lru_cache(maxsize=1024)(partial(_read_heading, cells))
         self._kinds = cells.table.header.layout.kinds
         self._is_history = cells.table.header.layout is BALANCE_HISTORY
 
@@ -133,13 +135,14 @@ class StripeReader:
         (
             id_cell, type_cell, currency_cell, gross_cell, fee_cell, net_cell,
             presented_cell, presented_in, source_cell, intent_cell, charge_cell,
-            reference_cell, refund_reference_cell, payment_id,
-            payout_cell, payout_date, account, created, _,
+            reference_cell, refund_cell, payment_id,
+            payout_cell, payout_date_cell, account_cell, created, _,
         ) = row
         # fmt: on
+        row_type, currency, payout, payout_date, account = self._heading(
+            type_cell, currency_cell, payout_cell, payout_date_cell, account_cell
+        )
         key = self._key(id_cell)
-        row_type = cells.word(type_cell, "type").lower()
-        currency = cells.currency(currency_cell, "currency")
         if not (gross_cell and net_cell):
             raise RowError(f"{cells.name('net' if gross_cell else 'gross')} is empty")
         gross = cells.amount(gross_cell, currency, "gross")
@@ -155,9 +158,8 @@ class StripeReader:
         source = cells.identifier(source_cell, "source") if source_cell else None
         intent = cells.identifier(intent_cell, "intent") if intent_cell else None
         charge = cells.identifier(charge_cell, "charge") if charge_cell else None
-        payout = cells.identifier(payout_cell, "payout") if payout_cell else None
         reference = cells.reference(reference_cell, "reference") if reference_cell else None
-        refund_reference = cells.reference(refund_reference_cell, "refund_reference")
+        refund_reference = cells.reference(refund_cell, "refund_reference") if refund_cell else None
 
         kind = self._kinds.get(row_type, "unknown")
         if source:
@@ -190,17 +192,18 @@ class StripeReader:
             operation_reference=refund_reference,
             payment_id=cells.reference(payment_id, "payment_id") if payment_id else None,
             batch=payout,
-            payout_date=cells.date(payout_date, "payout_date"),
-            account=cells.identifier(account, "account") if account else None,
+            payout_date=payout_date,
+            account=account,
             date=cells.date(created, "created"),
             problem=imbalance(gross, fee, net, currency),
         )
 
     def _key(self, text: str) -> str:
         cells = self._cells
-        if not text:
-            raise RowError(f"{cells.name('id')} is empty")
         key = cells.identifier(text, "id") or ""
+        if not key:
+            # Raises if the cell is empty. Anything else in it is already a doubt.
+            cells.word(cells.unrounded(text, "id"), "id")
         if not key.startswith("txn_") and key.lower().startswith("txn_"):
             cells.distrust(key, "id", "has had its letter case changed, which makes it another id")
         return key
@@ -215,3 +218,16 @@ def _kind_from_source(
     if row_type == "transfer" and source == payout:
         return "payout"
     return None
+
+
+def _read_heading(
+    cells: Cells, row_type: str, currency: str, payout: str, payout_date: str, account: str
+) -> tuple[str, str, str | None, str | None, str | None]:
+    """The cells that many rows have in common."""
+    return (
+        cells.word(row_type, "type").lower(),
+        cells.currency(currency, "currency"),
+        cells.identifier(payout, "payout"),
+        cells.date(payout_date, "payout_date"),
+        cells.identifier(account, "account"),
+    )

@@ -127,4 +127,5 @@ class Table:
                 ragged = True
             yield number, cells
         if suspect:
-            raise SettlementFileError(self.path, suspect[0], CUT_OFF)
+            cause = "the last row lacks cells: the file is cut off, or ends in a note to remove"
+            raise SettlementFileError(self.path, suspect[0], cause)

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from itertools import islice
 from math import isfinite
 from pathlib import Path
@@ -13,7 +12,7 @@ from zipfile import ZipFile, ZipInfo
 
 from reconciliation.readers.errors import SettlementFileError
 from reconciliation.readers.layouts import MAX_COLUMNS, MAX_HEADER_LINE, HeaderSearch
-from reconciliation.readers.numbers import NumericCell
+from reconciliation.readers.numbers import NumericCell, without_noise
 from reconciliation.readers.sources import Cursor, Row
 
 MEBIBYTE = 2**20
@@ -41,7 +40,10 @@ class WorkbookSource:
             if len(sheets) > MAX_SHEETS:
                 raise self._refusal(f"it has more than {MAX_SHEETS} sheets")
             for index, sheet in enumerate(sheets):
-                for number, cells in islice(self._sheet_rows(sheet), MAX_HEADER_LINE):
+                rows = self._sheet_rows(sheet, width=MAX_COLUMNS + 1)
+                for number, cells in islice(rows, MAX_HEADER_LINE):
+                    while cells and not cells[-1]:
+                        cells.pop()
                     if header := search.offer(number, cells):
                         found.append((index, header))
                         break
@@ -53,7 +55,8 @@ class WorkbookSource:
 
     def rows(self, cursor: Cursor) -> Generator[Row, None, None]:
         with self._workbook() as (file, sheets):
-            for row in islice(self._sheet_rows(sheets[self._sheet]), self.header.line, None):
+            rows = self._sheet_rows(sheets[self._sheet], width=len(self.header.cells))
+            for row in islice(rows, self.header.line, None):
                 cursor.bytes_read = file.tell()
                 yield row
 
@@ -76,22 +79,20 @@ class WorkbookSource:
         # Imported here, as it would add a fifth of a second to the start of every command.
         from openpyxl import load_workbook  # type: ignore[import-untyped, unused-ignore]
 
+        # Its warnings are about styles and extensions that it would lose on saving.
+        warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
         # Given a file, not a path, openpyxl does not judge it by the ending of its name.
         with self._path.open("rb") as file, self._reading():
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                workbook = load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            workbook = load_workbook(file, read_only=True, data_only=True, keep_links=False)
             yield file, workbook.worksheets
 
-    def _sheet_rows(self, sheet: Any) -> Iterator[Row]:
+    def _sheet_rows(self, sheet: Any, width: int) -> Iterator[Row]:
         # A sheet's record of its own size can be wrong, and rows past it would be left out.
         sheet.reset_dimensions()
-        for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+        for number, values in enumerate(sheet.iter_rows(max_col=width, values_only=True), start=1):
             if number > MAX_SHEET_ROWS:
                 raise self._refusal(f"a sheet has more than {MAX_SHEET_ROWS:,} rows")
-            if any(value is not None for value in values[MAX_COLUMNS:]):
-                cause = f"it has more than {MAX_COLUMNS:,} columns"
-                raise SettlementFileError(self._path, number, cause)
-            yield number, [_text(value) for value in values[:MAX_COLUMNS]]
+            yield number, [_text(value) for value in values]
 
     def _check_size(self, archive: ZipFile) -> None:
         parts = archive.infolist()
@@ -130,6 +131,5 @@ def _text(value: object) -> str:
     if type(value) is int:
         return NumericCell(value)
     if type(value) is float and isfinite(value):
-        # A spreadsheet keeps 15 digits. What a float shows past them is noise from binary.
-        return NumericCell(f"{Decimal(f'{value:.15g}'):f}")
+        return NumericCell(f"{without_noise(value):f}")
     return str(value).strip()
