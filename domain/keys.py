@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
-from domain.ids import book_of, derive_id
+from domain.ids import derive_id
 from domain.ledger import MerchantBalance, balance_id
 from domain.refusals import conflict, not_found
 
-Role = Literal["merchant", "admin"]
+Role = Literal["merchant", "admin", "finance"]
 
 
 class ApiKey(NamedTuple):
@@ -61,7 +61,6 @@ class IssueKey(Command[ApiKey]):
 
 @dataclass(frozen=True, kw_only=True)
 class RevokeKey(Command[ApiKey]):
-    book: str
     key_id: str
 
     def streams(self) -> tuple[str, ...]:
@@ -69,7 +68,7 @@ class RevokeKey(Command[ApiKey]):
 
     def decide(self, decision: Decision) -> ApiKey:
         key = decision.find(self.key_id, ApiKey)
-        if key is None or book_of(key.id) != self.book:
+        if key is None:
             raise not_found("key")
         if self.actor == key.id:
             raise conflict("key_in_use", "A key cannot revoke itself. Use its replacement.")

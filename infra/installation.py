@@ -16,7 +16,8 @@ import tomlkit
 from infra.cluster import ensure_running, private_cluster
 from infra.providers import registry
 from infra.sealing import derive_key
-from infra.settings import Settings, SettingsError
+from infra.settings import Settings
+from infra.settings.base import SettingsError
 from orchestration.providers import Provider
 
 SETTINGS_FILE = "counterfoil.toml"
@@ -26,7 +27,7 @@ def write_privately(path: Path, text: str) -> None:
     """Replace a file all at once, readable by its owner only."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(text.encode())
         file.flush()
         os.fsync(file.fileno())

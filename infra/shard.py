@@ -1,7 +1,7 @@
 """A process's way into a shard: its own writer if it holds the lease, or else the holder's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -56,6 +56,7 @@ class Shard:
         }
         self._watchers: list[Callable[[int], None]] = []
         self._writer: Writer | None = None
+        self._duties: dict[str, asyncio.Task[None]] = {}
         self._holder: str | None = None
         self._reachable = asyncio.Event()
         self.failing_duties: set[str] = set()
@@ -152,17 +153,22 @@ class Shard:
         self._writer, self._holder = writer, None
         self._reachable.set()
         log.info("lease_taken", epoch=tenure.epoch, position=tenure.position)
-        tasks = [asyncio.create_task(self._keep_up(name, duty)) for name, duty in duties.items()]
+        self._duties = {n: asyncio.create_task(self._keep_up(n, d)) for n, d in duties.items()}
         try:
             await writer.run()
         finally:
             self._writer = None
             self._reachable.clear()
             self.failing_duties.clear()
-            for task in tasks:
-                task.cancel()
+            self.wind_down()
             await tenure.end()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*self._duties.values(), return_exceptions=True)
+
+    def wind_down(self, keep: Collection[str] = ()) -> None:
+        """Stop the duties that would start new work."""
+        for name, task in self._duties.items():
+            if name not in keep:
+                task.cancel()
 
     async def _keep_up(self, name: str, duty: Duty) -> None:
         """Restart a duty that dies. It counts as failing until it has stayed up for a while."""

@@ -2,8 +2,11 @@
 
 from hashlib import sha256
 
-from projections import cases, ledger, merchants, payments
+from domain.modules import modules_of
+from projections.model import ReadModel
 
-MODELS = (merchants.MODEL, payments.MODEL, ledger.MODEL, cases.MODEL)
+MODELS: tuple[ReadModel, ...] = tuple(
+    module.MODEL for module in modules_of("projections") if hasattr(module, "MODEL")
+)
 
 VERSION = sha256("".join(f"{m.revision}{m.schema}" for m in MODELS).encode()).hexdigest()[:16]

@@ -1,0 +1,53 @@
+"""`counterfoil key`: for when no admin key is left to call the API with."""
+
+import asyncio
+from typing import Annotated, Literal
+
+import typer
+
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, books_in, print_json, run
+from domain.ids import HOUSE
+from domain.keys import ApiKey, IssueKey, RevokeKey
+from infra.api_keys import TRUST_SECONDS, new_key
+
+
+def register(app: typer.Typer) -> None:
+    keys = typer.Typer(help="Issue and revoke the platform's API keys.", no_args_is_help=True)
+    for command in (issue, revoke):
+        keys.command()(command)
+    app.add_typer(keys, name="key")
+
+
+def issue(
+    folder: DirOption = DEFAULT_DIR,
+    role: Literal["admin", "finance"] = "admin",
+    as_json: JsonOption = False,
+) -> None:
+    """Issue a key, and print it this once."""
+    key = new_key(role)
+
+    async def work() -> ApiKey:
+        async with books_in(folder) as service:
+            command = IssueKey(actor=actor(), book=HOUSE, role=role, digest=key.digest)
+            return await service.books.submit(command)
+
+    issued = run(work())
+    if as_json:
+        print_json({"id": issued.id, "api_key": key.secret})
+    else:
+        print(f"{issued.id}\n{key.secret}")
+
+
+def revoke(
+    key_id: Annotated[str, typer.Argument(help="Its id, which begins with key_.")],
+    folder: DirOption = DEFAULT_DIR,
+) -> None:
+    """Revoke any key, a merchant's too."""
+
+    async def work() -> None:
+        async with books_in(folder) as service:
+            await service.books.submit(RevokeKey(actor=actor(), key_id=key_id))
+        await asyncio.sleep(TRUST_SECONDS)
+
+    run(work())
+    print(f"Revoked {key_id}.")

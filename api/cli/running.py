@@ -1,0 +1,86 @@
+"""`init`, `serve` and `sandbox`."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    fail,
+    print_json,
+    run,
+    until_signalled,
+)
+from api.setup import install
+from infra.installation import Installation
+
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (init, serve, sandbox):
+        app.command()(command)
+
+
+def init(
+    folder: DirOption = DEFAULT_DIR,
+    sandbox_url: Annotated[
+        str | None, typer.Option("--sandbox", help="Use the providers of the sandbox at this URL.")
+    ] = None,
+    database_url: Annotated[
+        str | None,
+        typer.Option(
+            envvar="COUNTERFOIL_DATABASE_URL",
+            help="PostgreSQL 15 or later. Without it, the folder keeps a private cluster.",
+        ),
+    ] = None,
+    schema: Annotated[str, typer.Option(help="The PostgreSQL schema to use.")] = "counterfoil",
+    as_json: JsonOption = False,
+) -> None:
+    """Make an installation, and print its first admin key."""
+    admin_key = run(
+        install(
+            folder, actor=actor(), sandbox_url=sandbox_url, database_url=database_url, schema=schema
+        )
+    )
+    if as_json:
+        print_json({"admin_key": admin_key})
+    else:
+        print(f"Made an installation in {folder}. Its admin key, shown this once:\n\n{admin_key}")
+
+
+def serve(
+    folder: DirOption = DEFAULT_DIR,
+    port: PortOption = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+) -> None:
+    """Run the API and all workers."""
+    run(_serve(folder, host, port), logging.INFO)
+
+
+async def _serve(folder: Path, host: str, port: int) -> None:
+    # FastAPI takes longer to import than most commands take to run.
+    from api.http.server import listen, serving, url_of
+
+    installation = Installation.load(folder)
+    with listen(host, port) as listener:
+        url = url_of(listener)
+        async with serving(installation, listener):
+            print(f"Serving on {url}", file=sys.stderr, flush=True)
+            await until_signalled()
+
+
+def sandbox(port: PortOption = 8900) -> None:
+    """Play the providers alpha and beta (Stripe's protocol) and gamma (Adyen's), on loopback."""
+    from sandbox.server import run as play
+
+    try:
+        play(port)
+    except OSError as error:
+        fail(f"Cannot listen on port {port}: {error.strerror}.")

@@ -1,0 +1,1 @@
+"""The workers that a serving lease holder runs. Each module has `duties(service)`."""

@@ -1,0 +1,52 @@
+"""The application and its OpenAPI document."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from api.http.guard import SECURITY_SCHEME
+from api.http.problems import Problem, answer_errors_with_problems
+from api.service import Service
+from domain.modules import modules_of
+
+_DESCRIPTION = """Payments through several providers, and the double-entry books behind them.
+
+Amounts are integers in ISO 4217 minor units. Errors are RFC 9457 problems with a stable `code`.
+A 503 means that the outcome is unknown: repeat the request with the same `Idempotency-Key`."""
+
+# Routes are matched in order, so the busiest go first.
+_BUSIEST = ("api.http.routes.payments", "api.http.routes.webhooks")
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        components = document["components"]
+        _, problem = models_json_schema(
+            [(Problem, "serialization")], ref_template="#/components/schemas/{model}"
+        )
+        components["schemas"] |= problem["$defs"]
+        components["securitySchemes"] = {SECURITY_SCHEME: {"type": "http", "scheme": "bearer"}}
+        return document
+
+
+def create_app(service: Service | None) -> FastAPI:
+    """Without a service, the app is good only for its OpenAPI document."""
+    app = _Api(
+        title="Counterfoil",
+        version=version("counterfoil"),
+        description=_DESCRIPTION,
+        generate_unique_id_function=lambda route: route.name,
+        # The stock documentation pages load scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.service = service
+    answer_errors_with_problems(app)
+    for module in sorted(modules_of("api.http.routes"), key=lambda m: m.__name__ not in _BUSIEST):
+        for router in module.routers:
+            app.include_router(router)
+    return app

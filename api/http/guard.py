@@ -1,0 +1,126 @@
+"""What every request passes before its route sees it: a key, a size limit, and strict JSON."""
+
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from api.http.problems import ProblemError, documented
+from api.service import Service
+from domain.keys import Role
+from projections.merchants import Caller
+
+MAX_BODY_BYTES = 64 * 1024
+SECURITY_SCHEME = "apiKey"
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def json_response(document: Any, status: int = 200, *, replayed: bool = False) -> Response:
+    """Skips the response model's validation; tests hold these documents to it instead."""
+    headers = {"Idempotent-Replayed": "true"} if replayed else None
+    return Response(orjson.dumps(document), status, headers, "application/json")
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    declared = request.headers.get("content-length", "")
+    size = int(declared) if declared.isdecimal() else 0
+    chunks = []
+    if size <= limit:
+        size = 0
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+    if size > limit:
+        raise ProblemError(413, "body_too_large", f"A body may be {limit:,} bytes at most.", "body")
+    return b"".join(chunks)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) != len(pairs):
+        # Two parsers could take different amounts from it.
+        raise ValueError("a field is given twice")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+class _CheckedRequest(Request):
+    """Parses ahead of FastAPI, which would turn our problems into a bare 400."""
+
+    _raw = b""
+    _parsed: Any = None
+
+    async def parse(self) -> None:
+        self._raw = await read_body(self, MAX_BODY_BYTES)
+        if not self._raw:
+            return
+        media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type != "application/json":
+            detail = "Send `Content-Type: application/json`."
+            raise ProblemError(415, "unsupported_media_type", detail, "Content-Type")
+        try:
+            # Not orjson: it refuses a lone surrogate without saying which field has it.
+            self._parsed = _DECODER.decode(self._raw.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            detail = f"The body is not valid JSON: {why}."
+            raise ProblemError(400, "invalid_json", detail, "body") from None
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._parsed
+
+
+async def authenticate(request: Request, roles: tuple[Role, ...]) -> Caller:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        detail = "Send your API key as `Authorization: Bearer KEY`."
+        raise ProblemError(401, "unauthorized", detail, "Authorization")
+    caller = await service_of(request).keys.caller(secret.strip())
+    if caller is None:
+        raise ProblemError(401, "unauthorized", "The key is unknown or revoked.", "Authorization")
+    if caller.role not in roles:
+        raise ProblemError(403, "forbidden", f"This takes a key of role {' or '.join(roles)}.")
+    return caller
+
+
+def guarded_router(tag: str, *roles: Role) -> APIRouter:
+    """Routes that only keys of these roles can reach."""
+
+    class GuardedRoute(APIRoute):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            security = {"security": [{SECURITY_SCHEME: list(roles)}]}
+            options["openapi_extra"] = security | (options.get("openapi_extra") or {})
+            super().__init__(*args, **options)
+
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle, takes_json = super().get_route_handler(), self.body_field is not None
+
+            async def guard(request: Request) -> Response:
+                request.scope["caller"] = await authenticate(request, roles)
+                if takes_json:
+                    request = checked = _CheckedRequest(request.scope, request.receive)
+                    await checked.parse()
+                return await handle(request)
+
+            return guard
+
+    responses = documented(400, 401, 403, 404, 409, 413, 415, 422, 503)
+    return APIRouter(route_class=GuardedRoute, tags=[tag], responses=responses)

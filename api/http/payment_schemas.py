@@ -1,0 +1,215 @@
+"""Payments on the wire: what a request may hold, and what an answer will."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from api.http.fields import (
+    Amount,
+    Country,
+    CurrencyCode,
+    Input,
+    NoCardNumber,
+    PageQuery,
+    ProviderName,
+    Storable,
+    Text,
+    Time,
+    Token,
+)
+from domain.payments.attempt import AttemptStatus
+from domain.payments.file import OperationStatus, PaymentStatus
+from domain.payments.request import PaymentRequest
+from domain.providers import DisputeStatus, Initiator
+from domain.traffic import CardKind
+
+CardToken = Annotated[Token, NoCardNumber]
+Metadata = Annotated[
+    dict[
+        Annotated[str, Field(min_length=1, max_length=40), Storable, NoCardNumber],
+        Annotated[str, Field(max_length=500), Storable, NoCardNumber],
+    ],
+    Field(max_length=50, description="Kept for ever: put no personal data in it."),
+]
+
+
+def _absolute_url(url: str) -> str:
+    parts = urlsplit(url)
+    if not (parts.scheme and parts.netloc) or parts.scheme in ("javascript", "data", "file"):
+        raise ValueError("must be an absolute URL")
+    return url
+
+
+class CardHint(Input):
+    """What you know of the card. It only sharpens routing."""
+
+    brand: Annotated[str, Field(pattern="^[a-z_]{1,20}$")] | None = None
+    country: Country | None = None
+
+
+class PaymentMethod(Input):
+    provider_tokens: dict[ProviderName, CardToken] = Field(
+        min_length=1, max_length=16, examples=[{"alpha": "pm_card_visa"}]
+    )
+    provider_customers: dict[ProviderName, CardToken] | None = Field(default=None, max_length=16)
+    card: CardHint | None = None
+    network_transaction_id: Annotated[str, Field(pattern="^[!-~]{1,64}$")] | None = Field(
+        default=None, description="From the `card` of the payment that saved this card."
+    )
+
+
+class NewPayment(Input):
+    amount: Amount
+    currency: CurrencyCode
+    payment_method: PaymentMethod
+    capture: Literal["automatic", "manual"] = "automatic"
+    reference: Text | None = None
+    order_id: Text | None = Field(
+        default=None, description="An order admits one open or successful payment."
+    )
+    metadata: Metadata | None = None
+    initiator: Initiator = "shopper"
+    save_for: Initiator | None = Field(
+        default=None, description="Save the card for later payments by this initiator."
+    )
+    return_url: (
+        Annotated[str, Field(pattern="^[!-~]+$", max_length=1024), AfterValidator(_absolute_url)]
+        | None
+    ) = Field(default=None, description="Where the shopper comes back to after 3-D Secure.")
+    instant_goods: bool = Field(
+        default=False, description="Fail at once, rather than wait, if no provider can take it."
+    )
+    approved_offline_at: Time | None = Field(
+        default=None, description="For a store-and-forward sale: when you approved it."
+    )
+
+    @model_validator(mode="after")
+    def _saving_needs_a_customer(self) -> Self:
+        method = self.payment_method
+        if self.save_for and method.provider_tokens.keys() - (method.provider_customers or {}):
+            raise ValueError("save_for needs payment_method.provider_customers for every token")
+        return self
+
+    def request(self) -> PaymentRequest:
+        method = self.payment_method
+        return PaymentRequest(
+            amount=self.amount,
+            currency=self.currency,
+            tokens=method.provider_tokens,
+            customers=method.provider_customers or None,
+            card=CardKind(brand=method.card.brand, country=method.card.country)
+            if method.card
+            else None,
+            capture=self.capture,
+            initiator=self.initiator,
+            save_for=self.save_for,
+            network_transaction_id=method.network_transaction_id,
+            return_url=self.return_url,
+            reference=self.reference,
+            order_id=self.order_id,
+            metadata=self.metadata or None,
+            instant_goods=self.instant_goods,
+            approved_offline_at=self.approved_offline_at,
+        )
+
+
+class NewOperation(Input):
+    amount: Amount | None = Field(default=None, description="Leave it out for all that is left.")
+
+
+class ChallengeResult(Input):
+    details: dict[
+        Annotated[str, Field(pattern="^[A-Za-z0-9_.]{1,64}$")],
+        Annotated[str, Field(max_length=20_000), Storable],
+    ] = Field(default={}, max_length=10, description="The query that `return_url` was given.")
+
+
+class PaymentQuery(PageQuery):
+    status: PaymentStatus | None = None
+    reference: Text | None = None
+    order_id: Text | None = None
+    currency: CurrencyCode | None = None
+    created_after: Time | None = None
+    created_before: Time | None = None
+
+
+class DisputeQuery(PageQuery):
+    status: DisputeStatus | None = None
+
+
+class Operation(BaseModel):
+    """A capture or a refund."""
+
+    id: str
+    payment_id: str
+    amount: int
+    currency: str
+    status: OperationStatus
+    failure_code: str | None
+    created_at: datetime
+
+
+class PaymentAttempt(BaseModel):
+    id: str
+    provider: str
+    status: AttemptStatus
+    decline_code: str | None = Field(description="The provider's own. Not for showing a shopper.")
+    provider_reference: str | None
+
+
+class ChargedCard(BaseModel):
+    provider: str
+    brand: str | None
+    country: str | None
+    saved_token: str | None = Field(description="With `save_for`: the token for later payments.")
+    network_transaction_id: str | None
+
+
+class Payment(BaseModel):
+    id: str
+    status: PaymentStatus
+    reason: str | None = Field(description="Why it is pending, or why it ended without a charge.")
+    amount: int
+    currency: str
+    amount_captured: int
+    amount_refunded: int = Field(description="Refunds that have succeeded.")
+    amount_refundable: int
+    amount_disputed: int
+    fee: int = Field(description="The platform's fee on the capture, before any refund.")
+    capture: Literal["automatic", "manual"]
+    initiator: Initiator
+    reference: str | None
+    order_id: str | None
+    metadata: dict[str, str]
+    created_at: datetime
+    capture_before: datetime | None
+    next_action: dict[str, Any] | None = Field(description="While it `requires_action`.")
+    card: ChargedCard | None
+    replaces: str | None
+    replaced_by: str | None
+    attempts: list[PaymentAttempt]
+    captures: list[Operation]
+    refunds: list[Operation]
+
+
+class PaymentEvent(BaseModel):
+    sequence: int
+    type: str
+    object_id: str
+    actor: str
+    created_at: datetime
+    data: dict[str, Any]
+
+
+class Dispute(BaseModel):
+    id: str
+    payment_id: str
+    status: DisputeStatus
+    amount: int
+    currency: str
+    amount_withdrawn: int = Field(description="What the provider has taken back and not returned.")
+    reason: str | None
+    respond_by: datetime | None
+    provider_reference: str

@@ -1,0 +1,98 @@
+"""Issuing and revoking API keys."""
+
+import asyncio
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from fastapi import Query, Request
+from pydantic import BaseModel, Field, model_validator
+
+from api.http.fields import Input, Listing, PageQuery, Text, Token, listing
+from api.http.guard import caller_of, guarded_router, service_of
+from api.http.routes.merchants import known_merchant
+from domain.ids import HOUSE, is_id
+from domain.keys import IssueKey, RevokeKey, Role
+from domain.refusals import not_found
+from domain.values import rfc3339
+from infra.api_keys import TRUST_SECONDS, new_key
+from projections import merchants
+
+router = guarded_router("Keys", "admin")
+routers = [router]
+
+
+class NewKey(Input):
+    role: Role
+    merchant_id: Token | None = Field(default=None, description="For a merchant's key only.")
+    label: Text | None = None
+
+    @model_validator(mode="after")
+    def _only_merchant_keys_have_a_merchant(self) -> Self:
+        if (self.role == "merchant") != (self.merchant_id is not None):
+            raise ValueError("merchant_id goes with the role merchant, and with no other")
+        return self
+
+
+class KeyQuery(PageQuery):
+    merchant_id: Token | None = Field(default=None, description="Without it, the platform's keys.")
+
+
+class IssuedKey(BaseModel):
+    id: str
+    role: Role
+    api_key: str = Field(description="Shown this once: only its hash is stored.")
+
+
+class Key(BaseModel):
+    id: str
+    role: Role
+    label: str | None
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class RevokedKey(BaseModel):
+    id: str
+    revoked: bool
+
+
+async def _book(request: Request, merchant_id: str | None) -> str:
+    return HOUSE if merchant_id is None else (await known_merchant(request, merchant_id)).id
+
+
+def _key(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {name: row[name] and rfc3339(row[name]) for name in ("created_at", "revoked_at")}
+
+
+@router.post("/v1/keys", status_code=201, response_model=IssuedKey)
+async def issue_key(request: Request, body: NewKey) -> Any:
+    """To rotate a key, issue a new one, put it to use, and revoke the old one."""
+    key = new_key(body.role)
+    command = IssueKey(
+        actor=caller_of(request).key_id,
+        book=await _book(request, body.merchant_id),
+        role=body.role,
+        digest=key.digest,
+        label=body.label,
+    )
+    issued = await service_of(request).books.submit(command)
+    return {"id": issued.id, "role": issued.role, "api_key": key.secret}
+
+
+@router.get("/v1/keys", response_model=Listing[Key])
+async def list_keys(request: Request, query: Annotated[KeyQuery, Query()]) -> Any:
+    """Revoked ones too. The secrets themselves are not kept."""
+    book = await _book(request, query.merchant_id)
+    async with service_of(request).reads.fresh() as connection:
+        return listing(await merchants.keys(connection, book, query.page), _key)
+
+
+@router.delete("/v1/keys/{key_id}", response_model=RevokedKey)
+async def revoke_key(request: Request, key_id: str) -> Any:
+    """Takes a second. Once it has answered, no process accepts the key."""
+    if not is_id(key_id, "key"):
+        raise not_found("key")
+    command = RevokeKey(actor=caller_of(request).key_id, key_id=key_id)
+    key = await service_of(request).books.submit(command)
+    await asyncio.sleep(TRUST_SECONDS)
+    return {"id": key.id, "revoked": key.revoked}

@@ -1,0 +1,107 @@
+"""Balances and journal entries."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import Query, Request
+from pydantic import BaseModel, Field
+
+from api.http import fields
+from api.http.fields import Listing, PageQuery, Time, Token, listing
+from api.http.guard import caller_of, guarded_router, service_of
+from api.http.routes.merchants import known_merchant
+from domain.values import rfc3339
+from projections import ledger
+
+own = guarded_router("Ledger", "merchant")
+anyones = guarded_router("Ledger", "admin")
+routers = [own, anyones]
+
+
+class BalanceQuery(fields.Query):
+    as_of: Time | None = Field(default=None, description="Count what was recorded by this time.")
+
+
+class EntryQuery(PageQuery):
+    payment_id: Token | None = None
+
+
+class Balance(BaseModel):
+    currency: str
+    pending: int = Field(description="Captured, and not yet settled by the provider.")
+    available: int
+    reserved: int = Field(description="Set aside for refunds and payouts that are under way.")
+
+
+class Balances(BaseModel):
+    data: list[Balance]
+    next_cursor: None = None
+
+
+class Posting(BaseModel):
+    account: str
+    currency: str
+    amount: int = Field(description="A debit is positive and a credit negative.")
+
+
+class Entry(BaseModel):
+    sequence: int
+    kind: str
+    source: str
+    payment_id: str | None
+    created_at: datetime
+    effective_at: datetime
+    postings: list[Posting]
+
+
+def _entry(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {
+        "created_at": rfc3339(row["recorded_at"]),
+        "effective_at": rfc3339(row["effective_at"]),
+        "postings": [dict(zip(Posting.model_fields, p, strict=True)) for p in row["postings"]],
+    }
+
+
+async def _balances(request: Request, book: str, query: BalanceQuery) -> dict[str, Any]:
+    async with service_of(request).reads.fresh() as connection:
+        balances = await ledger.balances(connection, book, query.as_of)
+    return {"data": [balance._asdict() for balance in balances]}
+
+
+async def _entries(
+    request: Request, book: str, query: EntryQuery, *, for_merchant: bool
+) -> dict[str, Any]:
+    async with service_of(request).reads.fresh() as connection:
+        page = await ledger.entries(
+            connection, book, query.page, payment_id=query.payment_id, for_merchant=for_merchant
+        )
+    return listing(page, _entry)
+
+
+@own.get("/v1/balances", response_model=Balances)
+async def get_balances(request: Request, query: Annotated[BalanceQuery, Query()]) -> Any:
+    """What the platform owes you, in each currency that you have used."""
+    return await _balances(request, caller_of(request).book, query)
+
+
+@own.get("/v1/entries", response_model=Listing[Entry])
+async def list_entries(request: Request, query: Annotated[EntryQuery, Query()]) -> Any:
+    """The journal entries that move your balances or your fees."""
+    return await _entries(request, caller_of(request).book, query, for_merchant=True)
+
+
+@anyones.get("/v1/merchants/{merchant_id}/balances", response_model=Balances)
+async def get_merchant_balances(
+    request: Request, merchant_id: str, query: Annotated[BalanceQuery, Query()]
+) -> Any:
+    """As the merchant sees them."""
+    return await _balances(request, (await known_merchant(request, merchant_id)).id, query)
+
+
+@anyones.get("/v1/merchants/{merchant_id}/entries", response_model=Listing[Entry])
+async def list_merchant_entries(
+    request: Request, merchant_id: str, query: Annotated[EntryQuery, Query()]
+) -> Any:
+    """Every entry in the merchant's book, with those between the platform and its providers."""
+    book = (await known_merchant(request, merchant_id)).id
+    return await _entries(request, book, query, for_merchant=False)

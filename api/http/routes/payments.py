@@ -1,0 +1,188 @@
+"""Taking, capturing, refunding and cancelling payments, and reading them."""
+
+from typing import Annotated, Any
+
+import orjson
+from fastapi import Query, Request, Response
+
+from api.http import payment_schemas as schemas
+from api.http.fields import IDEMPOTENCY_KEY, Listing, PageQuery, idempotency_key, listing
+from api.http.guard import caller_of, guarded_router, json_response, service_of
+from api.service import Service
+from domain.ids import book_of, derive_id, is_id
+from domain.payments.commands import (
+    CancelPayment,
+    CapturePayment,
+    CompleteChallenge,
+    OperationCommand,
+    PaymentCommand,
+    RefundPayment,
+    Reply,
+    TakePayment,
+)
+from domain.refusals import not_found
+from domain.values import rfc3339
+from infra.log.history import payment_history
+from infra.log.mapper import decode
+from infra.settings.base import duration
+from projections import payment_queries
+from projections.documents import operation_document, payment_document
+from projections.history import shown_fields
+from projections.paging import cursor_values, cut_page
+
+router = guarded_router("Payments", "merchant")
+routers = [router]
+
+
+def _own(request: Request, payment_id: str) -> str:
+    """Another merchant's payment is as absent as one that never was."""
+    if not is_id(payment_id, "pay") or book_of(payment_id) != caller_of(request).book:
+        raise not_found("payment")
+    return payment_id
+
+
+def _unsealed(service: Service, payment: dict[str, Any]) -> dict[str, Any]:
+    if sealed := payment["next_action"]:
+        payment["next_action"] = orjson.loads(service.sealer.unseal(sealed))
+    return payment
+
+
+async def _ask(request: Request, command: PaymentCommand) -> Reply:
+    service = service_of(request)
+    patience = duration(service.settings.payments.answer_wait_seconds)
+    return await service.books.submit_and_wait(command, patience)
+
+
+async def _answer_with_payment(request: Request, command: PaymentCommand, status: int) -> Response:
+    reply = await _ask(request, command)
+    payment = _unsealed(service_of(request), payment_document(reply.file))
+    return json_response(payment, status, replayed=reply.replayed)
+
+
+async def _operate(
+    request: Request,
+    kind: type[OperationCommand],
+    payment_id: str,
+    body: schemas.NewOperation | None,
+) -> Response:
+    caller, key = caller_of(request), idempotency_key(request)
+    command = kind(
+        actor=caller.key_id,
+        payment_id=_own(request, payment_id),
+        operation_id=derive_id(kind.action[:3], caller.book, key, callers_key=True),
+        amount=body.amount if body else None,
+    )
+    reply = await _ask(request, command)
+    operation = operation_document(reply.file.attempt(command.operation_id))
+    return json_response(operation, 201, replayed=reply.replayed)
+
+
+async def _read(request: Request, payment_id: str) -> dict[str, Any]:
+    book, payment_id = caller_of(request).book, _own(request, payment_id)
+    async with service_of(request).reads.fresh() as connection:
+        payment = await payment_queries.payment(connection, book, payment_id)
+    if payment is None:
+        raise not_found("payment")
+    return payment
+
+
+_CREATES: dict[str, Any] = {"status_code": 201, "openapi_extra": IDEMPOTENCY_KEY}
+
+
+@router.post("/v1/payments", response_model=schemas.Payment, **_CREATES)
+async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
+    """Answers 201 whatever the payment's status. If it is `pending`, the result is to come."""
+    caller = caller_of(request)
+    payment_id = derive_id("pay", caller.book, idempotency_key(request), callers_key=True)
+    command = TakePayment(actor=caller.key_id, payment_id=payment_id, request=body.request())
+    return await _answer_with_payment(request, command, 201)
+
+
+@router.get("/v1/payments/{payment_id}", response_model=schemas.Payment)
+async def get_payment(request: Request, payment_id: str) -> Response:
+    """It shows every write that was acknowledged before this request began."""
+    return json_response(_unsealed(service_of(request), await _read(request, payment_id)))
+
+
+@router.get("/v1/payments", response_model=Listing[schemas.Payment])
+async def list_payments(
+    request: Request, query: Annotated[schemas.PaymentQuery, Query()]
+) -> Response:
+    """Both bounds on the time of creation are exclusive."""
+    service, book = service_of(request), caller_of(request).book
+    filters = payment_queries.PaymentFilter
+    wanted = filters._make(getattr(query, name) for name in filters._fields)
+    async with service.reads.fresh() as connection:
+        page = await payment_queries.payments(connection, book, wanted, query.page)
+    return json_response(listing(page, lambda row: _unsealed(service, row["document"])))
+
+
+@router.post("/v1/payments/{payment_id}/captures", response_model=schemas.Operation, **_CREATES)
+async def capture_payment(
+    request: Request, payment_id: str, body: schemas.NewOperation | None = None
+) -> Response:
+    """A payment is captured once. Capturing part of it releases the rest."""
+    return await _operate(request, CapturePayment, payment_id, body)
+
+
+@router.post("/v1/payments/{payment_id}/refunds", response_model=schemas.Operation, **_CREATES)
+async def refund_payment(
+    request: Request, payment_id: str, body: schemas.NewOperation | None = None
+) -> Response:
+    """Any number of refunds, up to what was captured. Each returns its share of the fee."""
+    return await _operate(request, RefundPayment, payment_id, body)
+
+
+@router.post("/v1/payments/{payment_id}/cancel", response_model=schemas.Payment)
+async def cancel_payment(request: Request, payment_id: str) -> Response:
+    """It stays `pending` until nothing is in doubt and any approval is undone. Safe to repeat."""
+    command = CancelPayment(actor=caller_of(request).key_id, payment_id=_own(request, payment_id))
+    return await _answer_with_payment(request, command, 200)
+
+
+@router.post("/v1/payments/{payment_id}/complete", response_model=schemas.Payment)
+async def complete_challenge(
+    request: Request, payment_id: str, body: schemas.ChallengeResult | None = None
+) -> Response:
+    """Call it when the shopper comes back from 3-D Secure. Safe to repeat."""
+    details = orjson.dumps(body.details if body else {}).decode()
+    command = CompleteChallenge(
+        actor=caller_of(request).key_id,
+        payment_id=_own(request, payment_id),
+        details=service_of(request).sealer.seal(details),
+    )
+    return await _answer_with_payment(request, command, 200)
+
+
+@router.get("/v1/payments/{payment_id}/events", response_model=Listing[schemas.PaymentEvent])
+async def payment_events(
+    request: Request, payment_id: str, query: Annotated[PageQuery, Query()]
+) -> Response:
+    """What happened to the payment and to each of its attempts."""
+    before = cursor_values(query.cursor, 1)[0] if query.cursor is not None else None
+    await _read(request, payment_id)
+    async with service_of(request).database.pooled() as connection:
+        rows = await payment_history(connection, payment_id, before, query.limit + 1)
+    events = [
+        {
+            "sequence": row.sequence,
+            "type": row.topic.rpartition(".")[0],
+            "object_id": row.stream,
+            "actor": row.actor,
+            "created_at": rfc3339(row.recorded_at),
+            "data": shown_fields(decode(row.topic, row.state)),
+        }
+        for row in rows
+    ]
+    return json_response(listing(cut_page(events, ("sequence",), query.limit), dict))
+
+
+@router.get("/v1/disputes", response_model=Listing[schemas.Dispute])
+async def list_disputes(
+    request: Request, query: Annotated[schemas.DisputeQuery, Query()]
+) -> Response:
+    """Disputes of your payments. Evidence is submitted at the provider."""
+    book = caller_of(request).book
+    async with service_of(request).reads.fresh() as connection:
+        page = await payment_queries.disputes(connection, book, query.status, query.page)
+    return json_response(listing(page, lambda row: row["document"]))

@@ -1,0 +1,64 @@
+"""Making a new installation."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from api.sandbox_link import SANDBOX_SETTINGS, configure_providers, sandbox_providers
+from api.service import open_database, open_service
+from domain.ids import HOUSE
+from domain.keys import IssueKey
+from infra.api_keys import new_key
+from infra.installation import (
+    SETTINGS_FILE,
+    Installation,
+    keep_secret,
+    parse_settings,
+    write_privately,
+)
+from infra.log.feed import feed_position
+from infra.settings.base import SettingsError
+
+
+async def install(
+    folder: Path, *, actor: str, sandbox_url: str | None, database_url: str | None, schema: str
+) -> str:
+    """Returns the first admin key. A run that fails early can simply be repeated."""
+    folder = folder.absolute()
+    if (folder / SETTINGS_FILE).exists():
+        raise SettingsError(
+            f"{folder} already holds an installation. For another admin key, "
+            "run `counterfoil key issue`."
+        )
+    providers = await sandbox_providers(sandbox_url) if sandbox_url else []
+    document: dict[str, Any] = {"installation": secrets.token_hex(6)}
+    document["secret"] = {"file": "secrets/installation"}
+    document["database"] = {"schema_name": schema}
+    if sandbox_url:
+        document |= {"sandbox_url": sandbox_url, **SANDBOX_SETTINGS}
+    if database_url:
+        document["database"]["url"] = keep_secret(folder, "database_url", database_url)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    installation = Installation(
+        folder, parse_settings(tomlkit.dumps(document), folder / SETTINGS_FILE)
+    )
+
+    async with open_database(installation) as database:
+        async with database.pooled() as connection:
+            if await feed_position(connection):
+                raise SettingsError(
+                    f"The schema {schema} already holds a ledger. To share it, copy that "
+                    "installation's folder; for a second ledger, give --schema."
+                )
+        document["secret"] = keep_secret(folder, "installation", secrets.token_hex(32))
+        write_privately(folder / SETTINGS_FILE, tomlkit.dumps(document))
+        if providers:
+            configure_providers(installation, providers)
+        key = new_key("admin")
+        async with open_service(installation, serving=False) as service:
+            issue = IssueKey(actor=actor, book=HOUSE, role="admin", digest=key.digest)
+            await service.books.submit(issue)
+            await service.reads.catch_up()
+    return key.secret

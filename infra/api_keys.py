@@ -1,0 +1,75 @@
+"""Making API keys, and recognising them."""
+
+import asyncio
+import re
+import secrets
+from hashlib import sha256
+from typing import NamedTuple
+
+from domain.keys import Role
+from infra.reading.reads import Reads
+from projections import merchants
+from projections.merchants import Caller
+
+TRUST_SECONDS = 1.0
+"""How long a process trusts a key without asking again. A revocation waits this long to answer."""
+
+_KEY = re.compile(r"cf_[a-z]{1,16}_[0-9a-f]{64}")
+_MAX_TRUSTED = 50_000
+
+
+class NewKey(NamedTuple):
+    secret: str
+    digest: str
+
+
+def new_key(role: Role) -> NewKey:
+    secret = f"cf_{role}_{secrets.token_hex(32)}"
+    return NewKey(secret, _digest(secret))
+
+
+def _digest(secret: str) -> str:
+    return sha256(secret.encode()).hexdigest()
+
+
+class KeyChecker:
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
+        self._trusted: dict[str, tuple[float, Caller]] = {}
+        self._asking: dict[str, asyncio.Task[Caller | None]] = {}
+
+    async def caller(self, secret: str) -> Caller | None:
+        if not _KEY.fullmatch(secret):
+            return None
+        digest = _digest(secret)
+        until, caller = self._trusted.get(digest, (0.0, None))
+        left = until - asyncio.get_running_loop().time()
+        if left > 0:
+            # Renewed ahead of time, so that a busy merchant's requests never all stall on it.
+            if left < TRUST_SECONDS / 2:
+                self._ask(digest)
+            return caller
+        return await asyncio.shield(self._ask(digest))
+
+    def _ask(self, digest: str) -> asyncio.Task[Caller | None]:
+        task = self._asking.get(digest)
+        if task is None:
+            task = self._asking[digest] = asyncio.create_task(self._look_up(digest))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def _look_up(self, digest: str) -> Caller | None:
+        try:
+            # Timed from before the question, so no answer is trusted past a revocation's wait.
+            until = asyncio.get_running_loop().time() + TRUST_SECONDS
+            async with self._reads.fresh() as connection:
+                caller = await merchants.caller(connection, digest)
+            if caller is None:
+                self._trusted.pop(digest, None)
+                return None
+            if len(self._trusted) >= _MAX_TRUSTED:
+                self._trusted.clear()
+            self._trusted[digest] = (until, caller)
+            return caller
+        finally:
+            del self._asking[digest]

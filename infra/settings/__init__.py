@@ -1,0 +1,70 @@
+"""`counterfoil.toml`. A variable such as `COUNTERFOIL_DATABASE__POOL_SIZE` overrides it."""
+
+from typing import Annotated
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from domain.policy import Policy
+from infra.settings.base import Seconds, Secret, Section, in_domain_units
+from infra.settings.finance import FinanceSettings
+from infra.settings.payments import (
+    BreakerSettings,
+    NetworkSettings,
+    PaymentSettings,
+    RoutingSettings,
+)
+from infra.settings.providers import PROVIDER_NAME, ProviderSettings
+from infra.settings.reconciliation import ReconciliationSettings
+from infra.settings.webhooks import WebhookSettings
+from orchestration.providers import Provider
+
+
+class DatabaseSettings(Section):
+    url: Secret | None = None
+    """Without one, the installation keeps a private cluster."""
+    schema_name: str = Field(default="counterfoil", pattern=r"^[a-z][a-z0-9_]{0,39}$")
+    pool_size: int = Field(default=8, ge=2)
+    lease_seconds: float = Field(default=5, ge=0.5, le=300)
+    read_wait_seconds: Seconds = 5
+    forwarding_host: str = "127.0.0.1"
+    forwarding_port: int = Field(default=0, ge=0, le=65535)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="COUNTERFOIL_", env_nested_delimiter="__", hide_input_in_errors=True, frozen=True
+    )
+
+    installation: str = Field(pattern=r"^[a-z0-9-]{1,40}$")
+    secret: Secret
+    sandbox_url: str | None = None
+    database: DatabaseSettings = DatabaseSettings()
+    providers: dict[Annotated[str, Field(pattern=PROVIDER_NAME)], ProviderSettings] = {}
+    payments: PaymentSettings = PaymentSettings()
+    routing: RoutingSettings = RoutingSettings()
+    card_networks: NetworkSettings = NetworkSettings()
+    breakers: BreakerSettings = BreakerSettings()
+    webhooks: WebhookSettings = WebhookSettings()
+    reconciliation: ReconciliationSettings = ReconciliationSettings()
+    finance: FinanceSettings = FinanceSettings()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    def policy(self, adapters: dict[str, Provider]) -> Policy:
+        values = in_domain_units(self.payments) | in_domain_units(self.routing)
+        del values["answer_wait"]
+        return Policy(
+            providers={name: self.providers[name].terms(name, a) for name, a in adapters.items()},
+            network=self.card_networks.rules(),
+            **values,
+        )

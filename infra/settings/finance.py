@@ -1,0 +1,7 @@
+"""`[finance]`: periods, approvals, payouts and reports."""
+
+from infra.settings.base import Section
+
+
+class FinanceSettings(Section):
+    pass

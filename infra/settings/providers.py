@@ -1,0 +1,83 @@
+"""`[providers.NAME]`: one account at one provider."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, IPvAnyNetwork
+
+from domain.money import known_currency
+from domain.policy import ProviderTerms
+from domain.pricing import Quote
+from infra.providers.connection import Connection
+from infra.settings.base import Percent, Seconds, Secret, Section, duration, ppm
+from orchestration.breaker import BreakerRules
+from orchestration.providers import Provider
+from orchestration.traffic import TrafficRules
+
+PROVIDER_NAME = r"^[a-z][a-z0-9_]{0,15}$"
+
+
+class ProviderSettings(Section):
+    protocol: str
+    api_key: Secret
+    webhook_secrets: tuple[Secret, ...] = ()
+    live: bool = False
+    url: str | None = None
+    live_prefix: str | None = None
+    account: str | None = None
+    ca_file: Path | None = None
+
+    timeout_seconds: Seconds = 30
+    not_found_is_final_after_seconds: Seconds = 3600
+    max_connections: int = Field(default=100, ge=1)
+    calls_per_second: int = Field(default=25, ge=1)
+    webhook_tolerance_seconds: int = 300
+    webhook_sources: tuple[IPvAnyNetwork, ...] | None = None
+
+    fee: Quote = Quote()
+    expected_approval_percent: Percent = 90
+    currencies: frozenset[Annotated[str, AfterValidator(known_currency)]] | None = None
+    countries: frozenset[Annotated[str, Field(pattern="^[A-Z]{2}$")]] | None = None
+    card_brands: frozenset[Annotated[str, Field(pattern="^[a-z_]+$")]] | None = None
+    blocked_mccs: frozenset[Annotated[str, Field(pattern="^[0-9]{4}$")]] = frozenset()
+    needs_merchant_account: bool = False
+
+    def connection(self, folder: Path) -> Connection:
+        return Connection(
+            api_key=self.api_key.read(folder),
+            webhook_secrets=tuple(secret.read(folder) for secret in self.webhook_secrets),
+            live=self.live,
+            url=self.url,
+            live_prefix=self.live_prefix,
+            account=self.account,
+            ca_file=str(folder / self.ca_file) if self.ca_file else None,
+            max_connections=self.max_connections,
+            webhook_tolerance_seconds=self.webhook_tolerance_seconds,
+        )
+
+    def terms(self, name: str, adapter: Provider) -> ProviderTerms:
+        return ProviderTerms(
+            name=name,
+            endpoint=adapter.endpoint,
+            account=adapter.account,
+            has_lookup=adapter.has_lookup,
+            key_lifetime=adapter.key_lifetime,
+            cannot_carry=adapter.cannot_carry,
+            timeout=duration(self.timeout_seconds),
+            not_found_is_final_after=duration(self.not_found_is_final_after_seconds),
+            fee=self.fee.pricing(),
+            currencies=self.currencies,
+            countries=self.countries,
+            card_brands=self.card_brands,
+            blocked_mccs=self.blocked_mccs,
+            needs_merchant_account=self.needs_merchant_account,
+        )
+
+    def traffic_rules(self, breaker: BreakerRules) -> TrafficRules:
+        return TrafficRules(
+            calls_per_second=self.calls_per_second,
+            max_connections=self.max_connections,
+            timeout=duration(self.timeout_seconds),
+            approval_prior_ppm=ppm(self.expected_approval_percent),
+            breaker=breaker,
+        )

@@ -1,0 +1,55 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from infra.cluster import private_cluster
+from tests.sandbox.process import SandboxProcess
+from tests.site import Site
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One real server for the run. Each installation on it has a schema of its own."""
+    with tempfile.TemporaryDirectory() as folder, private_cluster(Path(folder) / "pg") as conninfo:
+        yield conninfo
+
+
+@pytest.fixture(scope="module")
+def shared_site(postgres, tmp_path_factory):
+    with (
+        SandboxProcess() as sandbox,
+        Site(tmp_path_factory.mktemp("site"), sandbox, postgres) as site,
+    ):
+        site.serve()
+        yield site
+
+
+@pytest.fixture
+def site(shared_site):
+    """A served installation with its sandbox, shared by a module's tests."""
+    yield shared_site
+    shared_site.sandbox.heal()
+
+
+@pytest.fixture
+def shop(site):
+    """A new merchant with no fees."""
+    return site.merchant()
+
+
+@pytest.fixture
+def new_site(postgres, tmp_path):
+    """An installation of the test's own, not yet served."""
+    with SandboxProcess() as sandbox, Site(tmp_path, sandbox, postgres) as site:
+        yield site

@@ -1,0 +1,225 @@
+"""An installation driven from outside, as its users drive it: real processes, real HTTP."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import httpx
+import psycopg
+
+from infra.installation import Installation
+
+COUNTERFOIL = [sys.executable, "-P", "-m", "api.cli"]
+ENDED = {"authorized", "captured", "canceled", "failed"}
+
+
+def eventually(probe, seconds=45):
+    """Returns the probe's first true result."""
+    deadline = time.monotonic() + seconds
+    while not (result := probe()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still {result!r} after {seconds} s")
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def payment_body(amount=1000, currency="USD", via=("alpha",), token="pm_card_visa", **more):
+    method = {"provider_tokens": dict.fromkeys(via, token)}
+    return {"amount": amount, "currency": currency, "payment_method": method, **more}
+
+
+class Client:
+    def __init__(self, url, key, merchant_id=None):
+        self.id = merchant_id
+        self.key = key
+        headers = {"Authorization": f"Bearer {key}"}
+        # Plain HTTP on loopback: no proxy, and no time spent loading certificates.
+        self.http = httpx.Client(
+            base_url=url, headers=headers, trust_env=False, verify=False, timeout=60
+        )
+
+    def post(self, path, body=None, key=None):
+        return self.http.post(path, json=body, headers={"Idempotency-Key": key or uuid.uuid4().hex})
+
+    def get(self, path, **query):
+        return checked(self.http.get(path, params=query))
+
+    def everything(self, path, **query):
+        """Every item of a list, over all of its pages."""
+        page = self.get(path, limit=100, **query)
+        items = page["data"]
+        while page["next_cursor"]:
+            page = self.get(path, limit=100, cursor=page["next_cursor"], **query)
+            items += page["data"]
+        return items
+
+    def pay(self, *args, key=None, **fields):
+        return checked(self.post("/v1/payments", payment_body(*args, **fields), key))
+
+    def charge(self, *args, **fields):
+        """Pays, and waits until it is captured."""
+        return self.wait_for(self.pay(*args, **fields), "captured")
+
+    def capture(self, payment, amount=None):
+        return self._operate(payment, "captures", amount)
+
+    def refund(self, payment, amount=None):
+        return self._operate(payment, "refunds", amount)
+
+    def cancel(self, payment):
+        return checked(self.post(f"/v1/payments/{payment['id']}/cancel"))
+
+    def read(self, payment):
+        return self.get(f"/v1/payments/{payment['id']}")
+
+    def wait_for(self, payment, status=None, **fields):
+        """Returns the payment once it has this status and these values."""
+        wanted = fields | ({"status": status} if status else {})
+        try:
+            return eventually(lambda: wanted.items() <= (now := self.read(payment)).items() and now)
+        except TimeoutError:
+            raise TimeoutError(f"wanted {wanted}, but it is {self.read(payment)}") from None
+
+    def balance(self, currency="USD", **query):
+        """Pending, available and reserved."""
+        for row in self.get("/v1/balances", **query)["data"]:
+            if row["currency"] == currency:
+                return row["pending"], row["available"], row["reserved"]
+        return 0, 0, 0
+
+    def _operate(self, payment, kind, amount):
+        body = {} if amount is None else {"amount": amount}
+        return checked(self.post(f"/v1/payments/{payment['id']}/{kind}", body))
+
+
+def checked(response):
+    if not response.is_success:
+        raise AssertionError(f"{response.status_code}: {response.text}")
+    return response.json()
+
+
+class Server:
+    def __init__(self, site, port=0, env=None):
+        self.log = site.root / f"serve-{uuid.uuid4().hex[:6]}.log"
+        command = [*COUNTERFOIL, "serve", "--dir", site.folder, "--port", str(port)]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
+        self.url = eventually(self._announced_url)
+        self.port = int(self.url.rpartition(":")[2])
+
+    def _announced_url(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"serve ended: {self.log.read_text()}")
+        announced = re.search(r"Serving on (\S+)\n", self.log.read_text())
+        return announced and announced[1]
+
+    def is_ready(self):
+        with httpx.Client(trust_env=False, verify=False, timeout=60) as http:
+            return http.get(f"{self.url}/readyz").status_code == 200
+
+    def errors(self):
+        return [line for line in self.log.read_text().splitlines() if '"level": "error"' in line]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise
+
+
+class Site:
+    """With `postgres` it gets a schema on that server; without, a private cluster."""
+
+    def __init__(self, root, sandbox, postgres=None):
+        self.root = root
+        self.folder = root / "installation"
+        self.sandbox = sandbox
+        self.postgres = postgres
+        self.schema = f"s{uuid.uuid4().hex[:12]}"
+        self.servers = []
+        self.clients = []
+        options = ["--schema", self.schema]
+        options += ["--sandbox", sandbox.url] if sandbox else []
+        options += ["--database-url", postgres] if postgres else []
+        self.admin_key = self.json("init", *options)["admin_key"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for client in self.clients:
+            client.http.close()
+        for server in self.servers:
+            server.stop()
+
+    def run(self, *args, status=0):
+        """Runs a command on this installation. `status=None` accepts any exit status."""
+        command = [*COUNTERFOIL, *map(str, args), "--dir", self.folder]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        assert status in (None, done.returncode), f"{done.returncode}: {done.stdout}{done.stderr}"
+        return done
+
+    def json(self, *args, status=0):
+        return json.loads(self.run(*args, "--json", status=status).stdout)
+
+    def edit(self):
+        """The settings as a document to change. They count from the next start."""
+        return Installation.load(self.folder).edit()
+
+    def serve(self, port=0, env=None):
+        server = Server(self, port, env)
+        self.servers.append(server)
+        eventually(server.is_ready)
+        return server
+
+    @property
+    def server(self):
+        return self.servers[-1]
+
+    def client(self, key, merchant_id=None, server=None):
+        self.clients.append(Client((server or self.server).url, key, merchant_id))
+        return self.clients[-1]
+
+    @property
+    def admin(self):
+        return self.client(self.admin_key)
+
+    def merchant(self, name="Shop", **terms):
+        created = checked(self.admin.post("/v1/merchants", {"name": name, **terms}))
+        return self.client(created["api_key"], created["id"])
+
+    def connect(self):
+        """A superuser's connection to the installation's tables."""
+        with Installation.load(self.folder).database() as conninfo:
+            connection = psycopg.connect(conninfo, autocommit=True)
+        connection.execute(f"SET search_path = {self.schema}_read, {self.schema}")
+        return connection
+
+    def sql(self, query, *values):
+        with self.connect() as connection:
+            cursor = connection.execute(query, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def charges(self, payment):
+        """What the sandbox's books hold for a payment, over all providers."""
+        return [
+            charge | {"provider": provider}
+            for provider in self.sandbox.providers
+            for charge in self.sandbox.charges(provider, payment_id=payment["id"])
+        ]
