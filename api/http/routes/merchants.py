@@ -51,7 +51,8 @@ class Terms(Input):
 
     def profile(self, name: str) -> domain.MerchantProfile:
         terms: dict[str, Any] = {field: getattr(self, field) for field in Terms.model_fields}
-        return domain.MerchantProfile(**terms | {"name": name, "pricing": self.pricing.pricing()})
+        terms["pricing"] = self.pricing.pricing()
+        return domain.MerchantProfile(name=name, **terms)
 
 
 class NewMerchant(Terms):
