@@ -13,6 +13,12 @@ AVAILABLE = "merchant_available"
 RESERVED = "merchant_reserved"
 PLATFORM_FEES = "platform_fees"
 SUSPENSE = "suspense"
+BANK = "bank"
+FX = "fx"
+"""Holds one currency given for another. Its balances, at any rate, are the gain or loss."""
+WRITE_OFFS = "write_offs"
+ADJUSTMENTS = "adjustments"
+OPENING_BALANCES = "opening_balances"
 
 
 def receivable(provider: str) -> str:
@@ -25,6 +31,18 @@ def provider_settled(provider: str) -> str:
 
 def provider_fees(provider: str) -> str:
     return f"provider_fees:{provider}"
+
+
+def provider_reserve(provider: str) -> str:
+    return f"provider_reserve:{provider}"
+
+
+def provider_transfers(provider: str) -> str:
+    return f"provider_transfers:{provider}"
+
+
+def other_system(name: str) -> str:
+    return f"other_system:{name}"
 
 
 class Posting(NamedTuple):

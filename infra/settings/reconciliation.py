@@ -1,7 +1,36 @@
-"""`[reconciliation]`: settlement files and their matching."""
+"""`[reconciliation]`: settlement files, their matching, and who must approve what."""
 
-from infra.settings.base import Section
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from domain.approvals import Thresholds
+from domain.money import known_currency
+from domain.pricing import ANY_CURRENCY
+from domain.values import DAY, Duration
+from infra.settings.base import Seconds, Section
+
+Days = Annotated[float, Field(gt=0, le=366)]
+_Currency = Annotated[
+    str, AfterValidator(lambda code: code if code == ANY_CURRENCY else known_currency(code))
+]
 
 
 class ReconciliationSettings(Section):
-    pass
+    approval_thresholds: dict[_Currency, Annotated[int, Field(ge=0)]] = {}
+    """In minor units. They apply to write-offs, adjustments and payout batches alike."""
+    settles_within_days: Days = 7
+    provider_settles_within_days: dict[str, Days] = {}
+    fee_tolerance: int = Field(default=1, ge=0)
+    """In minor units, since a provider may round the parts of a fee one by one."""
+    watch_folder: Path = Path("settlement")
+    watch_seconds: Seconds = 2
+    sweep_seconds: Seconds = 60
+
+    def thresholds(self) -> Thresholds:
+        return Thresholds(limits=self.approval_thresholds)
+
+    def settles_within(self, provider: str) -> Duration:
+        days = self.provider_settles_within_days.get(provider, self.settles_within_days)
+        return round(days * DAY)
