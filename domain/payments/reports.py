@@ -18,6 +18,8 @@ from domain.providers import Answer, AttemptReport, DisputeReport, Report
 from domain.refusals import conflict, not_found
 
 NEWS = "report_is_news"
+ANSWER_AWAITED = "answer_awaited"
+TOO_EARLY = "too_early"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,10 @@ class HearReport(Command[bool]):
     report: Report
     source: Source = "webhook"
     rehearsal: bool = False
-    """Refuse with `NEWS` rather than change anything, so that the caller can confirm it first."""
+    """Refuse with `NEWS` rather than change anything, so that the caller can confirm it first.
+
+    It is `ANSWER_AWAITED` instead while a send is in flight, whose answer may say the same.
+    """
 
     def streams(self) -> tuple[str, ...]:
         book = book_of(self.attempt_id)
@@ -41,10 +46,13 @@ class HearReport(Command[bool]):
         if named is None or named.provider != self.provider:
             raise not_found("attempt")
         desk = Desk(decision, decision.get(named.payment_id, Payment))
+        before = desk.file
         hear_report(desk, named, self.report, self.source)
         if not decision.facts:
             return False
         if self.rehearsal:
+            if any(a.status == "sent" and desk.now < a.deadline for a in before.attempts):
+                raise conflict(ANSWER_AWAITED, "The answer to a send may say the same.")
             raise conflict(NEWS, "The report says something new.")
         advance(desk)
         return True
@@ -112,7 +120,7 @@ def _hear_of_operation(
             hear(desk, operation, answer, source)
         return
     if _is_another(authorization, report.approval_ref) or authorization.status in OPEN:
-        raise conflict("too_early", "The approval that this report acts on is not known yet.")
+        raise conflict(TOO_EARLY, "The approval that this report acts on is not known yet.")
     if report.action == "void":
         if answer.outcome == "approved":
             hear(desk, authorization, Answer(outcome="voided"), source)

@@ -1,0 +1,134 @@
+"""The inbox's tables, for the receiver and the workers. Each batch is one statement."""
+
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+
+import orjson
+from psycopg import sql
+
+from domain.values import Instant
+from infra.database import Database
+from infra.reading.reads import Reads
+from orchestration.providers import Notice
+from orchestration.webhooks.inbox import COMPARISON, Letter, Verdict
+from projections.payment_queries import attempts_by_ref
+
+# The payloads travel as one run of bytes, which costs far less to send than an array.
+_STORE = """
+WITH given AS (
+    SELECT * FROM json_to_recordset(%(notices)s::json)
+    AS given (provider text, id text, type text, subject text, start int, size int)
+), stored AS (
+    INSERT INTO inbox (received_at, due_at, provider, id, type, subject)
+    SELECT %(now)s::bigint, %(now)s::bigint, provider, id, type, subject FROM given
+    ON CONFLICT (provider, id) DO NOTHING
+    RETURNING number, provider, id
+), kept AS (
+    INSERT INTO inbox_payloads
+    SELECT number, substring(%(payloads)b::bytea FROM start FOR size)
+    FROM stored JOIN given USING (provider, id)
+)
+SELECT count(*), pg_notify(%(channel)s, provider) FROM stored GROUP BY provider
+"""
+
+_PAUSES = f"""
+SELECT FROM inbox_pauses AS pause
+WHERE pause.provider = inbox.provider AND inbox.type IN (pause.type, '{COMPARISON}')
+"""
+
+_DUE = f"""
+SELECT number, id, type, subject,
+       (SELECT payload FROM inbox_payloads WHERE number = inbox.number),
+       received_at, tries, retry_at, EXISTS ({_PAUSES})
+FROM inbox
+WHERE provider = %s AND due_at <= %s
+  AND subject NOT IN (SELECT json_array_elements_text(%s::json))
+ORDER BY due_at, number LIMIT %s
+"""
+
+# The lock makes a resume wait, so that it finds these letters paused and releases them.
+_HOLD = f"""
+UPDATE inbox SET state = 'paused', due_at = NULL, early = false
+WHERE number = ANY(%s::bigint[]) AND due_at IS NOT NULL AND EXISTS ({_PAUSES} FOR SHARE)
+"""
+
+_SETTLE = """
+UPDATE inbox
+SET state = verdict->>1, reason = verdict->>2, tries = (verdict->>3)::int,
+    retry_at = (verdict->>4)::bigint, due_at = (verdict->>5)::bigint, early = (verdict->>6)::bool
+FROM jsonb_array_elements(%s::jsonb) AS verdict
+WHERE number = (verdict->>0)::bigint AND state <> 'canceled'
+"""
+
+_ROUSE = """
+UPDATE inbox SET due_at = least(due_at, %s)
+WHERE early AND provider = %s AND subject = ANY(ARRAY(SELECT json_array_elements_text(%s::json)))
+"""
+
+
+def _json(value: object) -> str:
+    return orjson.dumps(value).decode()
+
+
+class PostgresInbox:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._channel = f"{database.schema}_inbox"
+
+    async def store(self, provider: str, notices: Sequence[Notice], now: Instant) -> int:
+        return await self.store_all(((provider, notice) for notice in notices), now)
+
+    async def store_all(self, notices: Iterable[tuple[str, Notice]], now: Instant) -> int:
+        distinct = {(provider, notice.id): notice for provider, notice in notices}
+        rows, payloads, start = [], [], 1
+        # In one order everywhere, so that two processes with the same notices cannot deadlock.
+        for (provider, _), (notice_id, kind, subject, payload) in sorted(distinct.items()):
+            row = {"provider": provider, "id": notice_id, "type": kind, "subject": subject}
+            rows.append(row | {"start": start, "size": len(payload)})
+            payloads.append(payload)
+            start += len(payload)
+        values = {
+            "notices": _json(rows),
+            "payloads": b"".join(payloads),
+            "now": now,
+            "channel": self._channel,
+        }
+        async with self._database.pooled() as connection:
+            cursor = await connection.execute(_STORE, values)
+            return sum(count for count, _ in await cursor.fetchall())
+
+    async def due(
+        self, provider: str, now: Instant, limit: int, busy: Collection[str]
+    ) -> list[Letter]:
+        values = [provider, now, _json(list(busy)), limit]
+        while True:
+            async with self._database.pooled() as connection:
+                rows = await (await connection.execute(_DUE, values, binary=True)).fetchall()
+                if paused := [row[0] for row in rows if row[8]]:
+                    await connection.execute(_HOLD, [paused])
+            if len(paused) < len(rows) or not rows:
+                return [Letter(r[0], Notice(*r[1:5]), *r[5:8]) for r in rows if not r[8]]
+
+    async def settle(
+        self, provider: str, verdicts: Sequence[Verdict], moved_on: Collection[str], now: Instant
+    ) -> int:
+        async with self._database.pooled() as connection:
+            await connection.execute(_SETTLE, [_json(list(map(tuple, verdicts)))])
+            if not moved_on:
+                return 0
+            return (await connection.execute(_ROUSE, [now, provider, _json([*moved_on])])).rowcount
+
+    async def arrivals(self) -> AsyncIterator[str]:
+        """The provider's name whenever any process has stored something of its."""
+        async with self._database.own_connection() as connection:
+            await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(self._channel)))
+            async for notification in connection.notifies():
+                yield notification.payload
+
+
+class ProjectedReferences:
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
+
+    async def attempts(self, provider: str, refs: Collection[str]) -> dict[str, str]:
+        async with self._reads.fresh() as connection:
+            return await attempts_by_ref(connection, provider, refs)

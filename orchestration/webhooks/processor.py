@@ -1,0 +1,98 @@
+"""Works through one provider's letters: many subjects at once, and each subject in order.
+
+Nothing is claimed or locked. Hearing a report twice changes nothing, so after a crash or a change
+of lease holder the letters without a verdict are simply looked at again.
+"""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from orchestration.books import Clock, UnavailableError
+from orchestration.webhooks.examiner import Examiner
+from orchestration.webhooks.inbox import Inbox, Letter, Verdict
+
+log = structlog.get_logger()
+
+_BATCH = 500
+_MOST_SUBJECTS = 1_000
+_IDLE_SECONDS = 0.5
+_STRAGGLER_SECONDS = 0.1
+
+
+class Processor:
+    def __init__(
+        self,
+        provider: str,
+        inbox: Inbox,
+        examiner: Examiner,
+        clock: Clock,
+        *,
+        gather_seconds: float,
+    ) -> None:
+        """`gather_seconds` is how long arrivals are left to collect into a batch."""
+        self._provider = provider
+        self._inbox = inbox
+        self._examiner = examiner
+        self._clock = clock
+        self._gather_seconds = gather_seconds
+        self._woken = asyncio.Event()
+        self._busy: dict[str, asyncio.Task[list[Verdict]]] = {}
+        self._moved_on: dict[str, set[str]] = {}
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    if await self.step():
+                        continue
+                except UnavailableError:
+                    await asyncio.sleep(_IDLE_SECONDS)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_STRAGGLER_SECONDS if self._busy else _IDLE_SECONDS):
+                        await self._woken.wait()
+                await asyncio.sleep(self._gather_seconds)
+        finally:
+            abandoned, self._busy, self._moved_on = self._busy, {}, {}
+            for task in abandoned.values():
+                task.cancel()
+            await asyncio.gather(*abandoned.values(), return_exceptions=True)
+
+    async def step(self) -> bool:
+        """Start a batch and record what has ended. Says whether more is due already."""
+        room = min(_BATCH, _MOST_SUBJECTS - len(self._busy))
+        letters = await self._inbox.due(self._provider, self._clock(), room, self._busy.keys())
+        by_subject: dict[str, list[Letter]] = {}
+        for letter in letters:
+            by_subject.setdefault(letter.notice.subject, []).append(letter)
+        for subject, own in by_subject.items():
+            self._moved_on[subject] = moved_on = set()
+            self._busy[subject] = asyncio.create_task(self._examine(own, moved_on))
+        if by_subject:
+            # A slow read keeps its own subject waiting, and no other.
+            await asyncio.wait(map(self._busy.__getitem__, by_subject), timeout=_STRAGGLER_SECONDS)
+        roused = await self._settle()
+        return roused > 0 or 0 < room == len(letters)
+
+    async def _examine(self, letters: list[Letter], moved_on: set[str]) -> list[Verdict]:
+        return [await self._examiner.examine(letter, moved_on) for letter in letters]
+
+    async def _settle(self) -> int:
+        ended = [subject for subject, task in self._busy.items() if task.done()]
+        if not ended:
+            return 0
+        verdicts = [verdict for subject in ended for verdict in self._busy[subject].result()]
+        moved_on = {each for subject in ended for each in self._moved_on[subject]}
+        roused = await self._inbox.settle(self._provider, verdicts, moved_on, self._clock())
+        for subject in ended:
+            del self._busy[subject], self._moved_on[subject]
+        for verdict in verdicts:
+            if verdict.state == "dead":
+                where = {"provider": self._provider, "number": verdict.number}
+                log.warning("webhook_dead_lettered", **where, why=verdict.reason)
+        return roused
