@@ -1,0 +1,1 @@
+"""Measurements, each against a baseline in the same run. See docs/performance.md."""

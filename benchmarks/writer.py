@@ -1,0 +1,142 @@
+"""The writer alone against `eventsourcing`'s stock PostgreSQL recorder, on the same events.
+
+The events of real payments, six in two commits, are decided beforehand. Both sides then encode
+and commit those. The writer also loads, folds, hashes and fences them; the stock side does not.
+"""
+
+import argparse
+import asyncio
+import gc
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from statistics import median
+
+import uvloop
+from eventsourcing.persistence import EventStore
+from eventsourcing.postgres import PostgresApplicationRecorder, PostgresDatastore
+from psycopg.conninfo import conninfo_to_dict
+
+from domain.decision import Command, Decision
+from domain.events import Fact
+from domain.policy import Policy
+from infra.clock import system_clock
+from infra.cluster import private_cluster
+from infra.database import Database
+from infra.log.mapper import EventMapper
+from infra.log.postgres import PostgresLeases
+from infra.log.writer import Writer, WriterLimits
+from infra.migrations import migrate
+from orchestration.traffic import NoTraffic
+from tests.memory import MemoryBooks
+
+IN_FLIGHT = 256
+STOCK_THREADS = 8
+
+Commits = tuple[list[Fact], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Append(Command[None]):
+    facts: list[Fact]
+
+    def streams(self) -> list[str]:
+        # As in the product, a new payment's id is looked up, and its attempt's is known to be new.
+        first, *others = self.facts
+        return [first[0], *(stream for stream, version, _ in others if version > 1)]
+
+    def decide(self, decision: Decision) -> None:
+        for stream, version, event in self.facts:
+            (decision.open if version == 1 else decision.record)(stream, event)
+
+
+def decide_payments(count: int) -> tuple[list[Fact], list[Commits]]:
+    books = MemoryBooks()
+    opening, payments = list(books.log), []
+    for number in range(count):
+        start = len(books.log)
+        books.pay(5000)
+        middle = len(books.log)
+        aliases = (f"ch_{number:024}", f"txn_{number:024}")
+        books.answer("approved", provider_ref=f"pi_{number:024}", aliases=aliases, captured=5000)
+        payments.append((books.log[start:middle], books.log[middle:]))
+    return opening, payments
+
+
+async def through_writer(conninfo: str, schema: str, opening, payments: list[Commits]) -> float:
+    database = Database(conninfo, schema)
+    await migrate(database)
+    async with database:
+        tenure = await PostgresLeases(database, timedelta(seconds=5)).take("", serving=True)
+        writer = Writer(
+            tenure,
+            policy=Policy(),
+            traffic=NoTraffic(),
+            clock=system_clock,
+            on_release=lambda position, effects: None,
+            limits=WriterLimits(),
+        )
+        running = asyncio.create_task(writer.run())
+        await writer.submit(Append(facts=opening))
+        waiting = iter(payments)
+
+        async def client() -> None:
+            for commits in waiting:
+                for facts in commits:
+                    await writer.submit(Append(facts=facts))
+
+        began = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(IN_FLIGHT)))
+        seconds = time.perf_counter() - began
+        running.cancel()
+        await tenure.end()
+    return len(payments) / seconds
+
+
+def through_stock_recorder(conninfo: str, table: str, payments: list[Commits]) -> float:
+    place = conninfo_to_dict(conninfo)
+    datastore = PostgresDatastore(
+        *(place[name] for name in ("dbname", "host", "port", "user")),
+        password="",
+        pool_size=STOCK_THREADS,
+        originator_id_type="text",
+    )
+    recorder = PostgresApplicationRecorder(datastore, events_table_name=table)
+    recorder.create_table()
+    store = EventStore(EventMapper(), recorder)
+
+    def save(commits: Commits) -> None:
+        for facts in commits:
+            store.put(facts)
+
+    with ThreadPoolExecutor(STOCK_THREADS) as threads:
+        began = time.perf_counter()
+        list(threads.map(save, payments))
+        seconds = time.perf_counter() - began
+    datastore.close()
+    return len(payments) / seconds
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--payments", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args(argv)
+
+    opening, payments = decide_payments(options.payments)
+    # As `serve` sets it.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    ratios = []
+    with tempfile.TemporaryDirectory() as folder, private_cluster(Path(folder) / "pg") as conninfo:
+        for number in range(options.rounds):
+            # A fifth of them is enough to time the slower side, and keeps its table smaller.
+            share = payments[: len(payments) // 5]
+            stock = through_stock_recorder(conninfo, f"stock_{number}", share)
+            ours = uvloop.run(through_writer(conninfo, f"ours_{number}", opening, payments))
+            ratios.append(ours / stock)
+            print(f"  stock recorder {stock:,.0f} payments/s; writer {ours:,.0f}/s", flush=True)
+    print(f"  median ratio {median(ratios):.1f}")
