@@ -61,7 +61,8 @@ class Policy:
     check_first: Duration = 2 * SECOND
     check_longest: Duration = 2 * MINUTE
     unknown_alert_after: Duration = 15 * MINUTE
-    pending_alert_after: Duration = 3 * DAY
+    pending_alert_after: Duration = HOUR
+    pending_refund_alert_after: Duration = 3 * DAY
     watch_abandoned_for: Duration = DAY
 
     shopper_payment_lifetime: Duration = 30 * MINUTE

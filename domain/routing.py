@@ -30,6 +30,8 @@ class Routing(Value):
 
     ranking: tuple[Candidate, ...]
     excluded: dict[str, str]
+    passed_over: dict[str, str] | None = None
+    """Those in the ranking that could not take a call at that moment, each with why."""
 
 
 def ineligibility(

@@ -14,6 +14,7 @@ class BreakerRules:
     window_calls: int = 100
     """At a high rate the window is the last so many calls, so that an outage shows at once."""
     min_failures: int = 5
+    """At a low rate the window stretches to this many calls, so that an outage shows at all."""
     failure_ppm: int = 500_000
     open_first: Duration = 10 * SECOND
     open_longest: Duration = 2 * MINUTE
@@ -32,7 +33,9 @@ class Breaker:
         self._changed_at: Instant = 0
         self._open_for: Duration = 0
         self._open_until: Instant | None = None
-        self._next_probe_at: Instant = 0
+        # Resends take turns of their own. They can be given a stored 500 for days, which would
+        # otherwise leave no turn for a call that could close the breaker.
+        self._next_probe_at: dict[bool, Instant] = {}
         self._good_probes = 0
 
     def state(self, now: Instant) -> BreakerState:
@@ -40,15 +43,19 @@ class Breaker:
             return "closed"
         return "open" if now < self._open_until else "half_open"
 
-    def would_admit(self, now: Instant) -> bool:
-        return self._open_until is None or now >= max(self._open_until, self._next_probe_at)
+    def would_admit(self, now: Instant, *, resend: bool) -> bool:
+        if self._open_until is None:
+            return True
+        return now >= max(self._open_until, self._next_probe_at.get(resend, 0))
 
-    def take_turn(self, now: Instant) -> None:
+    def take_turn(self, now: Instant, *, resend: bool) -> None:
         if self._open_until is not None:
             # By time rather than by count, so that a probe that is never sent frees its turn.
-            self._next_probe_at = now + self._call_timeout
+            self._next_probe_at[resend] = now + self._call_timeout
 
-    def observe(self, began_at: Instant, now: Instant, *, failed: bool | None) -> None:
+    def observe(
+        self, began_at: Instant, now: Instant, *, resend: bool, failed: bool | None
+    ) -> None:
         """Count a call. `None` is one that says nothing either way, such as a 429."""
         if began_at < self._changed_at:
             return
@@ -58,9 +65,9 @@ class Breaker:
         elif failed:
             self._trip(now)
         elif failed is None:
-            self._next_probe_at = now + SECOND
+            self._next_probe_at[resend] = now + SECOND
         else:
-            self._next_probe_at = now
+            self._next_probe_at[resend] = now
             self._good_probes += 1
             if self._good_probes >= self._rules.probes:
                 self._open_until, self._changed_at = None, now
@@ -69,7 +76,9 @@ class Breaker:
         rules, calls = self._rules, self._calls
         calls.append((now, failed))
         self._failures += failed
-        while len(calls) > rules.window_calls or calls[0][0] < now - rules.window:
+        while len(calls) > rules.min_failures and (
+            len(calls) > rules.window_calls or calls[0][0] < now - rules.window
+        ):
             self._failures -= calls.popleft()[1]
         enough = self._failures >= rules.min_failures
         if failed and enough and self._failures * PPM >= rules.failure_ppm * len(calls):
@@ -81,5 +90,6 @@ class Breaker:
         rules = self._rules
         self._open_for = min(max(rules.open_first, 2 * self._open_for), rules.open_longest)
         self._open_until, self._changed_at = now + self._open_for, now
-        self._next_probe_at = self._good_probes = self._failures = 0
+        self._good_probes = self._failures = 0
+        self._next_probe_at.clear()
         self._calls.clear()

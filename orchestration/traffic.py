@@ -16,13 +16,14 @@ from orchestration.breaker import Breaker, BreakerRules
 
 log = structlog.get_logger()
 
-# The part of the burst that each priority must leave for the ones above it.
+# The part of the burst, and of the connections, that each priority leaves for those above it.
 _RESERVE = {Priority.LIVE: 0.0, Priority.UNKNOWN: 0.25, Priority.BACKLOG: 0.5}
 _RECOVERY_STARTS_AT = 0.1
 _BACKUP_STARTS_AT = 0.25
 _MAX_CARD_KINDS = 5_000
 _RESULTS_TO_JUDGE = 100
 _WORRYING_FALL_PPM = 100_000
+_WORRYING_REFUSALS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class TrafficRules:
 
 class Alert(NamedTuple):
     provider: str
-    kind: Literal["breaker_open", "slow", "approvals_falling"]
+    kind: Literal["breaker_open", "slow", "approvals_falling", "refusing_calls"]
 
 
 class _Ramp(NamedTuple):
@@ -58,6 +59,7 @@ class _Lane:
         self.overall = ApprovalRate(rules.approval_prior_ppm)
         self.by_card: dict[CardKind, ApprovalRate] = {}
         self.in_flight = 0
+        self.refusals_in_a_row = 0
         self.recovery = self.throttle = _Ramp(0, 1.0, 0)
         self._tokens = float("inf")
         self._filled_at: Instant = 0
@@ -72,6 +74,11 @@ class _Lane:
         self._recent_calls *= max(0.0, 1 - seconds)
         self._filled_at = now
         return self._tokens - burst * _RESERVE[priority]
+
+    def free_connections(self, priority: Priority) -> int:
+        """With none, a call would wait behind ones that hang, when a backup could take it."""
+        most = self.rules.max_connections
+        return most - int(most * _RESERVE[priority]) - self.in_flight
 
     def take(self) -> None:
         self._tokens -= 1
@@ -96,20 +103,21 @@ class TrafficControl:
         return Health(lane.breaker.state(now), rate.ppm(now), lane.latency.p95(now), share)
 
     def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
-        lane = self._lanes[provider]
-        if lane.spare(priority, now) < 1 or not (past_breaker or lane.breaker.would_admit(now)):
+        if not self.spare(provider, priority, now, past_breaker=past_breaker):
             return False
+        lane = self._lanes[provider]
         lane.take()
         if not past_breaker:
-            lane.breaker.take_turn(now)
+            lane.breaker.take_turn(now, resend=priority == Priority.UNKNOWN)
         return True
 
     def spare(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> int:
-        """How many calls of waiting work the provider could take now."""
+        """How many calls of this priority the provider could take now."""
         lane = self._lanes[provider]
-        room = min(int(lane.spare(priority, now)), lane.rules.max_connections - lane.in_flight)
+        room = min(int(lane.spare(priority, now)), lane.free_connections(priority))
         if not past_breaker and lane.breaker.state(now) != "closed":
-            room = min(room, int(lane.breaker.would_admit(now)))
+            resend = priority == Priority.UNKNOWN
+            room = min(room, int(lane.breaker.would_admit(now, resend=resend)))
         return max(0, room)
 
     def began(self, errand: Errand) -> None:
@@ -122,10 +130,13 @@ class TrafficControl:
         if errand.kind != "send":
             return
         self._tell_breaker(errand, answer, now)
+        if not answer.outage:
+            refused = answer.outcome == "not_processed"
+            lane.refusals_in_a_row = lane.refusals_in_a_row + 1 if refused else 0
         if attempt.action != "authorize" or answer.outcome == "not_processed":
             return
         lane.latency.observe(now, now - errand.decided_at)
-        if answer.outcome in ("approved", "declined"):
+        if answer.outcome in ("approved", "declined", "rejected"):
             approved = answer.outcome == "approved"
             card, rates = errand.card, lane.by_card
             if card and card not in rates and len(rates) < _MAX_CARD_KINDS:
@@ -137,13 +148,14 @@ class TrafficControl:
     def _tell_breaker(self, errand: Errand, answer: Answer, now: Instant) -> None:
         provider = errand.attempt.provider
         lane = self._lanes[provider]
+        resend = errand.attempt.status == "unknown"
         if answer.outage:
             # A resend can be given a stored 500 for a day, however well the provider is by then.
-            failed = None if errand.attempt.status == "unknown" else True
+            failed = None if resend and answer.outcome == "unknown" else True
         else:
             failed = None if answer.outcome in ("not_processed", "unknown") else False
         was_closed = lane.breaker.state(now) == "closed"
-        lane.breaker.observe(errand.decided_at, now, failed=failed)
+        lane.breaker.observe(errand.decided_at, now, resend=resend, failed=failed)
         is_closed = lane.breaker.state(now) == "closed"
         if was_closed and not is_closed:
             log.warning("breaker_opened", provider=provider)
@@ -161,6 +173,8 @@ class TrafficControl:
         for provider, lane in self._lanes.items():
             if lane.breaker.state(now) != "closed":
                 alerts.append(Alert(provider, "breaker_open"))
+            if lane.refusals_in_a_row >= _WORRYING_REFUSALS:
+                alerts.append(Alert(provider, "refusing_calls"))
             if lane.latency.p95(now) >= slow_p95:
                 alerts.append(Alert(provider, "slow"))
             fall = lane.overall.long_run_ppm() - lane.overall.ppm(now)

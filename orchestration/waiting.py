@@ -9,12 +9,17 @@ from domain.values import SECOND, Duration
 
 
 class _Waiter:
-    __slots__ = ("done", "latest", "subject")
+    __slots__ = ("done", "in_line", "latest", "subject")
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
+        self.in_line = False
         self.latest: PaymentFile | None = None
         self.done: asyncio.Future[None] | None = None
+
+    def keeps_waiting(self, file: PaymentFile) -> bool:
+        subject = self.subject
+        return file.awaits_provider(subject) or (self.in_line and file.is_unsent(subject))
 
     def wake(self) -> None:
         if self.done and not self.done.done():
@@ -29,7 +34,7 @@ class WaitingRoom:
         """Called with each payment as a stored decision left it, in the order of the log."""
         for waiter in self._waiters.get(file.payment.id, ()):
             waiter.latest = file
-            if waiter.done and not file.awaits_provider(waiter.subject):
+            if waiter.done and not waiter.keeps_waiting(file):
                 waiter.wake()
 
     async def wait(
@@ -44,7 +49,8 @@ class WaitingRoom:
         try:
             reply = await submit(command)
             file = waiter.latest or reply.file
-            if file.awaits_provider(waiter.subject):
+            waiter.in_line = reply.in_line
+            if waiter.keeps_waiting(file):
                 loop = asyncio.get_running_loop()
                 waiter.done = loop.create_future()
                 alarm = loop.call_later(patience / SECOND, waiter.wake)

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from domain.cases import Case
 from domain.decision import Decision
 from domain.events import Fact, fold
 from domain.ids import PPM, derive_id
@@ -12,10 +13,11 @@ from domain.payments.commands import CancelPayment, CapturePayment, RefundPaymen
 from domain.payments.desk import Errand
 from domain.payments.file import PaymentFile
 from domain.payments.recovery import AdvancePayment, RecordAnswer
+from domain.payments.reports import HearReport
 from domain.payments.request import PaymentRequest
-from domain.platform import OpenPlatform
+from domain.platform import OpenPlatform, SetProviderMode
 from domain.policy import Policy, ProviderTerms
-from domain.providers import Answer
+from domain.providers import Answer, AttemptReport
 from domain.traffic import Health
 from domain.values import DAY, MINUTE, SECOND
 from infra.log.mapper import decode, encode
@@ -142,6 +144,32 @@ class MemoryBooks:
         """Moves the clock to the payment's next task, and lets the worker at it."""
         self.now = max(self.now, min(task.due_at for task in self.file(payment_id).agenda()))
         return self.do(AdvancePayment(payment_id=payment_id))
+
+    def wait(self, duration, payment_id):
+        """Lets time pass, and then the worker at the payment."""
+        self.now += duration
+        return self.do(AdvancePayment(payment_id=payment_id))
+
+    def report(self, attempt_id, outcome, **fields):
+        """A webhook about one of our attempts."""
+        attempt = self.state(attempt_id)
+        report = AttemptReport(
+            action=attempt.action,
+            answer=Answer(outcome=outcome, **fields),
+            reference=attempt_id,
+            amount=attempt.amount,
+            currency=attempt.instruction.currency,
+        )
+        return self.do(HearReport(attempt_id=attempt_id, provider=attempt.provider, report=report))
+
+    def set_mode(self, provider, mode):
+        self.do(SetProviderMode(provider=provider, mode=mode, why="test"))
+
+    def status(self, payment_id):
+        return self.file(payment_id).status
+
+    def open_cases(self):
+        return [case.opened.kind for case in self.all(Case) if case.is_open]
 
     def entries(self):
         return [fact.event for fact in self.log if isinstance(fact.event, EntryPosted)]

@@ -1,12 +1,13 @@
 """The last step of every command on a payment: do whatever has become due."""
 
 from domain.payments.answers import close_resolved_unknowns
-from domain.payments.authorizing import replace_authorization, route
+from domain.payments.authorizing import route
 from domain.payments.desk import Desk
 from domain.payments.ending import clear_up, stop
 from domain.payments.file import PaymentFile, Task
 from domain.payments.operations import send_queued
-from domain.payments.unknowns import check, escalate
+from domain.payments.reauthorizing import replace_authorization
+from domain.payments.unknowns import check, escalate, miss_answer
 
 
 def advance(desk: Desk) -> PaymentFile:
@@ -40,6 +41,8 @@ def _do(desk: Desk, task: Task) -> None:
             stop(desk, "canceled", "authorization_expired")
         case "send":
             send_queued(desk, desk.file.attempt(task.attempt_id))
+        case "miss_answer":
+            miss_answer(desk, desk.file.attempt(task.attempt_id))
         case "check":
             check(desk, desk.file.attempt(task.attempt_id))
         case "escalate":

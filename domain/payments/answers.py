@@ -46,7 +46,7 @@ def send_failed(desk: Desk, attempt: Attempt, answer: Answer) -> None:
         # The shopper's details were refused unread; the challenge itself still stands.
         _challenged(desk, attempt, attempt.answer, "send")
     elif not only_send or attempt.details or answer.outcome not in ("not_processed", "rejected"):
-        mark_unknown(desk, attempt, answer, "send")
+        mark_unknown(desk, attempt, answer)
     elif answer.outcome == "rejected":
         results.declined(desk, attempt, answer, "send")
     elif attempt.action == "authorize":
@@ -71,10 +71,13 @@ def _challenged(desk: Desk, attempt: Attempt, answer: Answer, source: Source) ->
 
 def _accepted(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
     if attempt.status in IN_DOUBT or attempt.status in ("queued", "requires_action"):
+        # A refund can rightly wait days for funds. Anything else has probably lost its webhook.
+        policy, refund = desk.policy, attempt.action == "refund"
+        patience = policy.pending_refund_alert_after if refund else policy.pending_alert_after
         accepted = AttemptAccepted(
             source=source,
             answer=answer,
             due_at=next_check(desk, attempt, "pending", 0),
-            alert_at=None if attempt.escalated else desk.now + desk.policy.pending_alert_after,
+            alert_at=None if attempt.escalated else desk.now + patience,
         )
         desk.note(attempt, accepted)

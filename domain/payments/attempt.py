@@ -79,6 +79,9 @@ class Attempt(NamedTuple):
     amount_was_given: bool = False
     fee_share: int = 0
 
+    cost: int | None = None
+    preferred: tuple[str, ...] | None = None
+
     @property
     def action(self) -> Action:
         return self.instruction.action
@@ -104,6 +107,10 @@ class AttemptStarted(Opening[Attempt]):
     provider: str
     instruction: Instruction
     send: Send
+    cost: int | None = None
+    """The provider's fee by its contract, should it approve."""
+    preferred: tuple[str, ...] | None = None
+    """Where an approval would be no failover, unless that is just this provider."""
 
     def open(self, stream: str) -> Attempt:
         send = self.send
@@ -117,6 +124,8 @@ class AttemptStarted(Opening[Attempt]):
             first_sent_at=send.at,
             deadline=send.deadline,
             due_at=send.check_at,
+            cost=self.cost,
+            preferred=self.preferred,
         )
 
 

@@ -5,8 +5,8 @@ keeps a payment from being charged at two providers.
 """
 
 from domain.decision import Decision
-from domain.events import BrokenInvariantError
-from domain.ids import derive_id
+from domain.events import BrokenInvariantError, Change
+from domain.failover import preferred_providers
 from domain.merchants import MerchantProfile
 from domain.payments.attempt import Attempt, AttemptStarted
 from domain.payments.cards import forbids_retry, network_objection
@@ -19,7 +19,6 @@ from domain.payments.payment import (
     PaymentQueued,
     PaymentRequested,
     PaymentRouted,
-    ReauthorizationRuledOut,
 )
 from domain.payments.request import PaymentRequest
 from domain.policy import ProviderTerms
@@ -29,6 +28,17 @@ from domain.routing import Routing, exclusions, rank
 
 # Bounds a payment's history through an outage of days, and the length of its references.
 MAX_AUTHORIZATIONS = 500
+
+
+class PaymentNotRouted(Change[Payment]):
+    """Why no provider took it. That it then waits or fails follows in the same commit."""
+
+    topic = "payment.not_routed.v1"
+
+    routing: Routing
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment
 
 
 def open_payment(
@@ -63,7 +73,9 @@ def route(desk: Desk) -> None:
         raise BrokenInvariantError(f"{payment.id} may already be charged")
     request = payment.request
     earlier = desk.file.authorizations
-    if reason := _final_decline(desk, earlier) or network_objection(desk.decision, payment):
+    if reason := _final_decline(desk, earlier) or network_objection(
+        desk.decision, desk.book, request
+    ):
         stop(desk, "failed", reason)
         return
 
@@ -76,30 +88,50 @@ def route(desk: Desk) -> None:
     tried = [a.provider for a in desk.file.attempts[payment.round_start :] if _never_ran(a)]
     for provider in tried:
         excluded.setdefault(provider, "just_failed")
+    for provider in request.tokens if to_challenge else ():
+        if provider != to_challenge:
+            excluded.setdefault(provider, "challenge_elsewhere")
 
     traffic = desk.decision.traffic
     health = {
         provider: traffic.health(provider, request.card, desk.now)
         for provider in request.tokens
-        if provider not in excluded and to_challenge in (None, provider)
+        if provider not in excluded
     }
     ranking = rank(payment.id, request, health, desk.policy)
+    passed_over: dict[str, str] = {}
     for candidate in ranking:
         if terms := desk.may_send(candidate.provider, desk.priority):
-            routing = Routing(ranking=ranking, excluded=excluded)
+            routing = Routing(ranking=ranking, excluded=excluded, passed_over=passed_over or None)
             _start(desk, terms, merchant, routing, challenge=to_challenge is not None)
             return
+        passed_over[candidate.provider] = desk.outage(candidate.provider) or "at_its_limit"
 
+    reason = _reason_not_to_wait(request, earlier, waiting_for)
+    if reason or not _is_queued_for(payment, waiting_for):
+        routing = Routing(ranking=ranking, excluded=excluded, passed_over=passed_over or None)
+        desk.record(PaymentNotRouted(routing=routing))
+        if reason:
+            stop(desk, "failed", reason)
+        else:
+            _queue(desk, waiting_for, tried)
+
+
+def _reason_not_to_wait(
+    request: PaymentRequest, earlier: list[Attempt], waiting_for: tuple[str, ...]
+) -> str | None:
     declined = [attempt for attempt in earlier if attempt.status == "declined"]
-    if declined and (not waiting_for or any(map(_reached_the_card, declined))):
-        # A shopper who has been told no by the issuer should not wait out an outage to hear it.
-        stop(desk, "failed", _failure(declined[-1]))
-    elif not waiting_for:
-        stop(desk, "failed", "no_eligible_provider")
-    elif request.instant_goods:
-        stop(desk, "failed", "provider_unavailable")
-    else:
-        _queue(desk, waiting_for, tried)
+    # A shopper who has been told no by the issuer should not wait out an outage to hear it.
+    if by_issuer := [attempt for attempt in declined if _reached_the_card(attempt)]:
+        return _failure(by_issuer[-1])
+    if not waiting_for:
+        return _failure(declined[-1]) if declined else "no_eligible_provider"
+    return "provider_unavailable" if request.instant_goods else None
+
+
+def _is_queued_for(payment: Payment, providers: tuple[str, ...]) -> bool:
+    untried = payment.round_start == len(payment.attempts)
+    return untried and payment.wait is not None and payment.wait.providers == providers
 
 
 def _never_ran(attempt: Attempt) -> bool:
@@ -175,7 +207,13 @@ def _start(
         descriptor=merchant.descriptor,
         mcc=merchant.mcc,
     )
-    started = AttemptStarted(provider=provider, instruction=instruction, send=desk.new_send(terms))
+    started = AttemptStarted(
+        provider=provider,
+        instruction=instruction,
+        send=desk.new_send(terms),
+        cost=terms.fee.fee(request.amount, request.currency),
+        preferred=preferred_providers(desk, routing, provider),
+    )
     routed = PaymentRouted(attempt_id=attempt_id, provider=provider, routing=routing)
     desk.dispatch("send", desk.add(routed, desk.decision.open(attempt_id, started)))
 
@@ -189,44 +227,6 @@ def _queue(desk: Desk, providers: tuple[str, ...], tried: list[str]) -> None:
         until = desk.now + desk.policy.retry_wait(payment.id, rounds)
         rounds += 1
         retries += not all(map(desk.is_down, tried))
-    elif wait and wait.providers == providers and payment.round_start == len(payment.attempts):
-        return
     desk.record(PaymentQueued(providers=providers, until=until, rounds=rounds, retries=retries))
     if retries > desk.policy.max_retries or len(payment.attempts) >= MAX_AUTHORIZATIONS:
         desk.record(PaymentParked())
-
-
-def replace_authorization(desk: Desk, capture: Attempt) -> Desk | None:
-    """Charge a linked payment at a backup, since this capture would miss its authorization."""
-    payment = desk.payment
-    original = payment.request
-    request = PaymentRequest(
-        **{
-            **dict(original),
-            "amount": capture.amount,
-            "tokens": {p: t for p, t in original.tokens.items() if p != capture.provider},
-            "capture": "automatic",
-            "initiator": "unscheduled",
-            "save_for": None,
-            "instant_goods": False,
-            "network_transaction_id": _network_transaction_id(desk),
-        }
-    )
-    excluded = exclusions(request, desk.merchant, desk.platform, desk.policy)
-    if all(p in excluded or desk.is_down(p) for p in request.tokens):
-        # The hold that we have is worth more than a queue at another provider that is down.
-        desk.record(ReauthorizationRuledOut())
-        return None
-    linked_id = derive_id("pay", desk.book, f"replaces:{payment.id}")
-    stop(desk, "canceled", "reauthorized", replaced_by=linked_id)
-    pricing = payment.asked.pricing
-    linked = open_payment(desk.decision, linked_id, request, pricing, replaces=payment.id)
-    return Desk(desk.decision, linked, desk.priority)
-
-
-def _network_transaction_id(desk: Desk) -> str | None:
-    payment = desk.payment
-    answer = desk.file.attempt(payment.approval).answer if payment.approval else None
-    return payment.request.network_transaction_id or (
-        answer.network_transaction_id if answer else None
-    )

@@ -1,6 +1,7 @@
 """The card networks' limits on charging a saved card again after it was declined.
 
-They bind payments that the merchant starts. A shopper who offers the card again may always try.
+Every decline of a saved card counts, but the limits bind only payments that the merchant starts.
+A shopper who offers the card again may always try.
 """
 
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from domain.decision import Decision
 from domain.events import Change, Opening
 from domain.ids import derive_id
-from domain.payments.payment import Payment
+from domain.payments.request import PaymentRequest
 from domain.policy import NetworkRules
 from domain.providers import Answer
 from domain.values import DAY, Instant
@@ -50,20 +51,19 @@ def forbids_retry(rules: NetworkRules, answer: Answer) -> bool:
     )
 
 
-def _streams(payment: Payment) -> list[str]:
+def _streams(book: str, request: PaymentRequest) -> list[str]:
     """One for each of the card's tokens, so that adding or dropping a token resets nothing."""
-    request = payment.request
-    if request.initiator == "shopper" or not request.customers:
-        return []
+    customers = request.customers or {}
     return [
-        derive_id("crd", payment.book, f"{provider}:{request.customers.get(provider)}:{token}")
+        derive_id("crd", book, f"{provider}:{customers[provider]}:{token}")
         for provider, token in request.tokens.items()
+        if provider in customers
     ]
 
 
-def note_decline(decision: Decision, payment: Payment, answer: Answer) -> None:
+def note_decline(decision: Decision, book: str, request: PaymentRequest, answer: Answer) -> None:
     rules = decision.policy.network
-    streams = _streams(payment)
+    streams = _streams(book, request)
     decision.need(streams)
     for stream in streams:
         if decision.find(stream, Card) is None:
@@ -76,10 +76,12 @@ def note_decline(decision: Decision, payment: Payment, answer: Answer) -> None:
         decision.record(stream, declined)
 
 
-def network_objection(decision: Decision, payment: Payment) -> str | None:
+def network_objection(decision: Decision, book: str, request: PaymentRequest) -> str | None:
     """Why the networks forbid another attempt on this card now, if they do."""
+    if request.initiator == "shopper":
+        return None
     rules, now = decision.policy.network, decision.now
-    streams = _streams(payment)
+    streams = _streams(book, request)
     decision.need(streams)
     for stream in streams:
         card = decision.find(stream, Card) or Card()

@@ -20,14 +20,19 @@ from domain.payments.request import PaymentRequest
 from domain.platform import PLATFORM_ID, Platform
 from domain.refusals import conflict, invalid, key_reused, not_found
 from domain.routing import exclusions
+from domain.values import HOUR, Duration
 
 MAX_OPERATIONS = 200
 """Captures and refunds of one payment, failed ones included."""
+
+_TERMINAL_CLOCK_LEAD = HOUR
 
 
 class Reply(NamedTuple):
     file: PaymentFile
     replayed: bool = False
+    in_line: bool = False
+    """It waits only for its turn under a rate limit, so its result is worth waiting for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,14 @@ class PaymentCommand(Command[Reply]):
         if payment is None:
             raise not_found("payment")
         return Desk(decision, payment)
+
+    def reply(self, desk: Desk) -> Reply:
+        """Do what has become due, and say how things then stand."""
+        file = advance(desk)
+        if not file.is_unsent(self.subject):
+            return Reply(file)
+        waited_for = (provider for task in file.agenda() for provider in task.providers)
+        return Reply(file, in_line=not all(map(desk.is_down, waited_for)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +87,18 @@ class TakePayment(PaymentCommand):
             detail = f"No provider can take this payment ({reasons})."
             raise invalid("no_eligible_provider", detail, "payment_method")
         if request.approved_offline_at is not None:
-            _check_offline_limit(merchant, request)
+            _check_offline_sale(merchant, request, request.approved_offline_at - decision.now)
         pricing = merchant.pricing.only(request.currency)
         payment = open_payment(decision, self.payment_id, request, pricing)
-        return Reply(advance(Desk(decision, payment)))
+        return self.reply(Desk(decision, payment))
 
 
-def _check_offline_limit(merchant: MerchantProfile, request: PaymentRequest) -> None:
+def _check_offline_sale(merchant: MerchantProfile, request: PaymentRequest, lead: Duration) -> None:
+    if lead > _TERMINAL_CLOCK_LEAD:
+        raise invalid("invalid_time", "That time is in the future.", "approved_offline_at")
+    if request.instant_goods:
+        detail = "An offline sale has been made already, so it must be allowed to wait."
+        raise invalid("offline_sale_must_wait", detail, "instant_goods")
     limit = merchant.offline_limits.get(request.currency)
     if limit is None:
         detail = f"This merchant has not opted in to offline sales in {request.currency}."
@@ -127,7 +145,10 @@ class OperationCommand(PaymentCommand):
             raise conflict("too_many_operations", detail)
         authorization = desk.file.attempt(desk.payment.approval or "")
         terms = decision.policy.providers.get(authorization.provider)
-        if terms and (why := terms.cannot_carry(amount, currency)):
+        if terms is None:
+            detail = f"This payment's provider, {authorization.provider}, is no longer configured."
+            raise conflict("provider_not_configured", detail)
+        if why := terms.cannot_carry(amount, currency):
             detail = f"{terms.name} cannot take exactly {format_money(amount, currency)} ({why})."
             raise invalid("amount_not_supported", detail, "amount")
         open_operation(
@@ -138,7 +159,7 @@ class OperationCommand(PaymentCommand):
             operation_id=self.operation_id,
             amount_was_given=self.amount is not None,
         )
-        return Reply(advance(desk))
+        return self.reply(desk)
 
 
 @dataclass(frozen=True, kw_only=True)

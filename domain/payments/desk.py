@@ -113,10 +113,18 @@ class Desk:
         admitted = traffic.admit(provider, priority, self.now, past_breaker=mode == "on")
         return terms if admitted else None
 
-    def is_down(self, provider: str) -> bool:
+    def outage(self, provider: str) -> str | None:
+        """Why work for this provider has to wait, if it is for more than its turn."""
         if provider not in self.policy.providers:
-            return True
-        return self.decision.traffic.health(provider, None, self.now).breaker != "closed"
+            return "not_configured"
+        mode = self.platform.mode(provider)
+        if mode == "off":
+            return "switched_off"
+        closed = self.decision.traffic.health(provider, None, self.now).breaker == "closed"
+        return None if closed or mode == "on" else "breaker_open"
+
+    def is_down(self, provider: str) -> bool:
+        return self.outage(provider) is not None
 
     def new_send(self, terms: ProviderTerms) -> Send:
         deadline = self.now + terms.timeout

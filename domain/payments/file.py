@@ -18,7 +18,9 @@ _STUCK_CAPTURE_AGE = 5 * MINUTE
 
 
 class Task(NamedTuple):
-    kind: Literal["expire", "lapse", "route", "send", "check", "escalate", "reauthorize"]
+    kind: Literal[
+        "expire", "lapse", "route", "send", "miss_answer", "check", "escalate", "reauthorize"
+    ]
     due_at: Instant
     attempt_id: str = ""
     providers: tuple[str, ...] = ()
@@ -59,13 +61,21 @@ class PaymentFile(NamedTuple):
         return self.payment.parked or any(attempt.parked for attempt in self.attempts)
 
     @property
+    def _is_held_up(self) -> bool:
+        """A surplus that cannot be undone is the operator's trouble, and stops no live payment."""
+        if self.payment.parked or self.payment.ending:
+            return True
+        capture = self.open_capture
+        return capture is not None and capture.parked
+
+    @property
     def status(self) -> PaymentStatus:
         payment = self.payment
         if payment.ended and payment.ending:
             return payment.ending
         if payment.captured:
             return "captured"
-        if self.is_dead_letter:
+        if self.is_dead_letter and self._is_held_up:
             return "needs_attention"
         if payment.ending:
             return "pending"
@@ -79,6 +89,13 @@ class PaymentFile(NamedTuple):
         if object_id != self.payment.id:
             return self.attempt(object_id).status in AT_PROVIDER
         return self.status == "pending" and any(a.status in AT_PROVIDER for a in self.attempts)
+
+    def is_unsent(self, object_id: str) -> bool:
+        """Whether the payment or operation is still waiting to be sent for the first time."""
+        if object_id == self.payment.id:
+            return not (self.attempts or self.payment.ending)
+        operation = self.attempt(object_id)
+        return operation.status == "queued" and not operation.sends
 
     def agenda(self) -> Iterator[Task]:
         """Everything that is still to do, in the order to try it.
@@ -103,7 +120,10 @@ class PaymentFile(NamedTuple):
             yield Task("lapse", payment.authorized_until)
 
         for attempt in self.attempts:
-            if attempt.due_at is not None:
+            if attempt.due_at is not None and attempt.status == "sent":
+                # It needs no provider, so the alert is set even while nothing can be asked.
+                yield Task("miss_answer", attempt.due_at, attempt.id)
+            elif attempt.due_at is not None:
                 kind: Literal["send", "check"] = "send" if attempt.status == "queued" else "check"
                 yield Task(kind, attempt.due_at, attempt.id, (attempt.provider,))
             if attempt.alert_at is not None:

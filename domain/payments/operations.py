@@ -62,7 +62,7 @@ def open_operation(
         return desk.add(AttemptAdded(attempt_id=operation_id), operation)
 
     funds = desk.payment.funds
-    if funds == AVAILABLE and not made_elsewhere:
+    if not made_elsewhere:
         _refuse_overdraft(desk, amount - fee_share, original.currency)
     desk.add(RefundRequested(refund_id=operation_id, amount=amount, fee_share=fee_share), operation)
     entry = postings.refund_requested(
@@ -82,12 +82,16 @@ def _fee_share(desk: Desk, amount: int) -> int:
 
 
 def _refuse_overdraft(desk: Desk, needed: int, currency: str) -> None:
-    available = desk.balance.owed(AVAILABLE, currency)
-    if needed > max(0, available):
+    if desk.payment.settled:
+        funds, name = desk.balance.owed(AVAILABLE, currency), "the available balance"
+    else:
+        # A chargeback returns none of the fee, so it can leave less than the refund needs.
+        funds, name = desk.payment.pending, "what is pending of this payment"
+    if needed > max(0, funds):
         raise conflict(
             "insufficient_funds",
-            f"This refund needs {format_money(needed, currency)} and the available balance is "
-            f"{format_money(available, currency)}.",
+            f"This refund needs {format_money(needed, currency)} and {name} is "
+            f"{format_money(funds, currency)}.",
         )
 
 

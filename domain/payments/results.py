@@ -1,5 +1,6 @@
 """What follows from an attempt's result: adopting an approval, and booking the money it moved."""
 
+from domain.failover import failover_fee
 from domain.ids import derive_id
 from domain.ledger import reverse
 from domain.payments import postings
@@ -57,7 +58,7 @@ def declined(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> No
     attempt = desk.note(attempt, AttemptDeclined(source=source, answer=answer))
     if attempt.action == "authorize":
         if answer.outcome == "declined":
-            note_decline(desk.decision, desk.payment, answer)
+            note_decline(desk.decision, desk.book, desk.payment.request, answer)
         return
     if attempt.action == "refund" and not attempt.undoes:
         release_refund(desk, attempt, after_success=False)
@@ -68,6 +69,9 @@ def declined(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> No
         # It failed because somebody had captured the authorization first.
         news = Answer(outcome="approved", captured=answer.captured, aliases=answer.aliases)
         approved(desk, authorization, news, source)
+        if attempt.undoes and not desk.file.attempt(authorization.id).captured:
+            # There is nothing that we may refund, and another void would fail as this one did.
+            _undo_failed(desk, desk.file.attempt(authorization.id))
     elif attempt.undoes:
         _undo_failed(desk, authorization)
     elif authorization.status == "voided":
@@ -185,6 +189,7 @@ def _earn(desk: Desk, by: Attempt, amount: int, *, adopts: bool) -> None:
     payment = desk.payment
     currency = payment.request.currency
     fee = min(amount, payment.asked.pricing.fee(amount, currency))
+    fee += failover_fee(desk, _authorization_of(desk, by), amount, at_most=amount - fee)
     desk.record(PaymentCaptured(attempt_id=by.id, amount=amount, fee=fee, adopts=adopts))
     entry = postings.capture(by.provider, currency, amount=amount, fee=fee, funds=payment.funds)
     desk.post("capture", by.id, entry)

@@ -10,6 +10,7 @@ from domain.payments.attempt import (
     AttemptSent,
     AttemptStatus,
     AttemptUnanswered,
+    Send,
     Source,
 )
 from domain.payments.desk import Desk
@@ -45,25 +46,40 @@ def next_check(desk: Desk, attempt: Attempt, status: AttemptStatus, checks: int)
     return soon if checks < _CLOSE_CHECKS else max(soon, now + min(age, DAY))
 
 
-def mark_unknown(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> Attempt:
-    checks = attempt.checks if attempt.status == "unknown" else 0
+def mark_unknown(desk: Desk, attempt: Attempt, answer: Answer) -> None:
+    terms = desk.policy.providers.get(attempt.provider)
+    if attempt.status != "unknown":
+        due_at = next_check(desk, attempt, "unknown", 0)
+    elif terms and terms.has_lookup:
+        due_at = attempt.due_at
+    else:
+        due_at = next_check(desk, attempt, "unknown", attempt.checks)
+    _note_unanswered(desk, attempt, answer, "send", due_at)
+
+
+def miss_answer(desk: Desk, attempt: Attempt) -> None:
+    """The send's deadline has passed with nothing recorded, so its process must have died."""
+    lost = Answer(outcome="unknown", code="answer_lost")
+    _note_unanswered(desk, attempt, lost, "timer", desk.now)
+
+
+def _note_unanswered(
+    desk: Desk, attempt: Attempt, answer: Answer, source: Source, due_at: Instant | None
+) -> None:
     alert_at = attempt.first_sent_at + desk.policy.unknown_alert_after
     unanswered = AttemptUnanswered(
         source=source,
         answer=answer,
-        due_at=next_check(desk, attempt, "unknown", checks),
+        due_at=due_at,
         alert_at=None if attempt.escalated else alert_at,
     )
-    return desk.note(attempt, unanswered)
+    desk.note(attempt, unanswered)
 
 
 def check(desk: Desk, attempt: Attempt) -> None:
     terms = desk.policy.providers.get(attempt.provider)
     if terms is None:
         return
-    if attempt.status == "sent":
-        lost = Answer(outcome="unknown", code="answer_lost")
-        attempt = mark_unknown(desk, attempt, lost, "timer")
     if terms.has_lookup:
         # A lookup moves no money, so it may go where a breaker or an operator bars a send.
         if desk.decision.traffic.admit(terms.name, Priority.UNKNOWN, desk.now, past_breaker=True):
@@ -73,7 +89,7 @@ def check(desk: Desk, attempt: Attempt) -> None:
         desk.note(attempt, AttemptChecked())
     elif desk.may_send(attempt.provider, Priority.UNKNOWN):
         # The only way to learn anything, so it goes even if the payment is no longer wanted.
-        _resend(desk, desk.note(attempt, AttemptChecked()), terms)
+        _resend(desk, desk.note(attempt, AttemptChecked()), desk.new_send(terms))
 
 
 def nothing_found(desk: Desk, attempt: Attempt, answer: Answer, asked_at: Instant) -> None:
@@ -95,8 +111,13 @@ def nothing_found(desk: Desk, attempt: Attempt, answer: Answer, asked_at: Instan
         wanted = not desk.payment.ending and desk.now < desk.payment.asked.expires_at
         if not wanted or attempt.sends >= _MAX_SENDS_WITH_A_LOOKUP:
             return
+    if attempt.sends > 1 and desk.now < attempt.deadline:
+        return
     if _key_is_kept(attempt, terms, desk.now) and desk.may_send(attempt.provider, Priority.UNKNOWN):
-        _resend(desk, attempt, terms)
+        # Lookups keep their own pace beside it, since the resend may hang as the first send did.
+        send = desk.new_send(terms)
+        check_at = attempt.due_at or send.check_at
+        _resend(desk, attempt, Send(at=send.at, deadline=send.deadline, check_at=check_at))
 
 
 def _key_is_kept(attempt: Attempt, terms: ProviderTerms, at: Instant) -> bool:
@@ -107,8 +128,8 @@ def _key_is_kept(attempt: Attempt, terms: ProviderTerms, at: Instant) -> bool:
     )
 
 
-def _resend(desk: Desk, attempt: Attempt, terms: ProviderTerms) -> None:
-    desk.dispatch("send", desk.note(attempt, AttemptSent(send=desk.new_send(terms))))
+def _resend(desk: Desk, attempt: Attempt, send: Send) -> None:
+    desk.dispatch("send", desk.note(attempt, AttemptSent(send=send)))
 
 
 def escalate(desk: Desk, attempt: Attempt) -> None:

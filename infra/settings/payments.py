@@ -20,6 +20,7 @@ class PaymentSettings(Section):
     check_longest_seconds: Seconds = _POLICY.check_longest / SECOND
     unknown_alert_after_seconds: Seconds = _POLICY.unknown_alert_after / SECOND
     pending_alert_after_seconds: Seconds = _POLICY.pending_alert_after / SECOND
+    pending_refund_alert_after_seconds: Seconds = _POLICY.pending_refund_alert_after / SECOND
     watch_abandoned_for_seconds: Seconds = _POLICY.watch_abandoned_for / SECOND
     shopper_payment_lifetime_seconds: Seconds = _POLICY.shopper_payment_lifetime / SECOND
     unattended_payment_lifetime_seconds: Seconds = _POLICY.unattended_payment_lifetime / SECOND
@@ -57,6 +58,7 @@ class BreakerSettings(Section):
     open_longest_seconds: Seconds = _BREAKER.open_longest / SECOND
     probes: int = Field(default=_BREAKER.probes, ge=1)
     ramp_seconds: Seconds = _BREAKER.ramp / SECOND
+    forgiven_after_seconds: Seconds = _BREAKER.forgiven_after / SECOND
 
     def rules(self) -> BreakerRules:
         return BreakerRules(**in_domain_units(self))

@@ -1,0 +1,65 @@
+"""Charging at a backup, when an outage would keep a capture from its hold until that expires."""
+
+from domain.events import Change
+from domain.ids import derive_id
+from domain.payments.attempt import Attempt
+from domain.payments.authorizing import open_payment
+from domain.payments.cards import network_objection
+from domain.payments.desk import Desk
+from domain.payments.ending import stop
+from domain.payments.payment import Payment, ReauthorizationRuledOut
+from domain.payments.request import PaymentRequest
+from domain.routing import exclusions
+from domain.values import MINUTE, Instant
+
+_RECONSIDER_AFTER = 5 * MINUTE
+
+
+class ReauthorizationPutOff(Change[Payment]):
+    topic = "payment.reauthorization_put_off.v1"
+
+    until: Instant
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(reauthorize_at=self.until)
+
+
+def replace_authorization(desk: Desk, capture: Attempt) -> Desk | None:
+    """Give up the hold for a linked payment. The capture is queued, so it has provably not run."""
+    payment = desk.payment
+    request = _replacement(desk, capture)
+    excluded = exclusions(request, desk.merchant, desk.platform, desk.policy)
+    backups = [provider for provider in request.tokens if provider not in excluded]
+    if not backups or network_objection(desk.decision, desk.book, request):
+        desk.record(ReauthorizationRuledOut())
+        return None
+    # The hold that we have is worth more than a new authorization, which can be declined.
+    stuck = capture.parked or desk.is_down(capture.provider)
+    if not stuck or all(map(desk.is_down, backups)):
+        desk.record(ReauthorizationPutOff(until=desk.now + _RECONSIDER_AFTER))
+        return None
+    linked_id = derive_id("pay", desk.book, f"replaces:{payment.id}")
+    stop(desk, "canceled", "reauthorized", replaced_by=linked_id)
+    pricing = payment.asked.pricing
+    linked = open_payment(desk.decision, linked_id, request, pricing, replaces=payment.id)
+    return Desk(desk.decision, linked, desk.priority)
+
+
+def _replacement(desk: Desk, capture: Attempt) -> PaymentRequest:
+    """The shopper has gone, so only a card that is saved at the backup can be charged there."""
+    original = desk.payment.request
+    saved = (original.customers or {}).keys() - {capture.provider}
+    approval = desk.file.attempt(capture.approval or "").answer
+    return PaymentRequest(
+        **{
+            **dict(original),
+            "amount": capture.amount,
+            "tokens": {name: token for name, token in original.tokens.items() if name in saved},
+            "capture": "automatic",
+            "initiator": "unscheduled",
+            "save_for": None,
+            "instant_goods": False,
+            "network_transaction_id": original.network_transaction_id
+            or (approval.network_transaction_id if approval else None),
+        }
+    )
