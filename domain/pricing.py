@@ -17,6 +17,8 @@ class Pricing(Value):
     rate_ppm: int = 0
     fixed: dict[str, int] = {}
     """By currency, since 30 cents and 30 yen are different prices."""
+    pass_on_failover: bool | None = None
+    """In a merchant's pricing: it also pays what a failover adds to the provider's fee."""
 
     def fee(self, amount: int, currency: str) -> int:
         return share(amount, self.rate_ppm, PPM) + self._fixed(currency)
@@ -24,7 +26,7 @@ class Pricing(Value):
     def only(self, currency: str) -> "Pricing":
         if len(self.fixed) <= (currency in self.fixed):
             return self
-        return Pricing(rate_ppm=self.rate_ppm, fixed={currency: self._fixed(currency)})
+        return self.model_copy(update={"fixed": {currency: self._fixed(currency)}})
 
     def quote(self) -> "Quote":
         return Quote(percent=str(Decimal(self.rate_ppm) / _PPM_PER_PERCENT), fixed=self.fixed)

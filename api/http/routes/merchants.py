@@ -22,7 +22,7 @@ from api.http.guard import caller_of, guarded_router, service_of
 from domain import merchants as domain
 from domain.ids import is_merchant_id
 from domain.keys import key_id
-from domain.pricing import Quote
+from domain.pricing import Pricing, Quote
 from domain.refusals import not_found
 from infra.api_keys import new_key
 from projections import merchants
@@ -31,8 +31,19 @@ router = guarded_router("Merchants", "admin")
 routers = [router]
 
 
+class Fees(Quote):
+    pass_on_failover: bool = Field(
+        default=False,
+        description="Add the extra cost of a failover, which the platform otherwise absorbs.",
+    )
+
+    def pricing(self) -> Pricing:
+        passing_on = {"pass_on_failover": self.pass_on_failover or None}
+        return super().pricing().model_copy(update=passing_on)
+
+
 class Terms(Input):
-    pricing: Quote = Field(default=Quote(), description="The platform's fee on each capture.")
+    pricing: Fees = Field(default=Fees(), description="The platform's fee on each capture.")
     country: Country | None = None
     mcc: Annotated[str, Field(pattern="^[0-9]{4}$")] | None = None
     descriptor: Annotated[str, Field(pattern="^[A-Za-z][A-Za-z0-9 .,&#-]{0,21}$")] | None = Field(
@@ -68,7 +79,7 @@ class MerchantChanges(Terms):
 class Merchant(BaseModel):
     id: str
     name: str
-    pricing: Quote
+    pricing: Fees
     country: str | None
     mcc: str | None
     descriptor: str | None
@@ -83,11 +94,9 @@ class CreatedMerchant(Merchant):
 
 
 def _document(merchant: domain.Merchant) -> dict[str, Any]:
-    return {
-        **dict(merchant.profile),
-        "id": merchant.id,
-        "pricing": merchant.profile.pricing.quote(),
-    }
+    pricing = merchant.profile.pricing
+    fees = Fees(**dict(pricing.quote()), pass_on_failover=bool(pricing.pass_on_failover))
+    return {**dict(merchant.profile), "id": merchant.id, "pricing": fees}
 
 
 async def known_merchant(request: Request, merchant_id: str) -> domain.Merchant:
