@@ -101,7 +101,7 @@ def drive(
     connections: int = CONNECTIONS,
     is_good: Callable[[bytes], bool] = lambda body: True,
 ) -> Run:
-    """Sends until `seconds` have passed or `count` are sent. Only good 2xx answers make the rate."""
+    """Sends for `seconds`, or until `count` are sent. Only good 2xx answers make the rate."""
     target, run, sent = urlsplit(url), Run(), itertools.count()
     began = time.perf_counter()
 

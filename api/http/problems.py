@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from domain.card_numbers import holds_card_number
 from domain.refusals import RefusalError
 from orchestration.books import UnavailableError
 
@@ -62,7 +63,8 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def _field(location: Sequence[Any]) -> str:
     parts = [str(part) for part in location[1:] or location if part != "[key]"]
-    # A name can itself be the bad input, such as half of a surrogate pair.
+    # A name can itself be the bad input: a card number, or half of a surrogate pair.
+    parts = ["(card number)" if holds_card_number(part) else part for part in parts]
     name = ".".join(parts).encode(errors="backslashreplace").decode()
     return name[:_MAX_FIELD_LENGTH]
 

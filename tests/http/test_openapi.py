@@ -1,0 +1,53 @@
+import jsonschema
+import pytest
+
+from api.http.app import create_app
+
+DOCUMENT = create_app(None).openapi()
+OPERATIONS = [
+    (method, path, operation)
+    for path, methods in DOCUMENT["paths"].items()
+    for method, operation in methods.items()
+]
+
+
+def conforms(answer, path):
+    declared = DOCUMENT["paths"][path][answer.request.method.lower()]["responses"]
+    schema = declared[str(answer.status_code)]["content"][answer.headers["content-type"]]["schema"]
+    # Closed here, so that a field which is sent but not documented fails.
+    closed = {
+        name: {"additionalProperties": False} | model
+        for name, model in DOCUMENT["components"]["schemas"].items()
+    }
+    jsonschema.validate(answer.json(), schema | {"components": {"schemas": closed}})
+    return True
+
+
+@pytest.mark.parametrize(("method", "path", "operation"), OPERATIONS, ids=lambda v: str(v)[:50])
+def test_every_operation_is_described_with_its_key_and_its_problems(method, path, operation):
+    assert operation["description"]
+    assert "HTTPValidationError" not in str(operation)
+    if path.startswith("/v1/"):
+        assert operation["security"]
+        assert {"401", "503"} <= operation["responses"].keys()
+
+
+def test_every_reference_in_the_document_resolves():
+    references = {part.partition("'")[0] for part in str(DOCUMENT).split("/schemas/")[1:]}
+    assert references <= DOCUMENT["components"]["schemas"].keys()
+
+
+def test_answers_are_as_the_document_says(site, shop):
+    held = shop.pay(capture="manual", metadata={"a": "b"})
+    challenged = shop.pay(token="pm_card_threeDSecure2Required", return_url="https://s.example/")
+    one = "/v1/payments/{payment_id}"
+
+    assert shop.get("/openapi.json") == DOCUMENT
+    assert conforms(shop.post(f"/v1/payments/{held['id']}/captures"), f"{one}/captures")
+    assert conforms(shop.post(f"/v1/payments/{held['id']}/refunds"), f"{one}/refunds")
+    assert conforms(shop.post(f"/v1/payments/{held['id']}/cancel"), f"{one}/cancel")
+    assert conforms(shop.post("/v1/payments", {}), "/v1/payments")
+    assert conforms(shop.http.get(f"/v1/payments/{challenged['id']}"), one)
+    assert conforms(shop.http.get(f"/v1/payments/{held['id']}/events"), f"{one}/events")
+    for path in ("/v1/payments", "/v1/balances", "/v1/entries"):
+        assert conforms(shop.http.get(path), path)

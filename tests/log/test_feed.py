@@ -1,0 +1,65 @@
+import asyncio
+
+import pytest
+
+from infra.log.postgres import PostgresTenure
+from infra.log.rows import COLUMNS
+from infra.reading.follower import Follower
+from infra.reading.reads import Reads
+from orchestration.books import UnavailableError
+from projections import ledger
+from tests.log.commands import Credit
+from tests.log.test_fence import next_row
+from tests.memory import SHOP
+
+
+class Reader:
+    def __init__(self, rig, patience=30):
+        self.rig = rig
+        self.follower = Follower(rig.database)
+        self.reads = Reads(rig.database, self.follower, patience)
+
+    async def pending(self):
+        self.follower.released((await self.rig.sql("SELECT position FROM shard"))[0][0])
+        async with self.reads.fresh() as connection:
+            return (await ledger.balances(connection, SHOP))[0].pending
+
+
+async def test_projections_skip_nothing_and_do_not_stall_around_troubled_commits(rig):
+    reader = Reader(rig)
+    rig.tasks.append(asyncio.create_task(reader.follower.run()))
+    writer = await rig.writer_with_a_merchant()
+    await writer.submit(Credit(source="first"))
+    assert await reader.pending() == 1
+
+    async with rig.database.own_connection() as unrelated, unrelated.transaction():
+        await unrelated.execute("SELECT pg_current_xact_id()")
+
+        # One append stalls before its commit, with a later one behind it, and then rolls back.
+        row, tenure = await next_row(rig, claim=None), rig.tenures[0]
+        async with (
+            rig.database.own_connection() as stalled,
+            stalled.transaction(force_rollback=True),
+        ):
+            await PostgresTenure(stalled, tenure.term, tenure.epoch, 0).append([row])
+            later = writer.submit(Credit(source="later"))
+            assert await reader.pending() == 1
+            assert not later.done()
+
+        assert await later == 2
+        assert await reader.pending() == 2
+    assert len(await rig.sql(f"SELECT {COLUMNS} FROM events")) == reader.follower.position
+
+
+async def test_a_read_is_refused_rather_than_answered_stale(rig):
+    reader = Reader(rig)
+    following = asyncio.create_task(reader.follower.run())
+    writer = await rig.writer_with_a_merchant()
+    await writer.submit(Credit(source="first"))
+    assert await reader.pending() == 1
+
+    following.cancel()
+    await writer.submit(Credit(source="second"))
+
+    with pytest.raises(UnavailableError):
+        await Reader(rig, patience=0.1).pending()
