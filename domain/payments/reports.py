@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from domain.decision import Command, Decision
 from domain.ids import book_of, derive_id
 from domain.ledger import balance_id
+from domain.merchants import Merchant
 from domain.money import format_money
 from domain.payments.advance import advance
 from domain.payments.answers import hear
@@ -20,6 +21,7 @@ from domain.refusals import conflict, not_found
 NEWS = "report_is_news"
 ANSWER_AWAITED = "answer_awaited"
 TOO_EARLY = "too_early"
+UNRECORDED = "attempt_not_in_log"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class HearReport(Command[bool]):
 
     def decide(self, decision: Decision) -> bool:
         named = decision.find(self.attempt_id, Attempt)
+        if named is None and decision.find(book_of(self.attempt_id), Merchant) is not None:
+            raise conflict(UNRECORDED, "The merchant is ours, but the attempt is not in the log.")
         # One provider's signature gives it no say over another's attempts.
         if named is None or named.provider != self.provider:
             raise not_found("attempt")

@@ -1,9 +1,16 @@
 """`[webhooks]`: what providers send us."""
 
-from pydantic import Field
+from typing import Self
 
+from pydantic import Field, model_validator
+
+from domain.values import DAY, MINUTE
 from infra.settings.base import Seconds, Section, duration
 from orchestration.webhooks.examiner import RetryRules
+from orchestration.webhooks.sweeps import Schedule
+
+# Covers events that a provider lists late, and a difference between its clock and ours.
+_BACKFILL_OVERLAP = 10 * MINUTE
 
 
 class WebhookSettings(Section):
@@ -12,10 +19,33 @@ class WebhookSettings(Section):
     outage_patience_seconds: Seconds = 3 * 86_400
     concurrent_reads: int = Field(default=16, ge=1)
 
+    backfill_every_seconds: Seconds = 3600
+    compare_every_seconds: Seconds = 86_400
+    compare_back_days: int = Field(default=2, ge=0, le=90)
+
+    keep_payloads_days: int = Field(default=14, ge=1, le=3650)
+    keep_ids_days: int = Field(default=45, ge=31, le=3650)
+    """Longer than any provider redelivers or lists an event."""
+
+    @model_validator(mode="after")
+    def _ids_outlast_payloads(self) -> Self:
+        if self.keep_ids_days < self.keep_payloads_days:
+            raise ValueError("keep_ids_days must be at least keep_payloads_days")
+        return self
+
     def retry_rules(self) -> RetryRules:
         return RetryRules(
             retries=self.retries,
             retry_first=duration(self.retry_first_seconds),
             outage_patience=duration(self.outage_patience_seconds),
             concurrent_reads=self.concurrent_reads,
+        )
+
+    def schedules(self) -> tuple[Schedule, Schedule]:
+        backfill, compare = self.backfill_every_seconds, self.compare_every_seconds
+        return (
+            Schedule(kind="backfill", every=duration(backfill), overlap=_BACKFILL_OVERLAP),
+            Schedule(
+                kind="comparison", every=duration(compare), overlap=self.compare_back_days * DAY
+            ),
         )

@@ -8,6 +8,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from domain.ids import PPM, draw
+from domain.payments.reports import TOO_EARLY, UNRECORDED
 from domain.providers import DisputeReport, Report
 from domain.refusals import RefusalError
 from domain.traffic import Priority, Traffic
@@ -80,7 +81,9 @@ class Examiner:
             return self._failed(letter, f"internal_error: {type(error).__name__}")
 
         if "too_early" in heard:
-            return self._failed(letter, "too_early", early=True)
+            return self._failed(letter, TOO_EARLY, early=True)
+        if "unrecorded" in heard:
+            return self._failed(letter, UNRECORDED)
         if "unmatched" in heard:
             return self._failed(letter, "not_ours", early=True)._replace(state="ignored")
         if "news" in heard or "known" in heard:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import Literal
 
 from domain.ids import is_id
-from domain.payments.reports import ANSWER_AWAITED, NEWS, TOO_EARLY, HearReport
+from domain.payments.reports import ANSWER_AWAITED, NEWS, TOO_EARLY, UNRECORDED, HearReport
 from domain.providers import AttemptReport, DisputeReport, Report
 from domain.refusals import RefusalError
 from orchestration.books import Books, Sealer
@@ -24,12 +24,15 @@ Heard = Literal[
     "unmatched",
     # It is another system's payment.
     "foreign",
+    # It names one of our merchants and an attempt that the log lacks, as after a restore.
+    "unrecorded",
 ]
 
 _REFUSALS: dict[str, Heard] = {
     NEWS: "news",
     ANSWER_AWAITED: "answer_awaited",
     TOO_EARLY: "too_early",
+    UNRECORDED: "unrecorded",
 }
 _ATTEMPT_KINDS = ("pay", "att", "cap", "ref")
 
@@ -44,32 +47,23 @@ class Hearing:
         self._asking: asyncio.Task[dict[str, str]] | None = None
 
     async def hear(self, report: Report, *, rehearsal: bool) -> Heard:
-        report = self.sealed(report)
-        reference = report.reference
-        if (
-            reference
-            and is_id(reference, *_ATTEMPT_KINDS)
-            and (heard := await self._submit(reference, report, rehearsal))
-        ):
-            return heard
-        own = report.dispute_ref if isinstance(report, DisputeReport) else None
-        if isinstance(report, AttemptReport):
-            own = report.answer.provider_ref
+        """Our reference finds the payment with no query. Failing that, the provider's ids do."""
+        if isinstance(report, AttemptReport) and report.answer.next_action:
+            report = report.model_copy(update={"answer": seal_answer(report.answer, self._sealer)})
+        by_reference = None
+        if report.reference and is_id(report.reference, *_ATTEMPT_KINDS):
+            by_reference = await self._submit(report.reference, report, rehearsal)
+            if by_reference and by_reference != "unrecorded":
+                return by_reference
+        own = (
+            report.dispute_ref if isinstance(report, DisputeReport) else report.answer.provider_ref
+        )
         refs = [ref for ref in (report.approval_ref, own) if ref]
         attempts = await self._attempts(refs)
         for ref in refs:
             if ref in attempts and (heard := await self._submit(attempts[ref], report, rehearsal)):
                 return heard
-        # An authorization of ours carries our reference, though the news of its end may not.
-        begins = isinstance(report, AttemptReport) and report.action == "authorize"
-        if begins and isinstance(report, AttemptReport) and report.answer.outcome != "voided":
-            return "foreign"
-        return "unmatched"
-
-    def sealed(self, report: Report) -> Report:
-        if isinstance(report, DisputeReport) or report.answer.next_action is None:
-            return report
-        return report.model_copy(update={"answer": seal_answer(report.answer, self._sealer)})
+        return by_reference or ("foreign" if _begins_a_payment(report) else "unmatched")
 
     async def _submit(self, attempt_id: str, report: Report, rehearsal: bool) -> Heard | None:
         command = HearReport(
@@ -98,3 +92,10 @@ class Hearing:
     async def _ask(self) -> dict[str, str]:
         wanted, self._wanted, self._asking = self._wanted, set(), None
         return await self._references.attempts(self._provider, wanted)
+
+
+def _begins_a_payment(report: Report) -> bool:
+    """If so and it were ours, it would carry our reference. What follows a payment may not."""
+    if isinstance(report, DisputeReport):
+        return False
+    return report.action == "authorize" and report.answer.outcome != "voided"

@@ -71,7 +71,7 @@ class Processor:
         for letter in letters:
             by_subject.setdefault(letter.notice.subject, []).append(letter)
         for subject, own in by_subject.items():
-            self._moved_on[subject] = moved_on = set()
+            moved_on = self._moved_on[subject] = set[str]()
             self._busy[subject] = asyncio.create_task(self._examine(own, moved_on))
         if by_subject:
             # A slow read keeps its own subject waiting, and no other.

@@ -1,0 +1,228 @@
+"""`counterfoil webhooks`: how the inbox stands, pausing a type, and sweeping a window."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    fail,
+    print_json,
+    progress_bar,
+    run,
+)
+from api.cli.dead_letters import LimitOption, WhyOption, print_rows
+from api.duties.webhooks import sweeper_for
+from api.service import Service
+from domain.refusals import conflict, invalid
+from domain.values import DAY, Instant, rfc3339, to_instant
+from infra.inbox.controls import InboxControls, Operator
+from infra.inbox.dead_letters import letter_number
+from infra.inbox.upkeep import PostgresBookmarks, unfinished
+from infra.providers import registry
+from orchestration.providers import ProviderUnreachableError
+from orchestration.webhooks.inbox import COMPARISON
+from orchestration.webhooks.sweeps import Kind, slices
+from projections.paging import Page, PageRequest
+
+MAX_WINDOW_DAYS = 92
+
+
+def _instant(text: str) -> Instant:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter("give a time such as 2026-03-01T09:30:00Z, or a date") from None
+    return to_instant(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+
+ProviderArgument = Annotated[str, typer.Argument(help="Its name in the settings.")]
+TypeArgument = Annotated[str, typer.Argument(metavar="TYPE", help="Such as refund.updated.")]
+SinceOption = Annotated[
+    int, typer.Option(parser=_instant, metavar="TIME", help="In UTC unless it says otherwise.")
+]
+UntilOption = Annotated[
+    int | None, typer.Option(parser=_instant, metavar="TIME", help="By default, now.")
+]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="What providers have sent us.", no_args_is_help=True)
+    for command in (status, show, pause, resume, backfill, compare, history):
+        group.command()(command)
+    app.add_typer(group, name="webhooks")
+
+
+def _controls(service: Service) -> InboxControls:
+    return InboxControls(service.database, service.clock)
+
+
+def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """What is waiting, paused or dead, and how far the sweeps have come."""
+
+    async def work() -> dict[str, list[dict[str, Any]]]:
+        async with books_in(folder) as service:
+            bookmarks = PostgresBookmarks(service.database)
+            letters = [
+                {"provider": name, "state": state, "count": count, "oldest_at": rfc3339(oldest_at)}
+                for name, state, count, oldest_at in await unfinished(service.database)
+            ]
+            sweeps = [
+                {"provider": name, "kind": each.kind, "reached": rfc3339(progress.reached)}
+                for name in service.providers
+                for each in service.settings.webhooks.schedules()
+                if (progress := await bookmarks.progress(name, each.kind))
+            ]
+            pauses = await _controls(service).pauses()
+            return {"unfinished": letters, "paused": pauses, "sweeps": sweeps}
+
+    standing = run(work())
+    if as_json:
+        print_json(standing)
+        return
+    if not standing["unfinished"]:
+        print("Every webhook is processed.")
+    for template, rows in (
+        ("{provider}: {count:,} {state}, the oldest from {oldest_at}", standing["unfinished"]),
+        ("{provider}: {type} is paused", standing["paused"]),
+        ("{provider}: the {kind} has reached {reached}", standing["sweeps"]),
+    ):
+        for row in rows:
+            print(template.format_map(row))
+
+
+def show(
+    letter_id: Annotated[str, typer.Argument(metavar="ID", help="It begins with whk_.")],
+    folder: DirOption = DEFAULT_DIR,
+) -> None:
+    """Print one webhook as JSON, with its raw payload. That can hold personal data."""
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            return await _controls(service).letter(letter_number(letter_id))
+
+    print_json(run(work()))
+
+
+def pause(
+    provider: ProviderArgument,
+    event_type: TypeArgument,
+    why: WhyOption,
+    folder: DirOption = DEFAULT_DIR,
+) -> None:
+    """Go on storing events of one type, but leave them unprocessed."""
+
+    async def work() -> None:
+        by = Operator(actor(), why)
+        async with books_in(folder) as service:
+            _check_provider(service, provider)
+            protocol = service.settings.providers[provider].protocol
+            if event_type not in (types := (*registry.webhook_types(protocol), COMPARISON)):
+                raise invalid("unknown_type", f"The types of {provider} are {', '.join(types)}.")
+            await _controls(service).pause(provider, event_type, by)
+
+    run(work())
+    print(f"Paused {event_type} from {provider}.")
+
+
+def resume(
+    provider: ProviderArgument,
+    event_type: TypeArgument,
+    why: WhyOption,
+    folder: DirOption = DEFAULT_DIR,
+) -> None:
+    """Process a paused type again, with all that has waited."""
+
+    async def work() -> int:
+        by = Operator(actor(), why)
+        async with books_in(folder) as service:
+            return await _controls(service).resume(provider, event_type, by)
+
+    print(f"Resumed {event_type} from {provider}. Released: {run(work()):,}.")
+
+
+def backfill(
+    provider: ProviderArgument,
+    since: SinceOption,
+    why: WhyOption,
+    until: UntilOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """List the provider's events of a window, and store those that never arrived."""
+    _print_swept(run(_sweep(folder, "backfill", provider, since, until, why)), as_json=as_json)
+
+
+def compare(
+    provider: ProviderArgument,
+    since: SinceOption,
+    why: WhyOption,
+    until: UntilOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """List the payments, refunds and disputes made in a window, and store those that differ."""
+    _print_swept(run(_sweep(folder, "comparison", provider, since, until, why)), as_json=as_json)
+
+
+async def _sweep(
+    folder: Path, kind: Kind, provider: str, since: Instant, until: Instant | None, why: str
+) -> dict[str, Any]:
+    by = Operator(actor(), why)
+    async with books_in(folder) as service:
+        _check_provider(service, provider)
+        if not service.providers[provider].has_lookup:
+            detail = f"{provider} cannot be listed. Have it send the events again from its side."
+            raise conflict("no_lookup", detail)
+        until = service.clock() if until is None else min(until, service.clock())
+        if not 0 < until - since <= MAX_WINDOW_DAYS * DAY:
+            detail = f"--since must be before --until and now, by {MAX_WINDOW_DAYS} days at most."
+            raise invalid("invalid_window", detail)
+        await _controls(service).note(kind, provider, f"{rfc3339(since)}/{rfc3339(until)}", by)
+
+        sweeper, parts = sweeper_for(service, provider), list(slices(since, until))
+        found: dict[str, Any] = {"listed": 0, "stored": 0}
+        with progress_bar(kind.capitalize()) as report:
+            for count, (start, end) in enumerate(parts, start=1):
+                try:
+                    swept = await sweeper.sweep(kind, start, end)
+                except ProviderUnreachableError as error:
+                    return found | {"error": f"{error}. Go on with --since {rfc3339(start)}"}
+                found["listed"] += swept.listed
+                found["stored"] += swept.stored
+                report(count, len(parts))
+        return found
+
+
+def _print_swept(found: dict[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+    else:
+        print(f"Listed {found['listed']:,}; stored {found['stored']:,} for the service to process.")
+    if "error" in found:
+        fail(f"Stopped: {found['error']}")
+
+
+def history(
+    folder: DirOption = DEFAULT_DIR, limit: LimitOption = 100, as_json: JsonOption = False
+) -> None:
+    """What operators have done to the inbox, and why. Newest first."""
+
+    async def work() -> Page:
+        async with books_in(folder) as service:
+            return await _controls(service).actions(PageRequest(limit))
+
+    rows, cursor = run(work())
+    print_rows(rows, more=bool(cursor), as_json=as_json, empty="Nothing has been done.")
+
+
+def _check_provider(service: Service, provider: str) -> None:
+    if provider not in service.providers:
+        names = ", ".join(service.providers) or "none"
+        raise invalid("unknown_provider", f"No provider has that name. There are: {names}.")

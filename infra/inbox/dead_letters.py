@@ -1,0 +1,119 @@
+"""Everything that has stopped moving by itself, for the command line and the console alike.
+
+A dead letter is a webhook that could not be processed, or a payment with something that could not
+be sent. An unknown is neither: it may have run, so it can only be settled from evidence.
+"""
+
+import re
+from typing import Any, Literal
+
+from domain.ids import is_id
+from domain.payments.file import PaymentFile
+from domain.payments.operators import CancelDeadLetter, RedriveDeadLetter, SettleUnknown
+from domain.refusals import invalid, not_found
+from domain.values import rfc3339
+from infra.inbox.controls import LETTER_PREFIX, InboxControls, Operator
+from infra.providers.wire import token
+from infra.reading.reads import Reads
+from orchestration.books import Books
+from projections.paging import Page, PageRequest, fetch_page
+
+Kind = Literal["webhook", "payment"]
+
+# Several rows can share a time, and a page's order must be whole numbers that are unique together.
+_PLACE = "('x' || left(md5(id), 15))::bit(60)::bigint AS place"
+_ORDER = ("created_at", "place")
+_PAYMENTS = f"SELECT * FROM (SELECT *, {_PLACE} FROM payments WHERE dead_letter) AS dead"
+_UNKNOWNS = f"""
+SELECT * FROM (SELECT *, {_PLACE} FROM attempts WHERE status IN ('unknown', 'pending')) AS unknown
+"""
+
+
+def letter_number(letter_id: str) -> int:
+    if match := re.fullmatch(LETTER_PREFIX + "([0-9]{1,18})", letter_id):
+        return int(match[1])
+    raise not_found("dead letter")
+
+
+class DeadLetters:
+    def __init__(self, inbox: InboxControls, books: Books, reads: Reads) -> None:
+        self._inbox = inbox
+        self._books = books
+        self._reads = reads
+
+    async def page(self, kind: Kind, page: PageRequest) -> Page:
+        if kind == "webhook":
+            return await self._inbox.dead_letters(page)
+        async with self._reads.fresh() as connection:
+            rows, cursor = await fetch_page(connection, _PAYMENTS, {}, _ORDER, page)
+        return Page(list(map(_payment_document, rows)), cursor)
+
+    async def redrive(self, letter_id: str, by: Operator) -> None:
+        """A webhook is processed again, and an operation is sent again under the same key."""
+        if is_id(letter_id, "pay"):
+            command = RedriveDeadLetter(actor=by.actor, payment_id=letter_id, why=by.why)
+            await self._books.submit(command)
+        else:
+            await self._inbox.redrive(letter_number(letter_id), by)
+
+    async def cancel(self, letter_id: str, by: Operator) -> None:
+        if is_id(letter_id, "pay"):
+            command = CancelDeadLetter(actor=by.actor, payment_id=letter_id, why=by.why)
+            await self._books.submit(command)
+        else:
+            await self._inbox.cancel(letter_number(letter_id), by)
+
+    async def unknowns(self, page: PageRequest) -> Page:
+        """Attempts that a provider may have, and has given no result for."""
+        async with self._reads.fresh() as connection:
+            rows, cursor = await fetch_page(connection, _UNKNOWNS, {}, _ORDER, page)
+        fields = ("id", "payment_id", "provider", "action", "status", "amount", "currency", "code")
+        documents = [
+            {name: row[name] for name in fields} | {"created_at": rfc3339(row["created_at"])}
+            for row in rows
+        ]
+        return Page(documents, cursor)
+
+    async def settle(
+        self,
+        attempt_id: str,
+        outcome: Literal["approved", "not_done"],
+        by: Operator,
+        *,
+        provider_ref: str | None = None,
+        captured: int = 0,
+    ) -> PaymentFile:
+        """The operator's reason is the evidence."""
+        if provider_ref is not None and token(provider_ref) is None:
+            detail = "A provider's id is made of letters, digits and `_.:-`."
+            raise invalid("invalid_request", detail, "provider_ref")
+        if token(attempt_id) is None:
+            raise not_found("attempt")
+        async with self._reads.fresh() as connection:
+            query = "SELECT payment_id FROM attempts WHERE id = %s"
+            row = await (await connection.execute(query, [attempt_id])).fetchone()
+        if row is None:
+            raise not_found("attempt")
+        command = SettleUnknown(
+            actor=by.actor,
+            payment_id=row[0],
+            attempt_id=attempt_id,
+            outcome=outcome,
+            evidence=by.why,
+            provider_ref=provider_ref,
+            captured=captured,
+        )
+        return (await self._books.submit(command)).file
+
+
+def _payment_document(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "id": row["id"],
+        "kind": "payment",
+        "created_at": rfc3339(row["created_at"]),
+        "merchant": row["book"],
+        "status": row["status"],
+        "amount": row["amount"],
+        "currency": row["currency"],
+        "reason": row["document"]["reason"] or "retries_exhausted",
+    }

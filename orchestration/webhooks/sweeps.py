@@ -1,0 +1,164 @@
+"""Finding what no webhook told us, at a provider that can be listed.
+
+A backfill lists its events against the inbox. A comparison lists its objects against our record.
+Either only puts letters in the inbox, so each find is retried and dead-lettered by itself.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+import structlog
+
+from domain.providers import Report
+from domain.traffic import Priority, Traffic
+from domain.values import MINUTE, SECOND, Duration, Instant
+from orchestration.books import Clock, UnavailableError
+from orchestration.providers import Notice, Provider, ProviderUnreachableError
+from orchestration.webhooks.examiner import REPORT, take_turn
+from orchestration.webhooks.hearing import Hearing
+from orchestration.webhooks.inbox import COMPARISON, Inbox
+
+log = structlog.get_logger()
+
+Kind = Literal["backfill", "comparison"]
+Item = TypeVar("Item")
+
+_SLICE = 10 * MINUTE
+_PAGE = 100
+_LONGEST_REST = 30 * SECOND
+
+
+class Swept(NamedTuple):
+    listed: int
+    stored: int
+
+
+class Progress(NamedTuple):
+    """A pass is under way while `reached` is short of `until`."""
+
+    reached: Instant
+    until: Instant
+
+
+class Bookmarks(Protocol):
+    async def progress(self, provider: str, kind: Kind) -> Progress | None: ...
+
+    async def record(self, provider: str, kind: Kind, progress: Progress) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    kind: Kind
+    every: Duration
+    overlap: Duration
+    """How far a pass reaches back into the one before it."""
+
+
+def slices(since: Instant, until: Instant) -> Iterator[tuple[Instant, Instant]]:
+    """Short enough that little is listed again after a failure."""
+    return ((start, min(start + _SLICE, until)) for start in range(since, until, _SLICE))
+
+
+class Sweeper:
+    def __init__(
+        self,
+        name: str,
+        provider: Provider,
+        inbox: Inbox,
+        hearing: Hearing,
+        traffic: Traffic,
+        clock: Clock,
+    ) -> None:
+        self.name = name
+        self._provider = provider
+        self._inbox = inbox
+        self._hearing = hearing
+        self._traffic = traffic
+        self._clock = clock
+
+    async def sweep(self, kind: Kind, since: Instant, until: Instant) -> Swept:
+        if kind == "backfill":
+            return await self._in_pages(self._provider.notices(since, until), self._store)
+        return await self._in_pages(self._provider.reports(since, until), self._compare)
+
+    async def _in_pages(
+        self, items: AsyncIterator[Item], take: Callable[[Sequence[Item]], Awaitable[int]]
+    ) -> Swept:
+        listed = stored = 0
+        page: list[Item] = []
+        await self._take_turn()
+        try:
+            async for item in items:
+                page.append(item)
+                listed += 1
+                if len(page) == _PAGE:
+                    stored += await take(page)
+                    page = []
+                    await self._take_turn()
+        except ProviderUnreachableError:
+            await take(page)
+            raise
+        return Swept(listed, stored + await take(page))
+
+    def _take_turn(self) -> Awaitable[None]:
+        return take_turn(self._traffic, self.name, Priority.BACKLOG, self._clock)
+
+    async def _store(self, notices: Sequence[Notice]) -> int:
+        return await self._inbox.store(self.name, notices, self._clock()) if notices else 0
+
+    async def _compare(self, reports: Sequence[Report]) -> int:
+        rehearsals = (self._hearing.hear(report, rehearsal=True) for report in reports)
+        heard = await asyncio.gather(*rehearsals, return_exceptions=True)
+        for outcome in heard:
+            if isinstance(outcome, UnavailableError):
+                raise outcome
+        # One that failed is stored too: the processor will fail on it where that is seen.
+        pairs = zip(reports, heard, strict=True)
+        return await self._store([_notice(r) for r, h in pairs if h not in ("known", "foreign")])
+
+
+def _notice(report: Report) -> Notice:
+    payload = REPORT.dump_json(report)
+    notice_id = f"{COMPARISON}:{sha256(payload).hexdigest()[:32]}"
+    return Notice(notice_id, COMPARISON, report.approval_ref or notice_id, payload)
+
+
+class ScheduledSweep:
+    """Each pass begins where the last one ended, so that no outage leaves a gap."""
+
+    def __init__(
+        self, sweeper: Sweeper, schedule: Schedule, bookmarks: Bookmarks, clock: Clock
+    ) -> None:
+        self._sweeper = sweeper
+        self._schedule = schedule
+        self._bookmarks = bookmarks
+        self._clock = clock
+
+    async def run(self) -> None:
+        name, kind = self._sweeper.name, self._schedule.kind
+        while True:
+            try:
+                await self.step()
+            except (ProviderUnreachableError, UnavailableError) as error:
+                log.warning("sweep_interrupted", provider=name, kind=kind, why=str(error))
+            await asyncio.sleep(min(self._schedule.every, _LONGEST_REST) / SECOND)
+
+    async def step(self) -> None:
+        """Finish the pass that is under way, or make one if it is time."""
+        name, kind, now = self._sweeper.name, self._schedule.kind, self._clock()
+        progress = await self._bookmarks.progress(name, kind)
+        if progress is None:
+            await self._bookmarks.record(name, kind, Progress(now, now))
+            return
+        if progress.reached >= progress.until:
+            if now < progress.until + self._schedule.every:
+                return
+            progress = Progress(progress.until - self._schedule.overlap, now)
+        for since, until in slices(*progress):
+            swept = await self._sweeper.sweep(kind, since, until)
+            await self._bookmarks.record(name, kind, Progress(until, progress.until))
+            if swept.stored:
+                log.info("sweep_found", provider=name, kind=kind, letters=swept.stored)
