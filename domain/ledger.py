@@ -41,6 +41,11 @@ def provider_transfers(provider: str) -> str:
     return f"provider_transfers:{provider}"
 
 
+def unmatched(provider: str) -> str:
+    """Holds the net of each line for as long as it is a case."""
+    return f"unmatched:{provider}"
+
+
 def other_system(name: str) -> str:
     return f"other_system:{name}"
 

@@ -1,14 +1,22 @@
 """Disputes. Money is booked from each movement that the provider reports, never from a status."""
 
-from domain.ids import derive_id
+from domain.ids import derive_id, is_id
 from domain.ledger import SUSPENSE
 from domain.money import format_money
 from domain.payments import postings
 from domain.payments.attempt import Attempt
 from domain.payments.desk import Desk
-from domain.payments.payment import Dispute, DisputeFundsMoved, DisputeUpdated
+from domain.payments.payment import (
+    Dispute,
+    DisputeFundsMoved,
+    DisputeMovementRecognized,
+    DisputeUpdated,
+)
 from domain.providers import DisputeMovement, DisputeReport
 from domain.refusals import conflict
+
+FROM_A_LINE = 0
+"""The stage of a dispute that only a settlement line has told of."""
 
 
 def require_capture(desk: Desk, authorization: Attempt) -> None:
@@ -27,8 +35,8 @@ def hear_dispute(desk: Desk, authorization: Attempt, report: DisputeReport) -> N
         desk.open_case("dispute_in_other_currency", authorization, summary)
         return
 
-    dispute_id = derive_id("dsp", desk.book, f"{provider}:{report.dispute_ref}")
-    known = _find(desk, dispute_id)
+    known = find_dispute(desk, authorization, report.dispute_ref) or _nameless(desk, authorization)
+    dispute_id = known.id if known else new_dispute_id(desk, provider, report.dispute_ref)
     if known is None or report.stage > known.news.stage:
         updated = DisputeUpdated(
             dispute_id=dispute_id,
@@ -42,10 +50,18 @@ def hear_dispute(desk: Desk, authorization: Attempt, report: DisputeReport) -> N
             respond_by=report.respond_by,
         )
         desk.record(updated)
-    booked = {movement.key for movement in known.movements} if known else set()
+    booked = (
+        {m.key for m in known.movements} | {r.key for r in known.recognized} if known else set()
+    )
     for movement in report.movements:
-        if movement.key not in booked:
-            booked.add(movement.key)
+        if movement.key in booked:
+            continue
+        booked.add(movement.key)
+        if line_id := _booked_by_a_line(desk, authorization, movement):
+            desk.record(
+                DisputeMovementRecognized(dispute_id=dispute_id, key=movement.key, line_id=line_id)
+            )
+        else:
             move_funds(desk, authorization, dispute_id, movement)
 
 
@@ -72,5 +88,41 @@ def move_funds(
     desk.post(kind, f"{dispute_id}/{movement.key}", entry)
 
 
-def _find(desk: Desk, dispute_id: str) -> Dispute | None:
-    return next((dispute for dispute in desk.payment.disputes if dispute.id == dispute_id), None)
+def new_dispute_id(desk: Desk, provider: str, provider_ref: str) -> str:
+    return derive_id("dsp", desk.book, f"{provider}:{provider_ref}")
+
+
+def disputes_of(desk: Desk, authorization: Attempt) -> list[Dispute]:
+    return [each for each in desk.payment.disputes if each.news.approval == authorization.id]
+
+
+def find_dispute(desk: Desk, authorization: Attempt, provider_ref: str) -> Dispute | None:
+    dispute_id = new_dispute_id(desk, authorization.provider, provider_ref)
+    for dispute in desk.payment.disputes:
+        news = dispute.news
+        renamed = news.approval == authorization.id and news.provider_ref == provider_ref
+        if dispute.id == dispute_id or renamed:
+            return dispute
+    return None
+
+
+def _nameless(desk: Desk, authorization: Attempt) -> Dispute | None:
+    """Some files give a chargeback no id of its own. Its dispute then goes by the line's."""
+    disputes = disputes_of(desk, authorization)
+    return next((each for each in disputes if is_id(each.news.provider_ref, "lin")), None)
+
+
+def _booked_by_a_line(desk: Desk, authorization: Attempt, movement: DisputeMovement) -> str | None:
+    """Paired by amount, since a file and a webhook need not share an id.
+
+    Should two equal chargebacks be paired crosswise, each is still booked once.
+    """
+    disputes = disputes_of(desk, authorization)
+    paired = {each.line_id for dispute in disputes for each in dispute.recognized}
+    for dispute in disputes:
+        for moved in dispute.movements:
+            if is_id(moved.key, "lin") and moved.key not in paired:
+                named = movement.key in moved.aliases
+                if named or moved.amount == movement.amount:
+                    return moved.key
+    return None

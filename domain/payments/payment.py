@@ -18,6 +18,7 @@ class Dispute(NamedTuple):
     id: str
     news: "DisputeUpdated"
     movements: tuple["DisputeFundsMoved", ...] = ()
+    recognized: tuple["DisputeMovementRecognized", ...] = ()
 
 
 class Payment(NamedTuple):
@@ -54,6 +55,17 @@ class Payment(NamedTuple):
     """This payment's part of the merchant's pending balance."""
     settled: bool = False
     disputes: tuple[Dispute, ...] = ()
+
+    reversed_capture: int = 0
+    returned_refunds: tuple[str, ...] = ()
+    """Those that succeeded and then came back."""
+    uncaptured: int = 0
+    """What the provider credits beyond a partial capture, and takes back on another line."""
+    settlements: tuple["ItemsSettled", ...] = ()
+    rejections: tuple["LineRejected", ...] = ()
+    overdue: tuple[str, ...] = ()
+    """The items that have had a case for want of a line."""
+    imported: bool = False
 
     @property
     def book(self) -> str:
@@ -201,7 +213,7 @@ class CaptureReversed(Change[Payment]):
 
     def apply(self, payment: Payment) -> Payment:
         pending = payment.pending_after(self.fee - self.amount)
-        return payment._replace(captured=0, fee=0, pending=pending)
+        return payment._replace(captured=0, fee=0, pending=pending, reversed_capture=self.amount)
 
 
 class PaymentStopping(Change[Payment]):
@@ -270,7 +282,9 @@ class RefundFailed(_RefundChange):
     after_success: bool
 
     def apply(self, payment: Payment) -> Payment:
+        returned = (self.refund_id,) if self.after_success else ()
         return payment._replace(
+            returned_refunds=payment.returned_refunds + returned,
             refunding=payment.refunding - (0 if self.after_success else self.amount),
             refunded=payment.refunded - (self.amount if self.after_success else 0),
             fee_returned=payment.fee_returned - self.fee_share,
@@ -293,10 +307,8 @@ class DisputeUpdated(Change[Payment]):
 
     def apply(self, payment: Payment) -> Payment:
         disputes = {dispute.id: dispute for dispute in payment.disputes}
-        earlier = disputes.get(self.dispute_id)
-        disputes[self.dispute_id] = Dispute(
-            self.dispute_id, self, earlier.movements if earlier else ()
-        )
+        earlier = disputes.get(self.dispute_id, Dispute(self.dispute_id, self))
+        disputes[self.dispute_id] = earlier._replace(news=self)
         return payment._replace(disputes=tuple(disputes.values()))
 
 
@@ -323,3 +335,79 @@ class DisputeFundsMoved(Change[Payment]):
             disputed=payment.disputed + taken,
             pending=payment.pending_after(-taken),
         )
+
+
+class DisputeMovementRecognized(Change[Payment]):
+    """The provider reports a movement that its settlement line has already booked."""
+
+    topic = "payment.dispute_movement_recognized.v1"
+
+    dispute_id: str
+    key: str
+    line_id: str
+
+    def apply(self, payment: Payment) -> Payment:
+        disputes = tuple(
+            dispute._replace(recognized=(*dispute.recognized, self))
+            if dispute.id == self.dispute_id
+            else dispute
+            for dispute in payment.disputes
+        )
+        return payment._replace(disputes=disputes)
+
+
+class ItemsSettled(Change[Payment]):
+    """Some of what it put into the provider's receivable is accounted for."""
+
+    topic = "payment.settled.v1"
+
+    items: tuple[str, ...]
+    by: str
+    """A settlement line, a case that gave up waiting for one, or the payment's own import."""
+    releases: bool = False
+    """The capture is among the items, so nothing is pending any more."""
+    borne_by: str | None = None
+    """The account that bears it, if no line came. A late line pays that account back."""
+    case_id: str | None = None
+    """The case that the line brought to light."""
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            settlements=(*payment.settlements, self),
+            settled=payment.settled or self.releases,
+            pending=0 if self.releases else payment.pending,
+        )
+
+
+class LineRejected(Change[Payment]):
+    """Remembered, so that a second importer cannot post a line that the first made a case."""
+
+    topic = "payment.line_rejected.v1"
+
+    line_id: str
+    turn: int
+    kind: str
+    summary: str
+    difference: tuple[int, str] | None = None
+    """By how much, in which currency, the line passes an item that is otherwise its own."""
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(rejections=(*payment.rejections, self))
+
+
+class ItemOverdue(Change[Payment]):
+    topic = "payment.settlement_overdue.v1"
+
+    item: str
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(overdue=(*payment.overdue, self.item))
+
+
+class UncapturedRestFound(Change[Payment]):
+    topic = "payment.uncaptured_rest_found.v1"
+
+    amount: int
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(uncaptured=self.amount)

@@ -22,8 +22,8 @@ class ReconciliationSettings(Section):
     """In minor units. They apply to write-offs, adjustments and payout batches alike."""
     settles_within_days: Days = 7
     provider_settles_within_days: dict[str, Days] = {}
-    fee_tolerance: int = Field(default=1, ge=0)
-    """In minor units, since a provider may round the parts of a fee one by one."""
+    fee_tolerance: int = Field(default=0, ge=0)
+    """In minor units, for a provider that rounds the parts of a fee one by one."""
     watch_folder: Path = Path("settlement")
     watch_seconds: Seconds = 2
     sweep_seconds: Seconds = 60

@@ -1,0 +1,58 @@
+"""Settlement's workers: the watched folders, and the sweep for what imports leave open."""
+
+import asyncio
+
+from api.service import Service
+from domain.refusals import not_found
+from infra.settings.base import duration
+from infra.shard import Duty
+from reconciliation.importing.clerk import Clerk
+from reconciliation.importing.folder import WatchedFolder
+from reconciliation.importing.gaps import judge_batches, report_overdue
+
+_CASES_RETRIED_PER_SWEEP = 2_000
+
+
+def clerk_of(service: Service, provider: str, actor: str = "system") -> Clerk:
+    if provider not in service.settings.providers:
+        raise not_found("provider")
+    return Clerk(
+        books=service.books,
+        reads=service.reads,
+        database=service.database,
+        settings=service.settings,
+        clock=service.clock,
+        provider=provider,
+        actor=actor,
+    )
+
+
+def duties(service: Service) -> dict[str, Duty]:
+    settings, providers = service.settings.reconciliation, service.settings.providers
+
+    async def watch() -> None:
+        root = service.installation.folder / settings.watch_folder
+        folders = [
+            WatchedFolder(clerk_of(service, p, "watched_folder"), root / p) for p in providers
+        ]
+        while True:
+            for folder in folders:
+                await folder.look()
+            await asyncio.sleep(settings.watch_seconds)
+
+    async def sweep() -> None:
+        retried_up_to = dict.fromkeys(providers, 0)
+        while True:
+            # What is newer than this may belong to an import that is still running.
+            quiet_since = service.clock() - duration(settings.sweep_seconds)
+            for provider, position in retried_up_to.items():
+                clerk = clerk_of(service, provider)
+                await clerk.finish_claimed(quiet_since)
+                retried_up_to[provider] = await clerk.retry_cases(
+                    position, _CASES_RETRIED_PER_SWEEP
+                )
+                await judge_batches(clerk, quiet_since=quiet_since)
+                await report_overdue(clerk)
+            await asyncio.sleep(settings.sweep_seconds)
+
+    return {"settlement_folders": watch, "settlement_sweep": sweep}

@@ -1,0 +1,1 @@
+"""Proving the books against providers' settlement files. See docs/reconciliation.md."""

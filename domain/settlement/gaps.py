@@ -1,0 +1,142 @@
+"""What settlement files leave out: items without a line, and batches that do not add up."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain.cases import Case, CaseOpened, case_id, close_case, raise_case
+from domain.decision import Command, Decision
+from domain.events import Change
+from domain.ids import HOUSE
+from domain.money import format_money
+from domain.payments.desk import Desk
+from domain.payments.payment import ItemOverdue, Payment
+from domain.settlement.batching import for_each
+from domain.settlement.claims import BATCH_MISMATCH, MISSING
+from domain.settlement.items import items_of, settlement_of
+
+_MAX_SUMS = 4_096
+
+
+class Gap(NamedTuple):
+    payment_id: str
+    item_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportMissing(Command[list[str]]):
+    """Open a case for each of one book's items that is still unsettled. Gives their ids."""
+
+    gaps: tuple[Gap, ...]
+    why: str
+    evidence: str | None = None
+    own_account_only: bool = False
+    """The evidence says nothing of merchants' own accounts at the provider."""
+
+    def streams(self) -> list[str]:
+        return [gap.payment_id for gap in self.gaps]
+
+    def decide(self, decision: Decision) -> list[str]:
+        payments = [decision.get(gap.payment_id, Payment) for gap in self.gaps]
+        decision.need([attempt for payment in payments for attempt in payment.attempts])
+        cases = for_each(self.gaps, lambda gap: self._report(decision, gap))
+        return [case for case in cases if case]
+
+    def _report(self, decision: Decision, gap: Gap) -> str | None:
+        desk = Desk(decision, decision.get(gap.payment_id, Payment))
+        item = next((each for each in items_of(desk.file) if each.id == gap.item_id), None)
+        if item is None or settlement_of(desk.payment, item):
+            return None
+        provider = item.attempt.provider
+        terms = decision.policy.providers.get(provider)
+        if self.own_account_only and terms and item.attempt.instruction.account != terms.account:
+            return None
+        if item.id not in desk.payment.overdue:
+            desk.record(ItemOverdue(item=item.id))
+        what = f"{item.kind.replace('_', ' ')} of {format_money(abs(item.amount), item.currency)}"
+        opened = CaseOpened(
+            kind=MISSING,
+            subject=item.id,
+            summary=f"{provider} has not settled a {what}: {self.why}.",
+            at=decision.now,
+            provider=provider,
+            payment_id=gap.payment_id,
+            amount=item.amount,
+            currency=item.currency,
+            evidence=self.evidence,
+        )
+        return raise_case(decision, desk.book, opened).id
+
+
+class RemainderCleared(Change[Case]):
+    """A remedy took a batch's remainder out of the provider's settled account."""
+
+    topic = "case.remainder_cleared.v1"
+
+    batch_id: str
+    amount: int
+
+    def apply(self, case: Case) -> Case:
+        return case
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeBatch(Command[None]):
+    batch_id: str
+    provider: str
+    batch: str
+    currency: str
+    unexplained: int
+    """What its lines, its payout among them, leave over and no other case accounts for."""
+    closings: int
+    """How often its case had been closed when that was worked out."""
+
+    def streams(self) -> tuple[str]:
+        return (case_id(HOUSE, BATCH_MISMATCH, self.batch_id),)
+
+    def decide(self, decision: Decision) -> None:
+        (stream,) = self.streams()
+        case = decision.find(stream, Case)
+        if case and case.closings != self.closings:
+            return
+        if not self.unexplained:
+            close_case(decision, stream, "resolved", "The batch is accounted for.")
+            return
+        size = format_money(abs(self.unexplained), self.currency)
+        opened = CaseOpened(
+            kind=BATCH_MISMATCH,
+            subject=self.batch_id,
+            summary=(
+                f"The lines of batch {self.batch} come to {size} "
+                f"{'more' if self.unexplained > 0 else 'less'} than was paid out."
+            ),
+            at=decision.now,
+            provider=self.provider,
+            amount=self.unexplained,
+            currency=self.currency,
+            evidence=self.batch_id,
+        )
+        raise_case(decision, HOUSE, opened)
+
+
+def explain(
+    remainder: int, doubts: Sequence[Sequence[int]], absent: Mapping[Gap, int]
+) -> tuple[Gap, ...] | None:
+    """Which items a batch lacks, if they and its open cases account for its remainder.
+
+    Each of `doubts` is one case, with the amounts by which it may have thrown the batch off.
+    `absent` has the net that each unsettled item would have added, the likeliest first.
+    """
+    if remainder == sum(options[0] for options in doubts):
+        return ()
+    sums: dict[int, tuple[Gap, ...]] = {0: ()}
+    steps: list[tuple[Sequence[int], tuple[Gap, ...]]] = [(options, ()) for options in doubts]
+    for options, gap in steps + [((-net,), (gap,)) for gap, net in absent.items()]:
+        # Among very many sums, one would fit by chance.
+        known = list(sums.items()) if len(sums) < _MAX_SUMS else [(0, ())]
+        for total, gaps in known:
+            for amount in options:
+                other = sums.get(total + amount)
+                if other is None or len(gaps + gap) < len(other):
+                    sums[total + amount] = gaps + gap
+    return sums.get(remainder)

@@ -1,0 +1,357 @@
+"""Which of a payment's items a line settles.
+
+A line is also the provider's word. Where it tells of something that we had not heard, such as the
+outcome of an unknown attempt, that is taken in first, exactly as from a webhook.
+"""
+
+from collections.abc import Collection
+
+from domain.ledger import SUSPENSE, move, receivable, reverse
+from domain.money import MAX_AMOUNT
+from domain.payments import postings
+from domain.payments.answers import hear
+from domain.payments.attempt import OPEN, Attempt, AttemptReversed
+from domain.payments.desk import Desk
+from domain.payments.disputes import (
+    FROM_A_LINE,
+    disputes_of,
+    find_dispute,
+    move_funds,
+    new_dispute_id,
+    require_capture,
+)
+from domain.payments.ending import stop
+from domain.payments.payment import CaptureReversed, DisputeUpdated, UncapturedRestFound
+from domain.payments.reports import TOO_EARLY, hear_report
+from domain.providers import Action, Answer, AttemptReport, DisputeMovement, Outcome
+from domain.refusals import conflict
+from domain.settlement.claims import (
+    AMOUNT_MISMATCH,
+    DUPLICATE_CHARGE,
+    DUPLICATE_LINE,
+    UNEXPECTED_LINE,
+    ClaimedLine,
+)
+from domain.settlement.items import (
+    CAPTURES,
+    REFUND_REVERSALS,
+    REFUNDS,
+    Item,
+    awaits_line,
+    items_of,
+)
+
+
+class MismatchError(Exception):
+    """The summary goes on from the line's name, as in "charge ch_1 of 10.00 USD ..."."""
+
+    def __init__(
+        self, kind: str, summary: str, difference: tuple[int, str] | None = None, item_id: str = ""
+    ) -> None:
+        self.item_id = item_id
+        self.kind = kind
+        self.summary = summary
+        self.difference = difference
+
+
+class Matcher:
+    def __init__(self, desk: Desk, claimed: ClaimedLine) -> None:
+        self._desk = desk
+        self._claimed = claimed
+        self._line = claimed.line
+        self._authorization = self._find_authorization()
+        self.currency = self._authorization.instruction.currency
+        self.amount = self._amount()
+        """In the payment's currency. None if it was converted from an amount that is not given."""
+
+    def items(self) -> list[Item]:
+        """Raises `MismatchError`, or a refusal if something that it follows is not known yet."""
+        kind = self._line.kind
+        if kind == "capture":
+            return self._capture()
+        if self._is_another_charge():
+            raise conflict(TOO_EARLY, "It follows a charge that is not known yet.")
+        if kind == "refund_or_partial_capture_reversal":
+            is_rest = self._operation("refund") is None and self._is_uncaptured_rest()
+            kind = "partial_capture_reversal" if is_rest else "refund"
+        match kind:
+            case "partial_capture_reversal":
+                return [self._uncaptured_rest("uncaptured_reversed")]
+            case "capture_reversal":
+                return [self._capture_reversal()]
+            case "refund":
+                return [self._refund(REFUNDS, "approved")]
+            case "refund_reversal":
+                return [self._refund(REFUND_REVERSALS, "reversed")]
+            case "chargeback" | "chargeback_reversal":
+                return [self._dispute(taken=kind == "chargeback")]
+            case _:
+                raise MismatchError(UNEXPECTED_LINE, "is of a type that settles no payment.")
+
+    def _find_authorization(self) -> Attempt:
+        file, line, claimed = self._desk.file, self._line, self._claimed
+        here = [each for each in file.authorizations if each.provider == claimed.provider]
+        if not here:
+            twice = line.kind == "capture" and file.payment.captured_by
+            summary = f"names a payment that we never sent to {claimed.provider}."
+            raise MismatchError(DUPLICATE_CHARGE if twice else UNEXPECTED_LINE, summary)
+        if len(here) == 1:
+            return here[0]
+        named = {a.approval or a.id for a in file.attempts if a.id == claimed.place.attempt_id}
+        return max(
+            reversed(here),
+            key=lambda each: (
+                self._goes_by(each),
+                each.id in named or each.id == line.reference,
+                each.id == file.payment.approval,
+            ),
+        )
+
+    def _goes_by(self, attempt: Attempt) -> bool:
+        ref = self._line.approval_ref
+        return ref is not None and (ref == attempt.provider_ref or ref in attempt.aliases)
+
+    def _is_another_charge(self) -> bool:
+        """A second charge is refunded, so it takes ids of the same sort that differ to show one."""
+        line, ours = self._line, self._authorization
+        if self._claimed.place.by_hand or self._goes_by(ours):
+            return False
+        if line.approval_ref is None or ours.provider_ref is None:
+            return False
+        if any(alias in ours.aliases for alias in line.aliases):
+            return False
+        if line.approval_ref in line.aliases:
+            # The file names the charge and not its payment.
+            return ours.status == "approved" and bool(ours.aliases)
+        return not (ours.challenged and ours.status in OPEN)
+
+    def _amount(self) -> int | None:
+        line = self._line
+        if line.currency == self.currency:
+            return line.gross
+        if line.presentment_currency not in (None, self.currency):
+            summary = f"is for {line.presentment_currency}, but the payment is in {self.currency}."
+            raise MismatchError(AMOUNT_MISMATCH, summary)
+        return line.presentment_amount
+
+    def _size(self, sign: int) -> int:
+        """The amount of something that only this line tells of."""
+        if self.amount is None:
+            raise conflict(TOO_EARLY, "It was converted, and its own amount is not known yet.")
+        if not 0 < self.amount * sign <= MAX_AMOUNT:
+            raise MismatchError(AMOUNT_MISMATCH, "has an amount that its type cannot have.")
+        return self.amount * sign
+
+    def _own(self, kinds: Collection[str]) -> list[Item]:
+        approval = self._authorization.id
+        return [i for i in items_of(self._desk.file) if i.kind in kinds and i.approval == approval]
+
+    def _one(self, kinds: Collection[str]) -> Item:
+        if items := self._own(kinds):
+            return items[0]
+        raise MismatchError(UNEXPECTED_LINE, "does not fit what is known of its payment.")
+
+    def _report(self, action: Action, answer: Answer, amount: int) -> None:
+        authorization = self._authorization
+        report = AttemptReport(
+            action=action,
+            answer=answer,
+            approval_ref=answer.provider_ref if action == "authorize" else None,
+            amount=amount,
+            currency=self.currency,
+        )
+        hear_report(self._desk, authorization, report, "settlement")
+        self._authorization = self._desk.file.attempt(authorization.id)
+
+    def _capture(self) -> list[Item]:
+        line = self._line
+        if self._is_another_charge():
+            amount = self._size(1)
+            self._report("authorize", self._approval(line.approval_ref, amount), amount)
+            self._authorization = self._find_authorization()
+        items = self._own(CAPTURES)
+        if not items:
+            self._hear_of_capture()
+            items = [self._one(CAPTURES)]
+        capture = items[0]
+        if (
+            capture.kind == "capture"
+            and capture.amount != self.amount == self._authorization.amount
+        ):
+            return [capture, self._uncaptured_rest("uncaptured_credited")]
+        return [capture]
+
+    def _approval(self, provider_ref: str | None, captured: int) -> Answer:
+        aliases = self._line.aliases
+        return Answer(
+            outcome="approved", provider_ref=provider_ref, aliases=aliases, captured=captured
+        )
+
+    def _hear_of_capture(self) -> None:
+        desk, line, authorization = self._desk, self._line, self._authorization
+        capture = desk.file.open_capture
+        if capture and capture.approval == authorization.id:
+            ref = capture.provider_ref or line.provider_ref
+            hear(desk, capture, self._approval(ref, capture.amount), "settlement")
+        elif authorization.status in ("approved", "voided"):
+            amount = min(self._size(1), authorization.amount)
+            self._report("capture", self._approval(line.provider_ref or line.key, amount), amount)
+        else:
+            names_payment = line.approval_ref not in (None, *line.aliases)
+            ref = None if authorization.provider_ref and not names_payment else line.approval_ref
+            hear(desk, authorization, self._approval(ref, authorization.amount), "settlement")
+        self._authorization = desk.file.attempt(authorization.id)
+
+    def _rest(self) -> int:
+        payment, capture = self._desk.payment, self._desk.file.open_capture
+        if self._authorization.id != payment.approval:
+            return 0
+        captured = payment.captured or (capture.amount if capture else 0)
+        return self._authorization.amount - captured if captured else 0
+
+    def _is_uncaptured_rest(self) -> bool:
+        if self._line.operation_reference or not self._rest() or self.amount != -self._rest():
+            return False
+        return all(awaits_line(self._desk.payment, i) for i in self._own(["uncaptured_reversed"]))
+
+    def _uncaptured_rest(self, kind: str) -> Item:
+        """Stripe credits all that was authorized, and takes the rest back on a line of its own."""
+        desk = self._desk
+        require_capture(desk, self._authorization)
+        if not desk.payment.uncaptured and desk.payment.captured_by and (rest := self._rest()) > 0:
+            owed = receivable(self._claimed.provider)
+            entry = move(rest, self.currency, debit=owed, credit=SUSPENSE)
+            desk.record(UncapturedRestFound(amount=rest))
+            desk.post("uncaptured_credited", desk.payment.captured_by, entry)
+            desk.post("uncaptured_reversed", desk.payment.captured_by, reverse(entry))
+        return self._one([kind])
+
+    def _capture_reversal(self) -> Item:
+        desk, payment = self._desk, self._desk.payment
+        if not self._own(["capture_reversed"]):
+            require_capture(desk, self._authorization)
+            capture = self._one(["capture"]).attempt
+            answer = Answer(outcome="reversed", code="capture_failed")
+            if capture.action == "capture":
+                hear(desk, capture, answer, "settlement")
+            else:
+                amount, fee = payment.captured, payment.fee
+                entry = postings.capture(
+                    capture.provider, self.currency, amount=amount, fee=fee, funds=payment.funds
+                )
+                desk.note(capture, AttemptReversed(source="settlement", answer=answer))
+                desk.record(CaptureReversed(amount=amount, fee=fee))
+                desk.post("capture_reversed", capture.id, reverse(entry))
+                stop(desk, "failed", "capture_failed")
+        return self._one(["capture_reversed"])
+
+    def _operation(self, action: Action) -> Attempt | None:
+        line, approval = self._line, self._authorization.id
+        operations = [
+            each
+            for each in reversed(self._desk.file.attempts)
+            if each.approval == approval and each.action == action
+        ]
+        for each in operations:
+            if line.key in each.aliases or each.provider_ref == (line.provider_ref or ""):
+                return each
+        return next((each for each in operations if each.id == line.operation_reference), None)
+
+    def _refund_by_amount(self, kinds: Collection[str]) -> Attempt | None:
+        """For files without the references that would tell one refund from another."""
+        line, desk = self._line, self._desk
+        if line.operation_reference and not self._claimed.place.by_hand:
+            return None
+        unnamed = line.provider_ref is None or self._claimed.place.by_hand
+        settled = {i.source for i in self._own(kinds) if not awaits_line(desk.payment, i)}
+        for each in desk.file.attempts:
+            if each.approval != self._authorization.id or each.action != "refund":
+                continue
+            may_have_run = each.status in ("sent", "unknown", "pending", "approved", "reversed")
+            fits = may_have_run and each.id not in settled and each.amount == abs(self.amount or 0)
+            if fits and (unnamed or each.provider_ref is None):
+                return each
+        return None
+
+    def _refund(self, kinds: Collection[str], outcome: Outcome) -> Item:
+        desk, line = self._desk, self._line
+        refund = self._operation("refund") or self._refund_by_amount(kinds)
+        if refund is None:
+            self._hear_of_refund_made_elsewhere(outcome)
+        elif not any(item.source == refund.id for item in self._own(kinds)):
+            ref = refund.provider_ref or line.provider_ref
+            answer = Answer(outcome=outcome, provider_ref=ref, aliases=(line.key,))
+            hear(desk, refund, answer, "settlement")
+        # One that we took for failed is booked anew, under another id.
+        refund = self._operation("refund") or refund
+        for item in self._own(kinds):
+            if refund and item.source == refund.id:
+                if line.provider_ref and refund.provider_ref not in (None, line.provider_ref):
+                    self._refuse_second_refund()
+                return item
+        raise MismatchError(UNEXPECTED_LINE, "does not fit what is known of that refund.")
+
+    def _refuse_second_refund(self) -> None:
+        if not self._claimed.place.by_hand:
+            summary = "has our reference of a refund that the provider gave another id."
+            raise MismatchError(DUPLICATE_LINE, summary)
+
+    def _hear_of_refund_made_elsewhere(self, outcome: Outcome) -> None:
+        desk, line = self._desk, self._line
+        require_capture(desk, self._authorization)
+        amount = self._size(-1 if outcome == "approved" else 1)
+        if line.provider_ref is None:
+            raise MismatchError(UNEXPECTED_LINE, "is no refund of ours, and has no id of its own.")
+        if amount > sum(
+            item.amount for item in self._own((*CAPTURES, *REFUNDS, *REFUND_REVERSALS))
+        ):
+            raise MismatchError(UNEXPECTED_LINE, "would refund more than is left of the charge.")
+        answer = Answer(outcome=outcome, provider_ref=line.provider_ref, aliases=(line.key,))
+        self._report("refund", answer, amount)
+
+    def _dispute(self, *, taken: bool) -> Item:
+        line, desk = self._line, self._desk
+        kinds = ["chargeback" if taken else "chargeback_reversed"]
+        waiting = [item for item in self._own(kinds) if awaits_line(desk.payment, item)]
+        refs = {line.provider_ref, *line.aliases}
+        related = [item for item in waiting if refs.intersection(item.refs)]
+        # A line with an id of its own shares it with its webhook, so it needs no guessing.
+        alike = related if line.key in line.aliases else related + waiting
+        for found in (
+            [item for item in waiting if line.key in item.refs],
+            [item for item in alike if item.amount == self.amount],
+            related,
+        ):
+            if found:
+                return found[0]
+        self._hear_of_dispute(self._size(-1) if taken else -self._size(1))
+        return next(item for item in self._own(kinds) if self._claimed.id in item.refs)
+
+    def _hear_of_dispute(self, taken: int) -> None:
+        desk, line, authorization = self._desk, self._line, self._authorization
+        require_capture(desk, authorization)
+        payments_own = {line.key, line.approval_ref}
+        payments_own |= {ref for a in desk.file.attempts for ref in (a.provider_ref, *a.aliases)}
+        ref = next((r for r in (*line.aliases, line.provider_ref) if r not in payments_own), None)
+        if ref:
+            dispute = find_dispute(desk, authorization, ref)
+        else:
+            dispute = next(reversed(disputes_of(desk, authorization)), None)
+        if dispute and sum(1 if m.amount * taken > 0 else -1 for m in dispute.movements) > 0:
+            raise conflict(TOO_EARLY, "Its dispute has already moved the money this way.")
+        ref = ref or self._claimed.id
+        dispute_id = dispute.id if dispute else new_dispute_id(desk, authorization.provider, ref)
+        if dispute is None or dispute.news.stage == FROM_A_LINE:
+            standing = taken + sum(m.amount for m in dispute.movements) if dispute else taken
+            updated = DisputeUpdated(
+                dispute_id=dispute_id,
+                approval=authorization.id,
+                provider_ref=dispute.news.provider_ref if dispute else ref,
+                status="open" if standing > 0 else "won",
+                stage=FROM_A_LINE,
+                amount=abs(taken),
+                currency=self.currency,
+            )
+            desk.record(updated)
+        movement = DisputeMovement(key=self._claimed.id, amount=taken, aliases=(line.key,))
+        move_funds(desk, authorization, dispute_id, movement)

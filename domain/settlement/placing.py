@@ -1,0 +1,370 @@
+"""The house book's side of a line: claiming it once, and giving it its place."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain import ledger
+from domain.cases import CaseOpened, case_id, close_case, open_case, raise_case
+from domain.decision import Command, Decision
+from domain.ids import HOUSE, derive_id
+from domain.ledger import Posting, balance_id, post, provider_fees, provider_settled, reverse
+from domain.lines import Line
+from domain.money import format_money
+from domain.settlement.batching import for_each
+from domain.settlement.claims import (
+    ABOUT_A_PAYMENT,
+    AMOUNT_MISMATCH,
+    FEE_MISMATCH,
+    UNKNOWN_LINE,
+    WRONG_ARITHMETIC,
+    ClaimedLine,
+    LineBatched,
+    LineClaimed,
+    LineFlagged,
+    LineMoved,
+    LinesPosted,
+    Place,
+    Receipt,
+    amounts,
+    line_id,
+)
+from domain.settlement.onboarding import (
+    NO_PAST,
+    ProviderAccount,
+    our_payment_id,
+    provider_account_id,
+)
+from domain.settlement.posting import Verdict
+from domain.values import Instant
+
+
+class Target(NamedTuple):
+    """A payment of ours that a line's ids lead to."""
+
+    payment_id: str
+    attempt_id: str | None = None
+
+
+class Trouble(NamedTuple):
+    kind: str
+    summary: str
+    payment_id: str | None = None
+    difference: tuple[int, str] | None = None
+
+
+class Sighting(NamedTuple):
+    line: Line
+    effective_at: Instant
+    target: Target | None
+
+
+class Claim(NamedTuple):
+    line_id: str
+    is_new: bool
+    to_post: ClaimedLine | None = None
+    conflict: str | None = None
+    """The case, if it was booked with other amounts than this file gives."""
+
+
+def house_streams(provider: str) -> tuple[str, str]:
+    return balance_id(HOUSE), provider_account_id(provider)
+
+
+def _provider_account(decision: Decision, provider: str) -> ProviderAccount:
+    return decision.find(provider_account_id(provider), ProviderAccount) or NO_PAST
+
+
+def _own_account(provider: str, line: Line) -> str | None:
+    match line.kind:
+        case "fee":
+            return provider_fees(provider)
+        case "payout" | "payout_reversal":
+            return ledger.BANK
+        case "reserve":
+            return ledger.provider_reserve(provider)
+        case "transfer":
+            return ledger.provider_transfers(provider)
+        case "adjustment":
+            return ledger.ADJUSTMENTS
+        case _:
+            return None
+
+
+def _choose(
+    account: ProviderAccount, provider: str, line: Line, target: Target | None
+) -> Place | Trouble:
+    payment_id = target.payment_id if target else None
+    is_ours = bool(target or our_payment_id(line))
+    if not is_ours and account.is_earlier(line):
+        return Place(state="earlier")
+    if line.problem:
+        difference = line.net - (line.gross - line.fee), line.currency
+        return Trouble(WRONG_ARITHMETIC, f"{_name(line)}: {line.problem}.", payment_id, difference)
+    if target and line.kind in ABOUT_A_PAYMENT:
+        return Place(state="claimed", payment_id=payment_id, attempt_id=target.attempt_id)
+    # What reaches our bank is ours to book, whoever earned it.
+    is_payout = line.kind in ("payout", "payout_reversal")
+    others = None if is_ours or is_payout else account.other_systems_account(line)
+    if booked_to := others or _own_account(provider, line):
+        return Place(state="booked", account=booked_to)
+    if line.kind == "unknown":
+        why = "is of a row type that we have no rule for"
+    elif is_ours:
+        why = "has a reference like ours, but we have no record of its payment. It can be adopted"
+    else:
+        why = "names no payment that we know"
+    return Trouble(UNKNOWN_LINE, f"{_name(line)} {why}.", payment_id)
+
+
+def _name(line: Line) -> str:
+    ref = line.provider_ref or line.approval_ref or line.key
+    return f"{line.type} {ref} of {format_money(line.gross, line.currency)}"
+
+
+def _as_place(
+    decision: Decision, stream: str, provider: str, line: Line, choice: Place | Trouble
+) -> Place:
+    if isinstance(choice, Place):
+        return choice
+    amount, currency = choice.difference or (line.net, line.currency)
+    opened = CaseOpened(
+        kind=choice.kind,
+        subject=stream,
+        summary=choice.summary,
+        at=decision.now,
+        provider=provider,
+        payment_id=choice.payment_id,
+        amount=amount,
+        currency=currency,
+    )
+    has_item = choice.payment_id and choice.difference and line.kind in ABOUT_A_PAYMENT
+    return Place(
+        state="case",
+        payment_id=choice.payment_id,
+        case_id=raise_case(decision, HOUSE, opened).id,
+        has_item=True if has_item else None,
+    )
+
+
+def _held(claimed: ClaimedLine) -> tuple[Posting, ...]:
+    provider, line = claimed.provider, claimed.line
+    return ledger.move(
+        line.net, line.currency, debit=provider_settled(provider), credit=ledger.unmatched(provider)
+    )
+
+
+def _book(decision: Decision, claimed: ClaimedLine, kind: str | None = None) -> None:
+    provider, line, place = claimed.provider, claimed.line, claimed.place
+    if place.state == "case":
+        kind, entry = "unmatched", _held(claimed)
+    elif place.state == "booked" and place.account:
+        own = place.account == _own_account(provider, line) and not line.problem
+        fee = line.fee if own else 0
+        kind = kind or (f"provider_{line.kind}" if own else "other_system")
+        entry = (
+            Posting(provider_settled(provider), line.currency, line.net),
+            Posting(provider_fees(provider), line.currency, fee),
+            Posting(place.account, line.currency, -line.net - fee),
+        )
+    else:
+        return
+    post(decision, HOUSE, kind, claimed.source, entry, effective_at=claimed.effective_at)
+
+
+def move_line(
+    decision: Decision,
+    claimed: ClaimedLine,
+    choice: Place | Trouble,
+    *,
+    line: Line | None = None,
+    entry_kind: str | None = None,
+) -> ClaimedLine:
+    """Take back what its old place booked in the house book, and book the new one."""
+    old, now = claimed.place, line or claimed.line
+    place = _as_place(decision, claimed.id, claimed.provider, now, choice)
+    if old.case_id and old.case_id != place.case_id:
+        close_case(decision, old.case_id, "rematched", "Its line was matched again.")
+    if old.state == "case":
+        entry, kind = reverse(_held(claimed)), "unmatched_cleared"
+        post(decision, HOUSE, kind, claimed.source, entry, effective_at=claimed.effective_at)
+    elif old.state == "booked" and old.account:
+        settled = provider_settled(claimed.provider)
+        entry = ledger.move(now.net, now.currency, debit=old.account, credit=settled)
+        kind = "other_system_reversed"
+        post(decision, HOUSE, kind, claimed.source, entry, effective_at=claimed.effective_at)
+    moved = decision.record(claimed.id, LineMoved(place=place, line=line))
+    _book(decision, moved, entry_kind)
+    return moved
+
+
+def _says_more(line: Line, known: Line) -> bool:
+    """Stripe's exports show one row with more or fewer of its references."""
+    return (
+        (known.kind == "unknown" and line.kind != "unknown")
+        or (known.approval_ref is None and line.approval_ref is not None)
+        or (our_payment_id(known) is None and our_payment_id(line) is not None)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimLines(Command[list[Claim]]):
+    provider: str
+    file_id: str
+    sightings: tuple[Sighting, ...]
+
+    def streams(self) -> list[str]:
+        lines = [line_id(self.provider, each.line.key) for each in self.sightings]
+        return [*house_streams(self.provider), *lines]
+
+    def decide(self, decision: Decision) -> list[Claim]:
+        account = _provider_account(decision, self.provider)
+        return for_each(self.sightings, lambda each: self._claim(decision, account, each))
+
+    def _claim(self, decision: Decision, account: ProviderAccount, sighting: Sighting) -> Claim:
+        line, effective_at, target = sighting
+        stream = line_id(self.provider, line.key)
+        if known := decision.find(stream, ClaimedLine):
+            return self._seen_again(decision, account, known, sighting)
+        choice = _choose(account, self.provider, line, target)
+        event = LineClaimed(
+            provider=self.provider,
+            file_id=self.file_id,
+            line=line,
+            effective_at=min(effective_at, decision.now),
+            before_cut_over=account.is_earlier(line) or None,
+            place=_as_place(decision, stream, self.provider, line, choice),
+        )
+        claimed = decision.open(stream, event)
+        _book(decision, claimed)
+        return Claim(stream, True, _to_post(claimed))
+
+    def _seen_again(
+        self, decision: Decision, account: ProviderAccount, known: ClaimedLine, sighting: Sighting
+    ) -> Claim:
+        line = sighting.line
+        if line.batch and not known.line.batch:
+            batched = LineBatched(batch=line.batch, payout_date=line.payout_date)
+            known = decision.record(known.id, batched)
+        was = known.line
+        same_currency = line.currency == was.currency
+        if same_currency and amounts(line) in known.former:
+            return Claim(known.id, False)
+        differs = not same_currency or amounts(line) != amounts(was)
+        if known.place.state == "case" and same_currency and (differs or _says_more(line, was)):
+            line = line._replace(account=was.account, batch=was.batch, payout_date=was.payout_date)
+            choice = _choose(account, self.provider, line, sighting.target)
+            return Claim(known.id, False, _to_post(move_line(decision, known, choice, line=line)))
+        if not differs:
+            return Claim(known.id, False)
+        opened = CaseOpened(
+            kind=AMOUNT_MISMATCH,
+            subject=f"{known.id}/{line.currency}/{line.gross}/{line.fee}/{line.net}",
+            summary=(
+                f"{_name(line)} has a net of {format_money(line.net, line.currency)} here, but "
+                f"had {format_money(was.net, was.currency)} in an earlier file, which stands."
+            ),
+            at=decision.now,
+            provider=self.provider,
+            payment_id=known.place.payment_id,
+            amount=line.net - was.net if same_currency else line.net,
+            currency=line.currency,
+        )
+        return Claim(known.id, False, conflict=open_case(decision, HOUSE, opened).id)
+
+
+def _to_post(claimed: ClaimedLine) -> ClaimedLine | None:
+    return claimed if claimed.place.state == "claimed" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConcludeLines(Command[None]):
+    """Take note of what merchants' books made of their lines."""
+
+    posted: tuple[str, ...]
+    remarks: tuple[Verdict, ...]
+    """The verdicts that say more than "posted"."""
+
+    def streams(self) -> list[str]:
+        receipt = derive_id("rcp", HOUSE, "".join(self.posted))
+        return [receipt, balance_id(HOUSE), *(verdict.line_id for verdict in self.remarks)]
+
+    def decide(self, decision: Decision) -> None:
+        for_each(self.remarks, lambda verdict: _take_note(decision, verdict))
+        receipt = self.streams()[0]
+        if self.posted and decision.find(receipt, Receipt) is None:
+            decision.open(receipt, LinesPosted(line_ids=self.posted))
+
+
+def _take_note(decision: Decision, verdict: Verdict) -> None:
+    claimed = decision.get(verdict.line_id, ClaimedLine)
+    if claimed.turn != verdict.turn:
+        return
+    line, payment_id = claimed.line, claimed.place.payment_id
+    flag = verdict.case_id
+    if verdict.outcome == "earlier":
+        move_line(decision, claimed, Place(state="earlier", payment_id=payment_id))
+    elif rejection := verdict.rejection:
+        summary = f"{_name(line)} {rejection.summary}"
+        trouble = Trouble(rejection.kind, summary, payment_id, rejection.difference)
+        move_line(decision, claimed, trouble)
+    elif verdict.overcharge and not flag:
+        fee, agreed = line.fee, line.fee - verdict.overcharge
+        opened = CaseOpened(
+            kind=FEE_MISMATCH,
+            subject=claimed.id,
+            summary=(
+                f"{_name(line)} has a fee of {format_money(fee, line.currency)}, where the "
+                f"contract gives {format_money(agreed, line.currency)}."
+            ),
+            at=decision.now,
+            provider=claimed.provider,
+            payment_id=payment_id,
+            amount=-verdict.overcharge,
+            currency=line.currency,
+        )
+        flag = open_case(decision, HOUSE, opened).id
+    if flag and flag != claimed.case_id:
+        decision.record(claimed.id, LineFlagged(case_id=flag))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadLines(Command[list[ClaimedLine]]):
+    line_ids: tuple[str, ...]
+
+    def streams(self) -> tuple[str, ...]:
+        return self.line_ids
+
+    def decide(self, decision: Decision) -> list[ClaimedLine]:
+        return [decision.get(stream, ClaimedLine) for stream in self.line_ids]
+
+
+class Retry(NamedTuple):
+    line_id: str
+    turn: int
+    target: Target | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryLines(Command[list[ClaimedLine]]):
+    """Place afresh lines that are cases, now that more is known. Gives those to post."""
+
+    provider: str
+    retries: tuple[Retry, ...]
+
+    def streams(self) -> list[str]:
+        return [*house_streams(self.provider), *(retry.line_id for retry in self.retries)]
+
+    def decide(self, decision: Decision) -> list[ClaimedLine]:
+        account = _provider_account(decision, self.provider)
+
+        def retry(each: Retry) -> ClaimedLine | None:
+            claimed = decision.get(each.line_id, ClaimedLine)
+            unknown = claimed.place.case_id == case_id(HOUSE, UNKNOWN_LINE, claimed.id)
+            if claimed.turn != each.turn or claimed.place.state != "case":
+                return None
+            choice = _choose(account, self.provider, claimed.line, each.target)
+            if isinstance(choice, Trouble) or not (each.target or unknown):
+                return None
+            return _to_post(move_line(decision, claimed, choice))
+
+        return [claimed for claimed in for_each(self.retries, retry) if claimed]

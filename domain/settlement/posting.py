@@ -1,0 +1,281 @@
+"""The merchant's side of a line: posting it against its payment, or turning it down.
+
+A verdict is stored with the payment, so that whoever posts a line again gets the same one.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from domain.cases import case_id, close_case
+from domain.decision import Command, Decision
+from domain.ids import PPM
+from domain.ledger import (
+    ADJUSTMENTS,
+    AVAILABLE,
+    FX,
+    PENDING,
+    Posting,
+    balance_id,
+    imbalance,
+    move,
+    post,
+    provider_fees,
+    provider_settled,
+    receivable,
+)
+from domain.lines import Line
+from domain.money import format_money
+from domain.payments.advance import advance
+from domain.payments.desk import Desk
+from domain.payments.payment import ItemsSettled, LineRejected, Payment
+from domain.platform import PLATFORM_ID
+from domain.policy import ProviderTerms
+from domain.refusals import RefusalError
+from domain.settlement.batching import Savepoint, for_each
+from domain.settlement.claims import (
+    AMOUNT_MISMATCH,
+    DUPLICATE_CHARGE,
+    DUPLICATE_LINE,
+    MISSING,
+    UNEXPECTED_LINE,
+    ClaimedLine,
+)
+from domain.settlement.items import CAPTURES, Item, awaits_line, items_of, settlement_of
+from domain.settlement.matching import Matcher, MismatchError
+from domain.values import Instant
+
+
+class Verdict(NamedTuple):
+    line_id: str
+    turn: int
+    outcome: Literal["posted", "rejected", "earlier", "wait"]
+    rejection: LineRejected | None = None
+    case_id: str | None = None
+    overcharge: int = 0
+    """By how much its fee passes the contract's."""
+    capture: tuple[str, Instant] | None = None
+    """The currency of the capture that it settles, and when we asked for that."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.outcome == "posted" and not (self.case_id or self.overcharge)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostLines(Command[list[Verdict]]):
+    book: str
+    lines: tuple[ClaimedLine, ...]
+    fee_tolerance: int = 0
+    patient: bool = False
+    """Let a line wait if what it follows is not known yet. That may be further down its file."""
+    rehearsal: bool = False
+    """Give the verdicts, and change nothing."""
+
+    def streams(self) -> list[str]:
+        named = [
+            stream
+            for claimed in self.lines
+            for stream in (claimed.place.payment_id, claimed.place.attempt_id)
+            if stream
+        ]
+        return [self.book, balance_id(self.book), PLATFORM_ID, *named]
+
+    def decide(self, decision: Decision) -> list[Verdict]:
+        # Only a payment knows all of its attempts. One more load brings those of the whole batch.
+        payments = [decision.get(each.place.payment_id or "", Payment) for each in self.lines]
+        decision.need([attempt for payment in payments for attempt in payment.attempts])
+        start = Savepoint(decision)
+        verdicts = for_each(self.lines, lambda claimed: self._judge(decision, claimed))
+        if self.rehearsal:
+            start.roll_back()
+        return verdicts
+
+    def _judge(self, decision: Decision, claimed: ClaimedLine) -> Verdict:
+        payment = decision.get(claimed.place.payment_id or "", Payment)
+        for rejection in payment.rejections:
+            if (rejection.line_id, rejection.turn) == (claimed.id, claimed.turn):
+                return Verdict(claimed.id, claimed.turn, "rejected", rejection)
+        desk = Desk(decision, payment)
+        for settled in payment.settlements:
+            if settled.by == claimed.id:
+                items = [item for item in items_of(desk.file) if item.id in settled.items]
+                return self._posted(desk, claimed, items, settled.case_id)
+        if _is_in_opening_balances(desk, claimed):
+            return Verdict(claimed.id, claimed.turn, "earlier")
+
+        savepoint = Savepoint(decision)
+        try:
+            return self._posted(desk, claimed, *_settle(desk, claimed))
+        except MismatchError as error:
+            mismatch = error
+        except RefusalError as refusal:
+            mismatch = MismatchError(UNEXPECTED_LINE, f"cannot be placed yet. {refusal.detail}")
+            if self.patient:
+                savepoint.roll_back()
+                return Verdict(claimed.id, claimed.turn, "wait")
+        savepoint.roll_back()
+        rejection = LineRejected(
+            line_id=claimed.id,
+            turn=claimed.turn,
+            kind=mismatch.kind,
+            summary=mismatch.summary,
+            difference=mismatch.difference,
+        )
+        decision.record(payment.id, rejection)
+        if mismatch.item_id in payment.overdue:
+            missing = case_id(payment.book, MISSING, mismatch.item_id)
+            close_case(decision, missing, "superseded", "Its line came, with another amount.")
+        return Verdict(claimed.id, claimed.turn, "rejected", rejection)
+
+    def _posted(
+        self, desk: Desk, claimed: ClaimedLine, items: list[Item], case: str | None
+    ) -> Verdict:
+        if not items or items[0].kind not in CAPTURES:
+            return Verdict(claimed.id, claimed.turn, "posted")
+        capture, overcharge = items[0], 0
+        terms = desk.policy.providers.get(claimed.provider)
+        if terms and claimed.place.allowance is None:
+            overcharge = _overcharge(terms, claimed.line, capture, self.fee_tolerance)
+        asked = capture.currency, capture.attempt.created_at
+        return Verdict(claimed.id, claimed.turn, "posted", None, case, overcharge, asked)
+
+
+def _is_in_opening_balances(desk: Desk, claimed: ClaimedLine) -> bool:
+    payment = desk.payment
+    if not payment.imported or claimed.place.by_hand:
+        return False
+    if claimed.line.kind == "capture":
+        return any(settled.by == payment.id for settled in payment.settlements)
+    return claimed.before_cut_over
+
+
+def _overcharge(terms: ProviderTerms, line: Line, capture: Item, tolerance: int) -> int:
+    contract = terms.fee
+    if not contract.rate_ppm and not any(contract.fixed.values()):
+        return 0
+    excess = line.fee - contract.fee(line.gross, line.currency)
+    if abs(excess) <= tolerance:
+        return 0
+    if capture.currency == line.currency and line.fee == contract.fee(
+        capture.amount, line.currency
+    ):
+        return 0
+    # In a few currencies a provider counts in larger units than ISO 4217, and rounds to those.
+    unit = next((u for u in (1, 10, 100) if not terms.cannot_carry(PPM + u, line.currency)), 1)
+    return 0 if abs(excess) <= unit // 2 + tolerance else excess
+
+
+def _settle(desk: Desk, claimed: ClaimedLine) -> tuple[list[Item], str | None]:
+    """Gives the items that the line settled, and the case that it brought to light."""
+    decision, line, place = desk.decision, claimed.line, claimed.place
+    entry = [
+        Posting(provider_settled(claimed.provider), line.currency, line.net),
+        Posting(provider_fees(claimed.provider), line.currency, line.fee),
+    ]
+    if place.account and place.allowance is None:
+        desk.record(ItemsSettled(items=(), by=claimed.id))
+        _post_with_difference(desk, claimed, entry[:1])
+        return [], None
+
+    before, facts = desk.file, len(decision.facts)
+    matcher = Matcher(desk, claimed)
+    items, is_news = matcher.items(), len(decision.facts) > facts
+    _check(desk, claimed, items, matcher.amount)
+    first, total = items[0], sum(item.amount for item in items)
+    case = None
+    if is_news and first.kind == "surplus_charge" and first not in items_of(before):
+        summary = f"{claimed.provider} settled a charge that its payment does not own."
+        desk.open_case(DUPLICATE_CHARGE, first.attempt, f"{summary} It is being refunded.")
+        case = case_id(desk.book, DUPLICATE_CHARGE, first.source)
+
+    for item in items:
+        given_up = settlement_of(desk.payment, item)
+        account = given_up and given_up.borne_by
+        entry.append(Posting(account or receivable(claimed.provider), item.currency, -item.amount))
+    if line.currency != first.currency:
+        converted = total if matcher.amount is None else matcher.amount
+        entry += [Posting(FX, line.currency, -line.gross), Posting(FX, first.currency, converted)]
+    settle_items(desk, items, claimed.id, claimed.effective_at, case=case)
+    _post_with_difference(desk, claimed, entry)
+    for item in items:
+        if item.id in desk.payment.overdue:
+            close_case(decision, case_id(desk.book, MISSING, item.id), "settled", "Its line came.")
+    if is_news:
+        advance(desk)
+    return items, case
+
+
+def _check(desk: Desk, claimed: ClaimedLine, items: list[Item], amount: int | None) -> None:
+    line, first = claimed.line, items[0]
+    total = sum(item.amount for item in items)
+    ours = f"we have {format_money(total, first.currency)}"
+    # The very same number in another currency is a wrong label sooner than a conversion.
+    if amount is None and (line.gross == total or line.gross * total <= 0):
+        raise MismatchError(AMOUNT_MISMATCH, f"is in another currency: {ours}.")
+    differs = amount is not None and amount != total
+    if not all(awaits_line(desk.payment, item) for item in items):
+        if differs:
+            raise MismatchError(AMOUNT_MISMATCH, f"differs: {ours}, which another line settled.")
+        kind = DUPLICATE_CHARGE if first.kind in CAPTURES else DUPLICATE_LINE
+        raise MismatchError(kind, "repeats what another line has settled.")
+
+    difference = (amount or 0) - total if differs else 0
+    if line.currency == first.currency:
+        difference += line.net + line.fee - line.gross
+    allowed, currency = claimed.place.allowance or (0, first.currency)
+    if difference and (currency != first.currency or abs(difference) > abs(allowed)):
+        summary = f"differs: {ours}."
+        raise MismatchError(AMOUNT_MISMATCH, summary, (difference, first.currency), first.id)
+
+
+def settle_items(
+    desk: Desk,
+    items: list[Item],
+    by: str,
+    effective_at: Instant,
+    *,
+    case: str | None = None,
+    borne_by: str | None = None,
+) -> None:
+    """Take items out of those that wait. A capture releases what is left of its pending."""
+    payment, first = desk.payment, items[0]
+    releases = first.kind == "capture" and not payment.settled
+    ids = tuple([item.id for item in items])
+    desk.record(ItemsSettled(items=ids, by=by, releases=releases, borne_by=borne_by, case_id=case))
+    if releases:
+        entry = move(payment.pending, first.currency, debit=PENDING, credit=AVAILABLE)
+        post(
+            desk.decision,
+            desk.book,
+            "release",
+            payment.id,
+            entry,
+            payment_id=payment.id,
+            effective_at=effective_at,
+        )
+
+
+def _post_with_difference(desk: Desk, claimed: ClaimedLine, entry: list[Posting]) -> None:
+    """The merchant's part goes in an entry of its own, which does not show the provider's fee."""
+    if claimed.place.account:
+        bearer = claimed.place.account
+        entry = entry + [Posting(bearer, code, -rest) for code, rest in imbalance(entry).items()]
+    merchants = [posting for posting in entry if posting.account == AVAILABLE]
+    if merchants:
+        entry = [p._replace(account=ADJUSTMENTS) if p in merchants else p for p in entry]
+    post(
+        desk.decision,
+        desk.book,
+        "settlement",
+        claimed.id,
+        entry,
+        payment_id=desk.payment.id,
+        effective_at=claimed.effective_at,
+    )
+    if merchants:
+        through = [Posting(ADJUSTMENTS, code, -amount) for _, code, amount in merchants]
+        desk.post("adjustment", claimed.id, merchants + through)
+        for _, currency, amount in merchants:
+            if claimed.place.account and amount > 0 > desk.balance.owed(AVAILABLE, currency):
+                summary = "was to be charged to its merchant, whose balance does not cover it."
+                raise MismatchError(AMOUNT_MISMATCH, summary, claimed.place.allowance)

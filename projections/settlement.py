@@ -1,0 +1,302 @@
+"""Settlement lines, the batches that they make up, and what still waits for a line.
+
+Amounts are minor units, positive when they come to us. Times are microseconds.
+
+`settlement_lines` has one row for each line, however many files held it.
+
+    state         matched    posted in the book of `payment_id`
+                  booked     posted in the house book, to `account`
+                  case       held in `unmatched:PROVIDER` until `case_id` ends
+                  claimed    on its way to the book of `payment_id`
+                  earlier    from before the cut-over, and not posted
+                  dismissed  found to be no real line, and not posted
+    kind, type    our word for it (`domain.lines.LineKind`), and the file's
+    gross, fee, net, currency    as settled; the fee is positive when it is a cost
+    date          the provider's own day for it; `effective_at` is what its entries carry
+    batch, payout_date, provider_account    its payout, and when that should reach the bank
+    case_id       its latest case, open or closed; a matched line can have one for its fee
+
+A line's entries have its `id` as their source, followed by `/TURN` once it has been moved.
+
+`settlement_batches` sums the lines of each batch and currency. `remainder` is what has not been
+paid out: zero once the payout's own line, counted in `payouts`, is in and the batch is right.
+
+`unsettled` has one row for each entry in a provider's receivable that no line has settled: `kind`
+and `source` are the entry's, and `amount` is in the payment's currency. A provider's rows sum to
+its receivable.
+
+`settlement_files` has each imported file under its hash, and `dispute_refs` the ids by which a
+line may name a dispute.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from domain.ledger import EntryPosted
+from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, ItemsSettled, Payment
+from domain.settlement.claims import (
+    ClaimedLine,
+    LineBatched,
+    LineClaimed,
+    LineFlagged,
+    LineMoved,
+    LinesPosted,
+    batch_id,
+)
+from domain.settlement.files import FileReceived, ImportedFile
+from domain.settlement.gaps import RemainderCleared
+from domain.settlement.items import ITEM_KINDS
+from projections.model import Batch, ReadModel, insert, upsert
+
+_SCHEMA = """
+CREATE TABLE settlement_lines (
+    position         bigint NOT NULL,
+    claimed_at       bigint NOT NULL,
+    effective_at     bigint NOT NULL,
+    gross            bigint NOT NULL,
+    fee              bigint NOT NULL,
+    net              bigint NOT NULL,
+    date             date,
+    payout_date      date,
+    id               text COLLATE "C" PRIMARY KEY,
+    provider         text COLLATE "C" NOT NULL,
+    state            text NOT NULL,
+    kind             text NOT NULL,
+    type             text NOT NULL,
+    currency         text NOT NULL,
+    batch            text,
+    provider_account text,
+    payment_id       text COLLATE "C",
+    account          text,
+    case_id          text COLLATE "C"
+);
+CREATE INDEX ON settlement_lines (provider, position) WHERE state = 'claimed';
+CREATE INDEX ON settlement_lines (provider, position) WHERE case_id IS NOT NULL;
+CREATE INDEX ON settlement_lines (payment_id) WHERE state = 'case';
+CREATE INDEX ON settlement_lines (effective_at);
+
+CREATE TABLE settlement_batches (
+    touched_at       bigint NOT NULL,
+    lines            bigint NOT NULL,
+    payouts          bigint NOT NULL,
+    payout_date      date,
+    id               text COLLATE "C" PRIMARY KEY,
+    provider         text COLLATE "C" NOT NULL,
+    provider_account text,
+    batch            text NOT NULL,
+    currency         text NOT NULL,
+    remainder        numeric NOT NULL
+) WITH (fillfactor = 50);
+
+CREATE TABLE unsettled (
+    recorded_at bigint NOT NULL,
+    amount      bigint NOT NULL,
+    source      text COLLATE "C" NOT NULL,
+    kind        text COLLATE "C" NOT NULL,
+    provider    text COLLATE "C" NOT NULL,
+    currency    text NOT NULL,
+    payment_id  text COLLATE "C" NOT NULL,
+    PRIMARY KEY (source, kind)
+);
+CREATE INDEX ON unsettled (provider, recorded_at);
+
+CREATE TABLE settlement_files (
+    position    bigint NOT NULL,
+    received_at bigint NOT NULL,
+    lines       bigint NOT NULL,
+    is_claimed  boolean NOT NULL,
+    id          text COLLATE "C" PRIMARY KEY,
+    provider    text NOT NULL,
+    sha256      text NOT NULL,
+    name        text NOT NULL,
+    format      text NOT NULL,
+    actor       text NOT NULL
+);
+CREATE INDEX ON settlement_files (position);
+
+CREATE TABLE dispute_refs (
+    ref        text COLLATE "C" NOT NULL,
+    attempt_id text COLLATE "C" NOT NULL,
+    PRIMARY KEY (ref, attempt_id)
+);
+"""
+
+_MOVABLE = [
+    "gross",
+    "fee",
+    "net",
+    "date",
+    "payout_date",
+    "kind",
+    "type",
+    "batch",
+    "payment_id",
+    "account",
+    "case_id",
+]
+# That a line is posted is not in its own stream, so a later change to it must not forget that.
+_KEEP_MATCHED = (
+    "ON CONFLICT (id) DO UPDATE SET "
+    + "".join(f"{column} = excluded.{column}, " for column in _MOVABLE)
+    + "state = CASE settlement_lines.state WHEN 'matched' THEN 'matched' ELSE excluded.state END"
+)
+_ADD_UP = """ON CONFLICT (id) DO UPDATE SET
+    lines = settlement_batches.lines + excluded.lines,
+    payouts = settlement_batches.payouts + excluded.payouts,
+    remainder = settlement_batches.remainder + excluded.remainder,
+    touched_at = greatest(settlement_batches.touched_at, excluded.touched_at),
+    payout_date = greatest(settlement_batches.payout_date, excluded.payout_date)"""
+
+
+async def _project(batch: Batch) -> None:
+    await _project_unsettled(batch)
+    await _project_lines(batch)
+    await _project_files(batch)
+    await insert(batch, "dispute_refs", list(_dispute_refs(batch)), "ON CONFLICT DO NOTHING")
+
+
+async def _project_unsettled(batch: Batch) -> None:
+    settled = {item for logged in batch.events(ItemsSettled) for item in logged.event.items}
+    rows = [
+        {
+            "source": entry.source,
+            "kind": entry.kind,
+            "recorded_at": recorded_at,
+            "provider": account.partition(":")[2],
+            "currency": currency,
+            "amount": amount,
+            "payment_id": entry.payment_id,
+        }
+        for _, _, _, recorded_at, _, _, entry in batch.events(EntryPosted)
+        if entry.kind in ITEM_KINDS
+        for account, currency, amount in entry.postings
+        if account.startswith("provider_receivable:")
+    ]
+    await insert(batch, "unsettled", rows)
+    if settled:
+        await batch.connection.execute(
+            "DELETE FROM unsettled USING string_to_table(%s, ' ') AS item"
+            " WHERE source = split_part(item, ':', 2) AND kind = split_part(item, ':', 1)",
+            [" ".join(settled)],
+        )
+
+
+async def _project_lines(batch: Batch) -> None:
+    if lines := batch.changed(ClaimedLine):
+        first = {logged.stream: logged for logged in batch.events(LineClaimed)}
+        rows = [
+            _line_row(claimed, *((e.position, e.recorded_at) if (e := first.get(key)) else (0, 0)))
+            for key, claimed in lines.items()
+        ]
+        earlier = await _rows_before(batch, [key for key in lines if key not in first])
+        await insert(batch, "settlement_lines", rows, _KEEP_MATCHED if earlier else "")
+        await insert(batch, "settlement_batches", _batch_changes(batch, rows, earlier), _ADD_UP)
+    if posted := [key for logged in batch.events(LinesPosted) for key in logged.event.line_ids]:
+        await batch.connection.execute(
+            # In this form the planner cannot choose the index of all claimed lines.
+            "UPDATE settlement_lines SET state = 'matched'"
+            " WHERE id = ANY(string_to_array(%s, ' ')) AND state <> 'matched'",
+            [" ".join(posted)],
+        )
+    for logged in batch.events(RemainderCleared):
+        await batch.connection.execute(
+            "UPDATE settlement_batches SET remainder = remainder - %s WHERE id = %s",
+            [logged.event.amount, logged.event.batch_id],
+        )
+
+
+def _line_row(claimed: ClaimedLine, position: int, claimed_at: int) -> dict[str, Any]:
+    line, place = claimed.line, claimed.place
+    return {
+        "id": claimed.id,
+        "position": position,
+        "claimed_at": claimed_at,
+        "effective_at": claimed.effective_at,
+        "provider": claimed.provider,
+        "state": place.state,
+        "kind": line.kind,
+        "type": line.type,
+        "currency": line.currency,
+        "gross": line.gross,
+        "fee": line.fee,
+        "net": line.net,
+        "date": line.date,
+        "batch": line.batch,
+        "payout_date": line.payout_date,
+        "provider_account": line.account,
+        "payment_id": place.payment_id,
+        "account": place.account,
+        "case_id": claimed.case_id,
+    }
+
+
+async def _rows_before(batch: Batch, line_ids: list[str]) -> Mapping[str, Mapping[str, Any]]:
+    if not line_ids:
+        return {}
+    cursor = await batch.connection.execute(
+        "SELECT id, row_to_json(settlement_lines) FROM settlement_lines"
+        " WHERE id = ANY(string_to_array(%s, ' '))",
+        [" ".join(line_ids)],
+    )
+    return dict(await cursor.fetchall())
+
+
+def _batch_changes(
+    batch: Batch, rows: list[dict[str, Any]], earlier: Mapping[str, Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """A line's batch, account and currency never change once it has them."""
+    events = batch.events(LineClaimed, LineMoved, LineBatched, LineFlagged)
+    touched = {logged.stream: logged.recorded_at for logged in events}
+    changes: dict[tuple[str, str | None, str, str], dict[str, Any]] = {}
+    for row in rows:
+        if row["batch"] is None:
+            continue
+        key = row["provider"], row["provider_account"], row["batch"], row["currency"]
+        change = changes.get(key)
+        if change is None:
+            change = changes[key] = {
+                "id": batch_id(*key),
+                **dict(
+                    zip(("provider", "provider_account", "batch", "currency"), key, strict=True)
+                ),
+                **dict.fromkeys(("lines", "payouts", "remainder", "touched_at"), 0),
+                "payout_date": None,
+            }
+        change["touched_at"] = max(change["touched_at"], touched[row["id"]])
+        if row["payout_date"]:
+            change["payout_date"] = max(change["payout_date"] or "", row["payout_date"])
+        for sign, state in ((1, row), (-1, earlier.get(row["id"]))):
+            if state and state["batch"] and state["state"] != "dismissed":
+                change["lines"] += sign
+                change["remainder"] += sign * state["net"]
+                change["payouts"] += sign * (state["kind"] == "payout")
+    return [change | {"remainder": str(change["remainder"])} for change in changes.values()]
+
+
+async def _project_files(batch: Batch) -> None:
+    first = {logged.stream: logged for logged in batch.events(FileReceived)}
+    rows = [
+        {
+            "id": key,
+            "position": first[key].position if key in first else 0,
+            "received_at": first[key].recorded_at if key in first else 0,
+            "actor": first[key].actor if key in first else "",
+            "is_claimed": file.is_claimed,
+            **dict(file.received),
+        }
+        for key, file in batch.changed(ImportedFile).items()
+    ]
+    await upsert(batch, "settlement_files", rows, first_only=("position", "received_at", "actor"))
+
+
+def _dispute_refs(batch: Batch) -> Iterator[dict[str, str]]:
+    for updated in batch.events(DisputeUpdated):
+        yield {"ref": updated.event.provider_ref, "attempt_id": updated.event.approval}
+    for moved in batch.events(DisputeFundsMoved):
+        for dispute in batch.changed(Payment)[moved.stream].disputes:
+            if dispute.id == moved.event.dispute_id:
+                for ref in moved.event.aliases:
+                    yield {"ref": ref, "attempt_id": dispute.news.approval}
+
+
+MODEL = ReadModel(_SCHEMA, _project)

@@ -1,0 +1,158 @@
+"""Carrying one provider's lines between the house book and merchants' books."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from domain.cases import case_id
+from domain.ids import HOUSE, book_of, is_id
+from domain.lines import Line
+from domain.settlement.claims import (
+    ABOUT_A_PAYMENT,
+    UNEXPECTED_LINE,
+    UNKNOWN_LINE,
+    ClaimedLine,
+    Place,
+)
+from domain.settlement.placing import ConcludeLines, ReadLines, Retry, RetryLines, Target
+from domain.settlement.posting import PostLines, Verdict
+from domain.values import Instant
+from infra.database import Database
+from infra.reading.reads import Reads
+from infra.settings import Settings
+from orchestration.books import Books, Clock
+from projections import settlement_queries as queries
+
+LINES_PER_COMMAND = 250
+
+_END_OF_TIME = 2**63 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clerk:
+    books: Books
+    reads: Reads
+    database: Database
+    settings: Settings
+    clock: Clock
+    provider: str
+    actor: str = "system"
+
+    async def targets(self, lines: Sequence[Line]) -> list[Target | None]:
+        """The provider's ids count before our references, which can be copied or mistyped.
+
+        It does not wait for the read models. A line that is missed for that is tried again.
+        """
+        async with self.database.pooled() as connection:
+            names = [line.approval_ref or line.key for line in lines]
+            found = await queries.targets(connection, self.provider, names, thorough=False)
+            others = [() if n in found else _names(x) for n, x in zip(names, lines, strict=True)]
+            wanted = set(chain.from_iterable(others))
+            more = await queries.targets(connection, self.provider, wanted, thorough=True)
+        return [
+            found.get(name) or next((more[each] for each in rest if each in more), None)
+            for name, rest in zip(names, others, strict=True)
+        ]
+
+    async def post(self, lines: Iterable[ClaimedLine], *, patient: bool = False) -> list[Verdict]:
+        verdicts = await self._judge(lines, patient=patient)
+        posted = tuple([each.line_id for each in verdicts if each.outcome == "posted"])
+        remarks = tuple([each for each in verdicts if not each.is_plain and each.outcome != "wait"])
+        if posted or remarks:
+            await self.books.submit(ConcludeLines(actor=self.actor, posted=posted, remarks=remarks))
+        return verdicts
+
+    async def _judge(
+        self, lines: Iterable[ClaimedLine], *, patient: bool = False, rehearsal: bool = False
+    ) -> list[Verdict]:
+        by_book = defaultdict(list)
+        for claimed in lines:
+            by_book[book_of(claimed.place.payment_id or "")].append(claimed)
+        commands = [
+            PostLines(
+                actor=self.actor,
+                book=book,
+                lines=tuple(own),
+                fee_tolerance=self.settings.reconciliation.fee_tolerance,
+                patient=patient,
+                rehearsal=rehearsal,
+            )
+            for book, own in by_book.items()
+        ]
+        return list(chain.from_iterable(await asyncio.gather(*map(self.books.submit, commands))))
+
+    async def finish_claimed(self, before: Instant = _END_OF_TIME) -> list[Verdict]:
+        """Post lines that waited for another, or whose import was cut short. Gives the remarks."""
+        remarks = []
+        for patient in (True, False):
+            async for _, lines in self._lines("claimed", before=before):
+                verdicts = await self.post(
+                    (each for each in lines if each.place.state == "claimed"), patient=patient
+                )
+                remarks += [verdict for verdict in verdicts if not verdict.is_plain]
+        return remarks
+
+    async def retry_cases(self, after: int = 0, most: int = _END_OF_TIME) -> int:
+        """Match again the lines that are cases. Gives the position to go on from, or 0."""
+        async for position, lines in self._lines("case", after=after):
+            await self._retry([each for each in lines if each.place.state == "case"])
+            most -= len(lines)
+            if most <= 0:
+                return position
+        return 0
+
+    async def _retry(self, lines: list[ClaimedLine]) -> None:
+        retries, trials = [], {}
+        for claimed, target in zip(lines, await self.targets([c.line for c in lines]), strict=True):
+            if target is None:
+                retries.append(Retry(claimed.id, claimed.turn, None))
+            elif claimed.line.kind in ABOUT_A_PAYMENT and not claimed.line.problem:
+                place = Place(state="claimed", **target._asdict())
+                trial = claimed._replace(place=place, turn=claimed.turn + 1)
+                trials[claimed.id] = claimed, target, trial
+        # Rehearsed first, so that a line that still does not fit adds nothing to the log.
+        for verdict in await self._judge((t[2] for t in trials.values()), rehearsal=True):
+            claimed, target, _ = trials[verdict.line_id]
+            if _is_progress(claimed, verdict):
+                retries.append(Retry(claimed.id, claimed.turn, target))
+        if retries:
+            command = RetryLines(actor=self.actor, provider=self.provider, retries=tuple(retries))
+            await self.post(await self.books.submit(command))
+
+    async def _lines(
+        self, state: str, *, after: int = 0, before: Instant = _END_OF_TIME
+    ) -> AsyncIterator[tuple[int, list[ClaimedLine]]]:
+        while True:
+            async with self.reads.fresh() as connection:
+                found = await queries.lines_in_state(
+                    connection,
+                    self.provider,
+                    state,
+                    after=after,
+                    before=before,
+                    most=LINES_PER_COMMAND,
+                )
+            if not found:
+                return
+            after = found[-1][0]
+            yield after, await self.books.submit(ReadLines(line_ids=tuple(i for _, i in found)))
+
+
+def _names(line: Line) -> list[str]:
+    theirs = [ref for ref in (line.provider_ref, *line.aliases) if ref]
+    references = (line.operation_reference, line.reference, line.payment_id)
+    ours = [text for text in references if text and is_id(text, "pay", "att", "cap", "ref")]
+    # An attempt's id begins with its payment's, which may be on record when the attempt is not.
+    return theirs + ours + [text.partition("-")[0] for text in ours if "-" in text]
+
+
+def _is_progress(claimed: ClaimedLine, verdict: Verdict) -> bool:
+    if verdict.rejection is None:
+        return True
+    vague = (UNKNOWN_LINE, UNEXPECTED_LINE)
+    return any(
+        claimed.place.case_id == case_id(HOUSE, kind, claimed.id) and verdict.rejection.kind != kind
+        for kind in vague
+    )

@@ -1,0 +1,73 @@
+"""The watched folder: a file dropped into a provider's folder is imported and then filed away."""
+
+import asyncio
+import time
+from pathlib import Path
+
+import structlog
+
+from reconciliation.importing.clerk import Clerk
+from reconciliation.importing.importer import check_file, import_files
+from reconciliation.readers import ReadOptions, SettlementFileError
+
+log = structlog.get_logger()
+
+# What programs call a file while they are still writing it, or have it open.
+_UNFINISHED_BEGINNINGS = (".", "~")
+_UNFINISHED_ENDINGS = (".part", ".partial", ".filepart", ".crdownload", ".tmp")
+
+
+class WatchedFolder:
+    def __init__(self, clerk: Clerk, folder: Path) -> None:
+        self._clerk = clerk
+        self._folder = folder
+        self._last_seen: dict[Path, tuple[int, int]] = {}
+
+    async def look(self) -> None:
+        """Import the files that have not changed since the last look."""
+        before, self._last_seen = self._last_seen, self._versions()
+        for path, version in sorted(self._last_seen.items()):
+            if before.get(path) == version:
+                await self._take(path)
+
+    def _versions(self) -> dict[Path, tuple[int, int]]:
+        versions = {}
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            name = path.name.lower()
+            if name.startswith(_UNFINISHED_BEGINNINGS) or name.endswith(_UNFINISHED_ENDINGS):
+                continue
+            if path.is_file() and (status := path.stat()).st_size:
+                versions[path] = status.st_size, status.st_mtime_ns
+        return versions
+
+    async def _take(self, path: Path) -> None:
+        clerk = self._clerk
+        protocol = clerk.settings.providers[clerk.provider].protocol
+        try:
+            file = await asyncio.to_thread(check_file, path, protocol, ReadOptions())
+            outcome = await import_files(clerk, [file])
+        except SettlementFileError as error:
+            if filed := self._file_away(path, "refused"):
+                filed.with_name(f"{filed.name}.why.txt").write_bytes(
+                    f"{error}\n".encode(errors="replace")
+                )
+                log.warning("settlement_file_refused", provider=clerk.provider, file=filed.name)
+        else:
+            self._file_away(path, "imported")
+            log.info(
+                "settlement_file_imported",
+                provider=clerk.provider,
+                sha256=file.summary.sha256,
+                lines=outcome.lines,
+                cases=outcome.case_count,
+            )
+
+    def _file_away(self, path: Path, shelf: str) -> Path | None:
+        """One that has changed meanwhile stays, to be read again."""
+        if self._versions().get(path) != self._last_seen[path]:
+            return None
+        place = self._folder / shelf / path.name
+        place.parent.mkdir(exist_ok=True)
+        if place.exists():
+            place = place.with_name(f"{time.time_ns()}-{path.name[-100:]}")
+        return path.rename(place)

@@ -1,0 +1,147 @@
+"""Looking for what files leave out: by the calendar, by a batch's sum, and by a hole in a file."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from domain.ids import book_of
+from domain.settlement.claims import AMOUNT_MISMATCH, FEE_MISMATCH, MISSING, WRONG_ARITHMETIC
+from domain.settlement.gaps import Gap, JudgeBatch, ReportMissing, explain
+from domain.settlement.items import CAPTURES
+from domain.values import DAY, Instant
+from projections import settlement_queries as queries
+from projections.settlement_queries import BatchState
+from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk
+
+_CANDIDATES = 200
+# A file that passes over more than one capture for every so many that it has is a partial export.
+_CAPTURES_PER_HOLE = 4
+_DIFFERENCES = (AMOUNT_MISMATCH, WRONG_ARITHMETIC, FEE_MISMATCH)
+
+
+@dataclass
+class Span:
+    """When we asked for the first and the last of a file's captures in one currency."""
+
+    first: Instant
+    last: Instant
+    captures: int = 0
+
+    def add(self, asked_at: Instant) -> None:
+        self.first, self.last = min(self.first, asked_at), max(self.last, asked_at)
+        self.captures += 1
+
+
+async def _report(
+    clerk: Clerk, gaps: Iterable[Gap], why: str, evidence: str | None = None, *, own: bool = False
+) -> list[str]:
+    by_book = defaultdict(list)
+    for gap in gaps:
+        by_book[book_of(gap.payment_id)].append(gap)
+    cases = []
+    for listed in by_book.values():
+        for start in range(0, len(listed), LINES_PER_COMMAND):
+            command = ReportMissing(
+                actor=clerk.actor,
+                gaps=tuple(listed[start : start + LINES_PER_COMMAND]),
+                why=why,
+                evidence=evidence,
+                own_account_only=own,
+            )
+            cases += await clerk.books.submit(command)
+    return cases
+
+
+async def report_overdue(clerk: Clerk) -> list[str]:
+    usual = clerk.settings.reconciliation.settles_within(clerk.provider)
+    why = f"it usually takes {usual / DAY:g} days at most"
+    since, until = 0, clerk.clock() - usual
+    cases: list[str] = []
+    while True:
+        async with clerk.reads.fresh(None) as connection:
+            late = await queries.overdue(
+                connection, clerk.provider, since=since, until=until, most=LINES_PER_COMMAND
+            )
+        opened = await _report(clerk, (item.gap for item in late), why)
+        if not opened:
+            return cases
+        cases += opened
+        since = late[-1].recorded_at
+
+
+async def report_holes(clerk: Clerk, file_id: str, spans: Mapping[str, Span]) -> None:
+    """For files with no sum to check. They settle in order of time, so a hole is a missing line."""
+    for currency, span in spans.items():
+        most = max(1, span.captures // _CAPTURES_PER_HOLE)
+        async with clerk.reads.fresh(None) as connection:
+            holes = await queries.passed_over(
+                connection, clerk.provider, currency, (span.first, span.last), most + 1
+            )
+        if len(holes) <= most:
+            why = "a file has the captures before and after it"
+            await _report(clerk, (item.gap for item in holes), why, file_id, own=True)
+
+
+async def judge_batches(
+    clerk: Clerk,
+    *,
+    only: Collection[str] | None = None,
+    quiet_since: Instant | None = None,
+    spans: Mapping[str, Span] | None = None,
+) -> None:
+    """A batch is judged on all of its lines, whichever files brought them."""
+    async with clerk.reads.fresh(None) as connection:
+        batches = await queries.batches_in_doubt(connection, clerk.provider)
+    # Adyen closes every batch with a payout or a transfer. Most of Stripe's reports show neither.
+    always_closed = clerk.settings.providers[clerk.provider].protocol == "adyen"
+    long_ago = clerk.clock() - clerk.settings.reconciliation.settles_within(clerk.provider)
+    for batch in batches:
+        wanted = only is None or batch.id in only
+        is_quiet = quiet_since is None or batch.touched_at <= quiet_since
+        is_due = batch.has_payout or (always_closed and batch.touched_at < long_ago)
+        if wanted and is_quiet and (is_due or batch.case_is_open):
+            await _judge(clerk, batch, (spans or {}).get(batch.currency))
+
+
+async def _judge(clerk: Clerk, batch: BatchState, span: Span | None) -> None:
+    missing = await _explanation(clerk, batch, span) if batch.remainder else ()
+    if missing:
+        await _report(clerk, missing, f"batch {batch.batch} is short by it", batch.id)
+    if missing is None or batch.case_is_open:
+        command = JudgeBatch(
+            actor=clerk.actor,
+            batch_id=batch.id,
+            provider=clerk.provider,
+            batch=batch.batch,
+            currency=batch.currency,
+            unexplained=batch.remainder if missing is None else 0,
+            closings=batch.closings,
+        )
+        await clerk.books.submit(command)
+
+
+async def _explanation(
+    clerk: Clerk, batch: BatchState, span: Span | None
+) -> tuple[Gap, ...] | None:
+    contract = clerk.settings.providers[clerk.provider].fee.pricing()
+
+    def net(kind: str, amount: int) -> int:
+        return amount - contract.fee(amount, batch.currency) if kind in CAPTURES else amount
+
+    async with clerk.reads.fresh(None) as connection:
+        doubts: list[tuple[int, ...]] = [
+            (amount, whole) if kind in _DIFFERENCES else (whole,)
+            for whole, kind, amount in await queries.doubts(connection, clerk.provider, batch)
+        ]
+        doubts += [
+            (-net(case["subject"].partition(":")[0], case["amount"]),)
+            for case in await queries.cases_on_evidence(connection, [batch.id])
+            if case["kind"] == MISSING
+        ]
+        since = span.first if span else batch.touched_at
+        nearby = await queries.around(
+            connection, clerk.provider, batch.currency, since, _CANDIDATES
+        )
+    # What was booked after the batch came in cannot have been in it.
+    absent = {i.gap: net(i.kind, i.amount) for i in nearby if i.recorded_at < batch.touched_at}
+    return explain(batch.remainder, doubts, absent)

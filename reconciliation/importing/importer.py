@@ -1,0 +1,230 @@
+"""Importing files. Any step may be cut short, repeated, or run twice at once."""
+
+import asyncio
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from domain.lines import Line
+from domain.settlement.claims import batch_id
+from domain.settlement.files import FileReceived, RecordFile, file_id
+from domain.settlement.placing import ClaimLines, Sighting
+from domain.settlement.posting import Verdict
+from domain.values import Instant, to_instant
+from projections import settlement_queries as queries
+from projections.cases import case_document, cases_by_id
+from reconciliation import readers
+from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk
+from reconciliation.importing.gaps import Span, judge_batches, report_holes, report_overdue
+from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
+
+MAX_CASES_LISTED = 10_000
+
+_NAME_LENGTH = 200
+_COMMANDS_BETWEEN_WAITS = 20
+
+
+class CheckedFile(NamedTuple):
+    path: Path
+    name: str
+    options: ReadOptions
+    summary: Summary
+    version: tuple[int, int, int]
+
+
+class Outcome(NamedTuple):
+    lines: int
+    matched: int
+    """Lines that this import matched or booked, and that have no case."""
+    already_seen: int
+    case_count: int
+    cases: list[dict[str, Any]]
+    """The first of them."""
+    files: list[dict[str, Any]]
+
+
+def check_file(
+    path: Path,
+    protocol: str,
+    options: ReadOptions,
+    progress: Progress | None = None,
+    name: str | None = None,
+) -> CheckedFile:
+    """Read it through, so that a damaged file is refused before any of it is booked."""
+    version = _version(path)
+    summary = readers.inspect(path, options, progress)
+    if summary.unbookable:
+        raise SettlementFileError(
+            path, None, summary.unbookable.removeprefix(f"{path}").strip(",: ")
+        )
+    if summary.protocol != protocol:
+        cause = (
+            f"it is a report of {summary.protocol.title()}, but the provider is {protocol.title()}"
+        )
+        raise SettlementFileError(path, None, cause)
+    printable = "".join(c if c.isprintable() else "?" for c in name or path.name)
+    return CheckedFile(path, printable[:_NAME_LENGTH], options, summary, version)
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise SettlementFileError(path, None, f"it cannot be read: {error.strerror}") from None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _chunks(file: CheckedFile) -> Iterator[list[Line]]:
+    lines = iter(readers.read(file.path, file.options))
+    while chunk := list(islice(lines, LINES_PER_COMMAND)):
+        if _version(file.path) != file.version:
+            raise SettlementFileError(file.path, None, "it changed while it was being imported")
+        yield chunk
+
+
+@lru_cache(maxsize=1024)
+def _end_of_day(day: str) -> Instant:
+    return to_instant(datetime.combine(date.fromisoformat(day), time.max, UTC))
+
+
+def _fingerprint(line_id: str) -> int:
+    """Eight bytes stand for a line, so that memory hardly grows with the file."""
+    return int(line_id[-16:], 16)
+
+
+@dataclass
+class _Import:
+    clerk: Clerk
+    progress: Callable[[int], None]
+    new: "array[int]" = field(default_factory=partial(array, "Q"))
+    seen: "array[int]" = field(default_factory=partial(array, "Q"))
+    batches: set[str] = field(default_factory=set)
+    spans: dict[str, dict[str, Span]] = field(default_factory=dict)
+    """By file and currency."""
+    without_sums: set[str] = field(default_factory=set)
+    raised: set[str] = field(default_factory=set)
+    """Cases that posted lines brought to light. A second charge's may close before we end."""
+    conflicts: set[str] = field(default_factory=set)
+
+    async def refuse_another_providers(self, file: CheckedFile) -> None:
+        clerk = self.clerk
+        with closing(_chunks(file)) as chunks:  # type: ignore[type-var]
+            lines = await asyncio.to_thread(next, chunks, list[Line]())
+        async with clerk.reads.fresh() as connection:
+            refs = [line.approval_ref or line.key for line in lines]
+            knowing = await queries.providers_knowing(connection, refs)
+        if knowing and clerk.provider not in knowing:
+            cause = f"its payments were made at {min(knowing)}, not at {clerk.provider}"
+            raise SettlementFileError(file.path, None, cause)
+
+    async def take(self, file: CheckedFile) -> None:
+        clerk, summary = self.clerk, file.summary
+        received = FileReceived(
+            provider=clerk.provider,
+            sha256=summary.sha256,
+            name=file.name,
+            format=summary.format,
+            lines=summary.lines,
+        )
+        stream = (await clerk.books.submit(RecordFile(actor=clerk.actor, received=received))).id
+        self.spans.setdefault(stream, {})
+        if summary.protocol == "stripe":
+            self.without_sums.add(stream)
+        chunks, count = _chunks(file), 0
+        while lines := await asyncio.to_thread(next, chunks, None):
+            await self._take_lines(stream, lines)
+            self.progress(len(self.new) + len(self.seen))
+            if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
+                # Others' reads wait for the read models, which must not fall behind the writer.
+                await clerk.reads.catch_up()
+        await clerk.books.submit(RecordFile(actor=clerk.actor, received=received, is_claimed=True))
+
+    async def _take_lines(self, stream: str, lines: list[Line]) -> None:
+        clerk, now = self.clerk, self.clerk.clock()
+        sightings = tuple(
+            Sighting(line, _end_of_day(line.date) if line.date else now, target)
+            for line, target in zip(lines, await clerk.targets(lines), strict=True)
+        )
+        claims = await clerk.books.submit(
+            ClaimLines(
+                actor=clerk.actor, provider=clerk.provider, file_id=stream, sightings=sightings
+            )
+        )
+        for claim in claims:
+            (self.new if claim.is_new else self.seen).append(_fingerprint(claim.line_id))
+        self.conflicts.update(claim.conflict for claim in claims if claim.conflict)
+        batches = {(line.account, line.batch, line.currency) for line in lines if line.batch}
+        self.batches.update(batch_id(clerk.provider, *batch) for batch in batches)
+        if any(line.kind == "payout" and line.batch for line in lines):
+            self.without_sums.discard(stream)
+        verdicts = await clerk.post((c.to_post for c in claims if c.to_post), patient=True)
+        self._note(verdicts)
+        for currency, asked_at in (verdict.capture for verdict in verdicts if verdict.capture):
+            spans = self.spans[stream]
+            if currency not in spans:
+                spans[currency] = Span(asked_at, asked_at)
+            spans[currency].add(asked_at)
+
+    def _note(self, verdicts: list[Verdict]) -> None:
+        self.raised.update(verdict.case_id for verdict in verdicts if verdict.case_id)
+
+    async def follow_up(self) -> list[str]:
+        """Gives the cases that it opened for what is overdue."""
+        clerk = self.clerk
+        self._note(await clerk.finish_claimed())
+        await clerk.retry_cases()
+        for stream in self.without_sums:
+            await report_holes(clerk, stream, self.spans[stream])
+        earliest = sorted(
+            (item for spans in self.spans.values() for item in spans.items()),
+            key=lambda item: -item[1].first,
+        )
+        await judge_batches(clerk, only=self.batches, spans=dict(earliest))
+        return await report_overdue(clerk)
+
+    async def outcome(self, files: Sequence[CheckedFile], overdue: list[str]) -> Outcome:
+        clerk = self.clerk
+        async with clerk.reads.fresh(None) as connection:
+            troubled = await queries.lines_with_cases(connection, clerk.provider, self.raised)
+            case_of = {_fingerprint(line_id): case for line_id, case in troubled}
+            of_new = [case_of[line] for line in self.new if line in case_of]
+            of_seen = [case_of[line] for line in self.seen if line in case_of]
+            shown = await queries.cases_on_evidence(connection, [*self.batches, *self.spans])
+            shown += [c for c in await cases_by_id(connection, self.conflicts) if c["is_open"]]
+            ids = list(dict.fromkeys([*of_new, *of_seen, *(c["id"] for c in shown), *overdue]))
+            listed = await cases_by_id(connection, ids[:MAX_CASES_LISTED])
+        return Outcome(
+            lines=len(self.new) + len(self.seen),
+            matched=len(self.new) - len(of_new),
+            already_seen=len(self.seen),
+            case_count=len(ids),
+            cases=[case_document(row, clerk.clock()) for row in listed],
+            files=[
+                {
+                    "id": file_id(clerk.provider, file.summary.sha256),
+                    "name": file.name,
+                    "sha256": file.summary.sha256,
+                    "format": file.summary.format,
+                    "lines": file.summary.lines,
+                }
+                for file in files
+            ],
+        )
+
+
+async def import_files(
+    clerk: Clerk, files: Sequence[CheckedFile], progress: Progress = lambda done, total: None
+) -> Outcome:
+    total = sum(file.summary.lines for file in files)
+    job = _Import(clerk, lambda done: progress(done, total))
+    for file in files:
+        await job.refuse_another_providers(file)
+    for file in files:
+        await job.take(file)
+    return await job.outcome(files, await job.follow_up())
