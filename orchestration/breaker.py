@@ -62,6 +62,8 @@ class Breaker:
         if self._open_until is None:
             if failed is not None:
                 self._count(now, failed)
+        elif failed and now < self._open_until:
+            self._good_probes = 0
         elif failed:
             self._trip(now)
         elif failed is None:

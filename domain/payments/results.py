@@ -73,7 +73,9 @@ def declined(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> No
             # There is nothing that we may refund, and another void would fail as this one did.
             _undo_failed(desk, desk.file.attempt(authorization.id))
     elif attempt.undoes:
-        _undo_failed(desk, authorization)
+        # One that an operator found had never run was not refused, so it is simply made afresh.
+        if source != "operator":
+            _undo_failed(desk, authorization)
     elif authorization.status == "voided":
         stop(desk, "canceled", "voided_at_provider")
     elif desk.payment.request.capture == "automatic" and not desk.payment.captured:

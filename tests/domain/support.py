@@ -1,0 +1,80 @@
+from contextlib import contextmanager
+
+import pytest
+
+from domain.decision import Decision
+from domain.ledger import AVAILABLE, PENDING, move, post
+from domain.refusals import RefusalError
+from tests.memory import MemoryBooks, two_providers_and_one_without_lookup
+
+
+@contextmanager
+def refused(books, code):
+    """The command in the block is refused with this code, and leaves no trace."""
+    events, errands = len(books.log), len(books.errands)
+    with pytest.raises(RefusalError) as caught:
+        yield
+    assert (caught.value.code, len(books.log), len(books.errands)) == (code, events, errands)
+
+
+def books_with(**policy):
+    return MemoryBooks(two_providers_and_one_without_lookup(**policy))
+
+
+def calls(books):
+    """The calls to providers that are still out, such as `authorize a` or `look_up a`."""
+    return [
+        f"{errand.attempt.action if errand.kind == 'send' else errand.kind}"
+        f" {errand.attempt.provider}"
+        for errand in books.errands
+    ]
+
+
+def history(books, payment_id):
+    return [(each.provider, each.status) for each in books.file(payment_id).authorizations]
+
+
+def ending(books, payment_id):
+    return books.status(payment_id), books.state(payment_id).reason
+
+
+def hold(books, amount=10_000, expires_at=None, **fields):
+    payment_id = books.pay(amount, capture="manual", **fields)
+    books.answer("approved", provider_ref=f"ref-{payment_id}", expires_at=expires_at)
+    return payment_id
+
+
+def time_out(books):
+    """The oldest call that is out gets no answer by its deadline."""
+    errand = books.errands[0]
+    books.now = max(books.now, errand.decided_at + errand.timeout)
+    return books.answer("unknown", code="timeout", outage=True).attempt
+
+
+def until_a_call(books, payment_id):
+    """Lets time pass until the payment calls a provider."""
+    while not books.errands:
+        assert books.skip_to_next_task(payment_id)
+
+
+def find_absent_for_good(books, payment_id):
+    """Nothing that is sent arrives and every lookup finds nothing, until that is final."""
+    attempt_id = books.file(payment_id).open_authorization.id
+    while books.state(attempt_id).status != "abandoned":
+        until_a_call(books, payment_id)
+        if books.errands[0].kind == "send":
+            time_out(books)
+        else:
+            books.answer("absent")
+    return attempt_id
+
+
+def settle(books, payment_id):
+    """As its settlement line would: what is pending of the payment becomes available."""
+    payment = books.state(payment_id)
+    decision = Decision(books.aggregates.get, books.now, books.policy, books.traffic)
+    release = move(payment.pending, payment.request.currency, debit=PENDING, credit=AVAILABLE)
+    post(decision, payment.book, "released", payment_id, release)
+    books.aggregates |= decision.changed
+    settled = payment._replace(settled=True, pending=0)
+    books.aggregates[payment_id] = books.aggregates[payment_id]._replace(state=settled)
