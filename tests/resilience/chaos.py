@@ -9,6 +9,7 @@ import aiohttp
 
 from tests.site import ENDED, payment_body
 
+_LATEST_SECONDS = 20
 FAULTS = [
     {"mode": "down"},
     {"mode": "drop_request", "rate": 0.3},
@@ -16,7 +17,7 @@ FAULTS = [
     {"mode": "hang", "rate": 0.1, "seconds": 3},
     # The second lands after "absent" has become final, so it can make a surplus charge.
     {"mode": "late", "rate": 0.2, "seconds": 1},
-    {"mode": "late", "rate": 0.2, "seconds": 20},
+    {"mode": "late", "rate": 0.2, "seconds": _LATEST_SECONDS},
     {"mode": "error_500", "rate": 0.3},
     {"mode": "bad_gateway", "rate": 0.3},
     {"mode": "rate_limit", "rate": 0.4},
@@ -47,6 +48,8 @@ class Chaos:
             await self._make_trouble(clients)
             healed_at = time.monotonic()
             await clients
+            # Agreement proves little while a request that a provider holds back has yet to land.
+            await asyncio.sleep(healed_at + _LATEST_SECONDS + 1 - time.monotonic())
             while unfinished := await self._unfinished():
                 assert time.monotonic() - healed_at < 150, unfinished[:3]
                 await asyncio.sleep(1)

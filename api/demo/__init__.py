@@ -1,0 +1,1 @@
+"""`counterfoil demo`: the real service and the real sandbox, on throwaway data."""

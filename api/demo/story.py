@@ -1,0 +1,44 @@
+"""The demo, scene by scene. Each checks what it claims, and stops the demo if it is untrue."""
+
+import json
+import shlex
+
+from api.demo import books, payments
+from api.demo.stage import Stage
+
+_SCENES = (
+    payments.take_payments,
+    payments.lose_an_answer,
+    payments.ride_out_an_outage,
+    books.show_balances,
+    books.reconcile,
+    books.audit,
+)
+
+
+async def tell(stage: Stage) -> None:
+    for scene in _SCENES:
+        await scene(stage)
+
+
+def invite(stage: Stage) -> None:
+    method = {"provider_tokens": {"alpha": "pm_card_visa", "beta": "pm_card_visa"}}
+    headers = (
+        f"Authorization: Bearer {stage.merchant['api_key']}",
+        "Content-Type: application/json",
+        "Idempotency-Key: my-first-payment",
+    )
+    curl = ["curl", "-sS", f"{stage.url}/v1/payments"]
+    curl += [word for header in headers for word in ("-H", header)]
+    curl += ["-d", json.dumps({"amount": 1999, "currency": "USD", "payment_method": method})]
+    stage.console.print(f"\nStill serving on {stage.url}. Take a payment:\n", style="bold")
+    lines = (
+        shlex.join(curl),
+        "",
+        f"Admin key:     {stage.admin_key}",
+        f"Installation:  --dir {shlex.quote(str(stage.folder))}",
+        f"Sandbox:       {stage.sandbox_url}/control/providers",
+        "Ctrl-C ends the demo and deletes its data.",
+    )
+    # Not through the console, which would wrap the lines and spoil copying them.
+    print("\n".join(lines), flush=True)

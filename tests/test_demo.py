@@ -1,0 +1,39 @@
+import json
+import os
+import signal
+import subprocess
+
+from tests.site import COUNTERFOIL
+
+
+def test_the_demo_tells_its_story_serves_its_curl_line_and_leaves_nothing_behind(tmp_path):
+    (tmp_path / "api").mkdir()
+    (tmp_path / "api/__init__.py").write_text("raise SystemExit('the wrong api was imported')")
+    (scratch := tmp_path / "scratch").mkdir()
+    environment = os.environ | {"TMPDIR": str(scratch), "no_proxy": "127.0.0.1"}
+
+    with subprocess.Popen(
+        [*COUNTERFOIL, "demo"], stdout=subprocess.PIPE, text=True, cwd=tmp_path, env=environment
+    ) as demo:
+        try:
+            story = ""
+            for line in demo.stdout:
+                story += line
+                if line.startswith("Ctrl-C"):
+                    break
+            (curl,) = (line for line in story.splitlines() if line.startswith("curl "))
+            payment = json.loads(subprocess.check_output(curl, shell=True, env=environment))
+        finally:
+            demo.send_signal(signal.SIGTERM)
+
+    for claim in (
+        "12,500 JPY",
+        "exactly one charge",
+        "fail over",
+        "amount_mismatch",
+        "no problems",
+    ):
+        assert claim in story
+    assert (payment["status"], payment["amount"]) == ("captured", 1999)
+    assert demo.returncode == 0
+    assert list(scratch.iterdir()) == []
