@@ -8,12 +8,9 @@ from datetime import timedelta
 
 import structlog
 
-from domain.decision import Command, Result
 from domain.modules import modules_of
-from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.desk import Errand
 from domain.policy import Policy
-from domain.values import Duration
 from infra.api_keys import KeyChecker
 from infra.clock import system_clock
 from infra.cluster import ClusterError
@@ -25,10 +22,11 @@ from infra.log.writer import WriterLimits
 from infra.migrations import migrate
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
+from infra.routing import PatientBooks, ShardRouter, place_of
 from infra.sealing import AesSealer
 from infra.settings import Settings
 from infra.shard import Duty, Shard
-from orchestration.books import Books, Clock, Sealer, UnavailableError
+from orchestration.books import Books, Clock, Sealer
 from orchestration.dispatch import Dispatcher
 from orchestration.providers import Provider
 from orchestration.traffic import NoTraffic, TrafficControl
@@ -36,18 +34,24 @@ from orchestration.traffic import NoTraffic, TrafficControl
 log = structlog.get_logger()
 
 _DRAIN_SECONDS = 10.0
-_COMMAND_LINE_PATIENCE_SECONDS = 30.0
 # A person would rather wait for the read models, even through a rebuild, than run it again.
 _COMMAND_LINE_READ_SECONDS = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
-    installation: Installation
+    """The whole service, as seen from one shard. The first shard holds the house book."""
+
+    number: int
     database: Database
     shard: Shard
-    books: Books
+    follower: Follower
     reads: Reads
+
+    shards: list["Service"]
+    installation: Installation
+    books: Books
+    """Takes a command to whichever shard holds its book."""
     keys: KeyChecker
     providers: dict[str, Provider]
     policy: Policy
@@ -59,12 +63,16 @@ class Service:
     def settings(self) -> Settings:
         return self.installation.settings
 
+    def at(self, id_or_book: str) -> "Service":
+        """The same service, reading from the shard that holds this book or object."""
+        return place_of(id_or_book, self.shards)
+
 
 @asynccontextmanager
-async def open_database(installation: Installation) -> AsyncIterator[Database]:
+async def open_database(installation: Installation, number: int = 0) -> AsyncIterator[Database]:
     settings = installation.settings.database
-    with installation.database() as conninfo:
-        database = Database(conninfo, settings.schema_name, pool_size=settings.pool_size)
+    with installation.database(number) as conninfo:
+        database = Database(conninfo, settings.schema_of(number), pool_size=settings.pool_size)
         await migrate(database)
         async with database:
             yield database
@@ -78,58 +86,109 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
         providers = {name: installation.connect_provider(name) for name in settings.providers}
         for provider in providers.values():
             stack.push_async_callback(provider.close)
-        database = await stack.enter_async_context(open_database(installation))
-
-        policy, breaker = settings.policy(providers), settings.breakers.rules()
-        traffic = TrafficControl(
-            {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
-        )
-        secret = installation.key("forwarding").hex()
-        forwarder = Forwarder(secret)
+        databases = [
+            await stack.enter_async_context(open_database(installation, number))
+            for number in range(settings.database.shard_count)
+        ]
+        forwarder = Forwarder(installation.key("forwarding").hex())
         stack.push_async_callback(forwarder.close)
-        shard = Shard(
-            PostgresLeases(database, timedelta(seconds=settings.database.lease_seconds)),
+
+        services = _assemble(installation, databases, providers, forwarder, serving=serving)
+        for service in services:
+            await _start(stack, service, serving=serving)
+        house = services[0]
+        if serving:
+            dispatcher = Dispatcher(
+                house.books, providers, house.traffic, house.sealer, house.clock
+            )
+            stack.push_async_callback(dispatcher.drain, _DRAIN_SECONDS)
+            for service in services:
+                service.shard.handle(Errand, dispatcher.start)
+                stack.callback(service.shard.wind_down, keep=("projections",))
+        yield house
+
+
+def _assemble(
+    installation: Installation,
+    databases: list[Database],
+    providers: dict[str, Provider],
+    forwarder: Forwarder,
+    *,
+    serving: bool,
+) -> list[Service]:
+    settings = installation.settings
+    policy, breaker = settings.policy(providers), settings.breakers.rules()
+    traffic = TrafficControl(
+        {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
+    )
+    lease = timedelta(seconds=settings.database.lease_seconds)
+    shards = [
+        Shard(
+            PostgresLeases(database, lease),
             forwarder,
             policy=policy,
             traffic=traffic if serving else NoTraffic(),
             clock=system_clock,
-            limits=WriterLimits(renew_seconds=settings.database.lease_seconds / 5),
+            limits=WriterLimits(renew_seconds=lease.total_seconds() / 5),
         )
-        follower = Follower(database)
-        shard.watch(follower.released)
-        patience = settings.database.read_wait_seconds if serving else _COMMAND_LINE_READ_SECONDS
-        reads = Reads(database, follower, patience)
-        service = Service(
+        for database in databases
+    ]
+    followers = [Follower(database) for database in databases]
+    patience = settings.database.read_wait_seconds if serving else _COMMAND_LINE_READ_SECONDS
+    reads = [Reads(*pair, patience) for pair in zip(databases, followers, strict=True)]
+    books: Books = ShardRouter(shards) if len(shards) > 1 else shards[0]
+    keys, sealer = KeyChecker(reads), AesSealer(installation.key("sealing"))
+
+    services: list[Service] = []
+    services += (
+        Service(
+            number=number,
+            database=databases[number],
+            shard=shards[number],
+            follower=followers[number],
+            reads=reads[number],
+            shards=services,
             installation=installation,
-            database=database,
-            shard=shard,
-            books=shard if serving else PatientBooks(shard),
-            reads=reads,
-            keys=KeyChecker(reads),
+            books=books if serving else PatientBooks(books),
+            keys=keys,
             providers=providers,
             policy=policy,
             traffic=traffic,
-            sealer=AesSealer(installation.key("sealing")),
+            sealer=sealer,
             clock=system_clock,
         )
+        for number in range(len(databases))
+    )
+    return services
 
-        duties: dict[str, Duty] = {"projections": follower.run}
-        for module in modules_of("api.duties") if serving else ():
+
+def _duties(service: Service) -> dict[str, Duty]:
+    duties: dict[str, Duty] = {}
+    for module in modules_of("api.duties"):
+        if hasattr(module, "shard_duties"):
+            duties |= module.shard_duties(service)
+        if hasattr(module, "duties") and service.number == 0:
             duties |= module.duties(service)
-        host, port = settings.database.forwarding_host, settings.database.forwarding_port
-        address = await stack.enter_async_context(
-            receive_commands(shard.decide_here, secret, host, port if serving else 0)
+    return duties
+
+
+async def _start(stack: AsyncExitStack, service: Service, *, serving: bool) -> None:
+    installation, settings = service.installation, service.settings.database
+    service.shard.watch(service.follower.released)
+    duties = {"projections": service.follower.run, **(_duties(service) if serving else {})}
+    fixed_port = serving and settings.forwarding_port
+    address = await stack.enter_async_context(
+        receive_commands(
+            service.shard.decide_here,
+            installation.key("forwarding").hex(),
+            settings.forwarding_host,
+            settings.forwarding_port + service.number if fixed_port else 0,
         )
-        running = asyncio.create_task(
-            shard.run(address, serving=serving, duties=duties, on_outage=_reviver(installation))
-        )
-        stack.push_async_callback(_stop, running)
-        if serving:
-            dispatcher = Dispatcher(shard, providers, traffic, service.sealer, system_clock)
-            shard.handle(Errand, dispatcher.start)
-            stack.push_async_callback(dispatcher.drain, _DRAIN_SECONDS)
-            stack.callback(shard.wind_down, keep=("projections",))
-        yield service
+    )
+    running = asyncio.create_task(
+        service.shard.run(address, serving=serving, duties=duties, on_outage=_reviver(installation))
+    )
+    stack.push_async_callback(_stop, running)
 
 
 def _reviver(installation: Installation) -> Callable[[], Awaitable[None]]:
@@ -146,28 +205,3 @@ async def _stop(task: asyncio.Task[None]) -> None:
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task
-
-
-class PatientBooks:
-    """Sits out a change of lease holder. Commands are safe to repeat, so it repeats them."""
-
-    def __init__(self, books: Books) -> None:
-        self._books = books
-
-    async def submit(self, command: Command[Result]) -> Result:
-        return await _patiently(lambda: self._books.submit(command))
-
-    async def submit_and_wait(self, command: PaymentCommand, patience: Duration) -> Reply:
-        return await _patiently(lambda: self._books.submit_and_wait(command, patience))
-
-
-async def _patiently(attempt: Callable[[], Awaitable[Result]]) -> Result:
-    loop = asyncio.get_running_loop()
-    give_up_at = loop.time() + _COMMAND_LINE_PATIENCE_SECONDS
-    while True:
-        try:
-            return await attempt()
-        except UnavailableError:
-            if loop.time() > give_up_at:
-                raise
-            await asyncio.sleep(0.2)

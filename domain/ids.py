@@ -8,6 +8,7 @@ HOUSE = "house"
 
 _HOUSE_TOKEN = "0" * 12
 _OBJECT_ID = re.compile(r"[a-z]{3}_[0-9a-f]{32}(-[a-z0-9_]{1,16}){0,3}")
+_SHARD = re.compile(r"[0-9a-f]{2}")
 _MERCHANT_ID = re.compile(r"mer_(?!0{12})[0-9a-f]{12}")
 
 PPM = 1_000_000
@@ -44,3 +45,13 @@ def is_merchant_id(text: str) -> bool:
 def draw(seed: str) -> int:
     """A number in `range(PPM)` that looks random, yet is the same whenever it is asked again."""
     return int.from_bytes(sha256(seed.encode()).digest()[:8]) % PPM
+
+
+def shard_number(id_or_book: str) -> int:
+    """The first two digits of a book's token. A book stays in the shard that it was opened in."""
+    digits = id_or_book[4:6]
+    return int(digits, 16) if _SHARD.fullmatch(digits) else 0
+
+
+def new_merchant_id(shard: int, random_hex: str) -> str:
+    return f"mer_{shard:02x}{random_hex[:10]}"

@@ -3,18 +3,21 @@
 import asyncio
 import re
 import secrets
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from domain.ids import HOUSE, singleton_id
 from domain.keys import Role
 from infra.reading.reads import Reads
+from infra.routing import place_of
 from projections import merchants
 from projections.merchants import Caller
 
 TRUST_SECONDS = 1.0
 """How long a process trusts a key without asking again. A revocation waits this long to answer."""
 
-_KEY = re.compile(r"cf_[a-z]{1,16}_[0-9a-f]{64}")
+_KEY = re.compile(r"cf_[a-z]{1,16}_([0-9a-f]{12})[0-9a-f]{64}")
 _MAX_TRUSTED = 50_000
 
 
@@ -23,8 +26,9 @@ class NewKey(NamedTuple):
     digest: str
 
 
-def new_key(role: Role) -> NewKey:
-    secret = f"cf_{role}_{secrets.token_hex(32)}"
+def new_key(role: Role, book: str = HOUSE) -> NewKey:
+    """A key names its book, so that it is looked for in one shard only."""
+    secret = f"cf_{singleton_id(role, book)}{secrets.token_hex(32)}"
     return NewKey(secret, _digest(secret))
 
 
@@ -33,13 +37,13 @@ def _digest(secret: str) -> str:
 
 
 class KeyChecker:
-    def __init__(self, reads: Reads) -> None:
-        self._reads = reads
+    def __init__(self, shards: Sequence[Reads]) -> None:
+        self._shards = shards
         self._trusted: dict[str, tuple[float, Caller]] = {}
         self._asking: dict[str, asyncio.Task[Caller | None]] = {}
 
     async def caller(self, secret: str) -> Caller | None:
-        if not _KEY.fullmatch(secret):
+        if not (match := _KEY.fullmatch(secret)):
             return None
         digest = _digest(secret)
         until, caller = self._trusted.get(digest, (0.0, None))
@@ -47,22 +51,23 @@ class KeyChecker:
         if left > 0:
             # Renewed ahead of time, so that a busy merchant's requests never all stall on it.
             if left < TRUST_SECONDS / 2:
-                self._ask(digest)
+                self._ask(digest, match[1])
             return caller
-        return await asyncio.shield(self._ask(digest))
+        return await asyncio.shield(self._ask(digest, match[1]))
 
-    def _ask(self, digest: str) -> asyncio.Task[Caller | None]:
+    def _ask(self, digest: str, book_token: str) -> asyncio.Task[Caller | None]:
         task = self._asking.get(digest)
         if task is None:
-            task = self._asking[digest] = asyncio.create_task(self._look_up(digest))
+            reads = place_of(f"key_{book_token}", self._shards)
+            task = self._asking[digest] = asyncio.create_task(self._look_up(digest, reads))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
-    async def _look_up(self, digest: str) -> Caller | None:
+    async def _look_up(self, digest: str, reads: Reads) -> Caller | None:
         try:
             # Timed from before the question, so no answer is trusted past a revocation's wait.
             until = asyncio.get_running_loop().time() + TRUST_SECONDS
-            async with self._reads.fresh() as connection:
+            async with reads.fresh() as connection:
                 caller = await merchants.caller(connection, digest)
             if caller is None:
                 self._trusted.pop(digest, None)

@@ -74,9 +74,9 @@ class Installation:
     def key(self, purpose: str) -> bytes:
         return derive_key(self.settings.secret.read(self.folder), purpose)
 
-    def database(self) -> AbstractContextManager[str]:
+    def database(self, shard: int = 0) -> AbstractContextManager[str]:
         """The connection string. A private cluster runs for as long as this is held."""
-        url = self.settings.database.url
+        url = self.settings.database.url_of(shard)
         if url is None:
             return private_cluster(self.folder / "postgres")
         conninfo = url.read(self.folder)

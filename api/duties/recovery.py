@@ -4,7 +4,7 @@ from infra.shard import Duty
 from orchestration.recovery import RecoveryWorker
 
 
-def duties(service: Service) -> dict[str, Duty]:
+def shard_duties(service: Service) -> dict[str, Duty]:
     work = ProjectedWork(service.database, service.reads)
     worker = RecoveryWorker(service.books, work, service.traffic, service.policy, service.clock)
     return {"recovery": worker.run}

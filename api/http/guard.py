@@ -18,7 +18,8 @@ SECURITY_SCHEME = "apiKey"
 
 
 def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
+    """As seen from the caller's shard: a merchant's own, and the first for anybody else."""
+    service: Service = request.scope.get("service") or request.app.state.service
     return service
 
 
@@ -114,7 +115,8 @@ def guarded_router(tag: str, *roles: Role) -> APIRouter:
             handle, takes_json = super().get_route_handler(), self.body_field is not None
 
             async def guard(request: Request) -> Response:
-                request.scope["caller"] = await authenticate(request, roles)
+                caller = request.scope["caller"] = await authenticate(request, roles)
+                request.scope["service"] = service_of(request).at(caller.book)
                 if takes_json:
                     request = checked = _CheckedRequest(request.scope, request.receive)
                     await checked.parse()

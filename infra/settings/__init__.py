@@ -8,6 +8,8 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from domain.policy import Policy
 from infra.settings.base import Seconds, Secret, Section, in_domain_units
 from infra.settings.finance import FinanceSettings
+from infra.settings.kafka import KafkaSettings
+from infra.settings.notifications import NotificationSettings
 from infra.settings.payments import (
     BreakerSettings,
     NetworkSettings,
@@ -16,8 +18,14 @@ from infra.settings.payments import (
 )
 from infra.settings.providers import PROVIDER_NAME, ProviderSettings
 from infra.settings.reconciliation import ReconciliationSettings
+from infra.settings.region import RegionSettings
 from infra.settings.webhooks import WebhookSettings
 from orchestration.providers import Provider
+
+
+class ShardSettings(Section):
+    url: Secret | None = None
+    """Without one, it shares the first shard's server."""
 
 
 class DatabaseSettings(Section):
@@ -28,7 +36,18 @@ class DatabaseSettings(Section):
     lease_seconds: float = Field(default=5, ge=0.5, le=300)
     read_wait_seconds: Seconds = 5
     forwarding_host: str = "127.0.0.1"
-    forwarding_port: int = Field(default=0, ge=0, le=65535)
+    forwarding_port: int = Field(default=0, ge=0, le=65_000)
+    more_shards: tuple[ShardSettings, ...] = Field(default=(), max_length=255)
+
+    @property
+    def shard_count(self) -> int:
+        return 1 + len(self.more_shards)
+
+    def url_of(self, shard: int) -> Secret | None:
+        return (self.more_shards[shard - 1].url if shard else None) or self.url
+
+    def schema_of(self, shard: int) -> str:
+        return f"{self.schema_name}_{shard}" if shard else self.schema_name
 
 
 class Settings(BaseSettings):
@@ -48,6 +67,9 @@ class Settings(BaseSettings):
     webhooks: WebhookSettings = WebhookSettings()
     reconciliation: ReconciliationSettings = ReconciliationSettings()
     finance: FinanceSettings = FinanceSettings()
+    region: RegionSettings = RegionSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    notifications: NotificationSettings = NotificationSettings()
 
     @classmethod
     def settings_customise_sources(

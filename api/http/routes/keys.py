@@ -67,10 +67,11 @@ def _key(row: dict[str, Any]) -> dict[str, Any]:
 @router.post("/v1/keys", status_code=201, response_model=IssuedKey)
 async def issue_key(request: Request, body: NewKey) -> Any:
     """To rotate a key, issue a new one, put it to use, and revoke the old one."""
-    key = new_key(body.role)
+    book = await _book(request, body.merchant_id)
+    key = new_key(body.role, book)
     command = IssueKey(
         actor=caller_of(request).key_id,
-        book=await _book(request, body.merchant_id),
+        book=book,
         role=body.role,
         digest=key.digest,
         label=body.label,
@@ -83,7 +84,7 @@ async def issue_key(request: Request, body: NewKey) -> Any:
 async def list_keys(request: Request, query: Annotated[KeyQuery, Query()]) -> Any:
     """Revoked ones too. The secrets themselves are not kept."""
     book = await _book(request, query.merchant_id)
-    async with service_of(request).reads.fresh() as connection:
+    async with service_of(request).at(book).reads.fresh() as connection:
         return listing(await merchants.keys(connection, book, query.page), _key)
 
 

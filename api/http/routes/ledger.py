@@ -63,7 +63,7 @@ def _entry(row: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _balances(request: Request, book: str, query: BalanceQuery) -> dict[str, Any]:
-    async with service_of(request).reads.fresh() as connection:
+    async with service_of(request).at(book).reads.fresh() as connection:
         balances = await ledger.balances(connection, book, query.as_of)
     return {"data": [balance._asdict() for balance in balances]}
 
@@ -71,7 +71,7 @@ async def _balances(request: Request, book: str, query: BalanceQuery) -> dict[st
 async def _entries(
     request: Request, book: str, query: EntryQuery, *, for_merchant: bool
 ) -> dict[str, Any]:
-    async with service_of(request).reads.fresh() as connection:
+    async with service_of(request).at(book).reads.fresh() as connection:
         page = await ledger.entries(
             connection, book, query.page, payment_id=query.payment_id, for_merchant=for_merchant
         )

@@ -20,7 +20,7 @@ from api.http.fields import (
 )
 from api.http.guard import caller_of, guarded_router, service_of
 from domain import merchants as domain
-from domain.ids import is_merchant_id
+from domain.ids import is_merchant_id, new_merchant_id
 from domain.keys import key_id
 from domain.pricing import Pricing, Quote
 from domain.refusals import not_found
@@ -101,7 +101,7 @@ def _document(merchant: domain.Merchant) -> dict[str, Any]:
 
 async def known_merchant(request: Request, merchant_id: str) -> domain.Merchant:
     if is_merchant_id(merchant_id):
-        async with service_of(request).reads.fresh() as connection:
+        async with service_of(request).at(merchant_id).reads.fresh() as connection:
             if merchant := await merchants.merchant(connection, merchant_id):
                 return merchant
     raise not_found("merchant")
@@ -110,10 +110,11 @@ async def known_merchant(request: Request, merchant_id: str) -> domain.Merchant:
 @router.post("/v1/merchants", status_code=201, response_model=CreatedMerchant)
 async def create_merchant(request: Request, body: NewMerchant) -> Any:
     """Opens the merchant's book and issues its first key."""
-    key = new_key("merchant")
+    book = new_merchant_id(secrets.randbelow(len(service_of(request).shards)), secrets.token_hex(5))
+    key = new_key("merchant", book)
     command = domain.CreateMerchant(
         actor=caller_of(request).key_id,
-        merchant_id=f"mer_{secrets.token_hex(6)}",
+        merchant_id=book,
         profile=body.profile(body.name),
         key_digest=key.digest,
     )

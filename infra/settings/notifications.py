@@ -1,0 +1,7 @@
+"""`[notifications]`: webhooks to merchants."""
+
+from infra.settings.base import Section
+
+
+class NotificationSettings(Section):
+    pass
