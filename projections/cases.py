@@ -37,11 +37,14 @@ CREATE TABLE cases (
     proposal   json,
     ending     json
 );
-CREATE INDEX ON cases (position);
-CREATE INDEX ON cases (position) WHERE is_open;
+CREATE INDEX ON cases (opened_at, position);
+CREATE INDEX ON cases (opened_at, position) WHERE is_open;
 CREATE INDEX ON cases (subject) WHERE is_open;
 CREATE INDEX ON cases (evidence) WHERE evidence IS NOT NULL;
 """
+
+ORDER = ("opened_at", "position")
+"""Time first, so that the pages of several shards can be merged."""
 
 _CHANGING = (
     "amount closings is_open explained summary payment_id currency owner notes proposal ending"
@@ -97,10 +100,28 @@ async def cases(
 ) -> Page:
     """`equal` filters by column: `kind`, `provider`, `owner` or `payment_id`."""
     conditions = {"is_open = %s": is_open} | {f"{name} = %s": equal[name] for name in equal}
-    return await fetch_page(connection, "SELECT * FROM cases", conditions, ("position",), page)
+    return await fetch_page(connection, "SELECT * FROM cases", conditions, ORDER, page)
 
 
 async def cases_by_id(connection: AsyncConnection, ids: Collection[str]) -> list[dict[str, Any]]:
+    return await _having(connection, "id = ANY(%s)", ids)
+
+
+async def cases_on_evidence(
+    connection: AsyncConnection, evidence: Collection[str]
+) -> list[dict[str, Any]]:
+    return await _having(connection, "evidence = ANY(%s) AND is_open", evidence)
+
+
+async def open_among(connection: AsyncConnection, ids: Collection[str]) -> list[str]:
+    query = "SELECT id, is_open FROM cases WHERE id = ANY(string_to_array(%s, ' '))"
+    cursor = await connection.execute(query, [" ".join(ids)], prepare=False)
+    return [case_id for case_id, is_open in await cursor.fetchall() if is_open]
+
+
+async def _having(
+    connection: AsyncConnection, condition: str, values: Collection[str]
+) -> list[dict[str, Any]]:
     cursor = connection.cursor(row_factory=dict_row)
-    await cursor.execute("SELECT * FROM cases WHERE id = ANY(%s) ORDER BY position", [list(ids)])
+    await cursor.execute(f"SELECT * FROM cases WHERE {condition}", [list(values)])
     return await cursor.fetchall()

@@ -72,7 +72,6 @@ CREATE TABLE settlement_lines (
 );
 CREATE INDEX ON settlement_lines (provider, position) WHERE state = 'claimed';
 CREATE INDEX ON settlement_lines (provider, position) WHERE case_id IS NOT NULL;
-CREATE INDEX ON settlement_lines (payment_id) WHERE state = 'case';
 CREATE INDEX ON settlement_lines (effective_at);
 
 CREATE TABLE settlement_batches (

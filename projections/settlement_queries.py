@@ -1,11 +1,13 @@
-"""What importing and sweeping ask of the read models."""
+"""What importing and sweeping ask of the read models.
+
+Lines and batches are in the house book's shard, so no query joins them to a merchant's tables.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 from psycopg import AsyncConnection
-from psycopg.rows import dict_row
 
 from domain.settlement.claims import BATCH_MISMATCH, MISSING
 from domain.settlement.gaps import Gap
@@ -16,7 +18,8 @@ from projections.paging import Page, PageRequest, fetch_page
 
 _EACH = "json_array_elements_text(%(names)s::json) AS wanted (name)"
 
-# LIMIT keeps each probe a probe, whatever the planner believes of a table that has just grown.
+# LIMIT and OFFSET keep each probe a probe, whatever the planner believes of a table that has just
+# grown.
 _BY_REF = f"""
 SELECT name, found.payment_id, found.id FROM {_EACH} CROSS JOIN LATERAL (
     SELECT payment_id, id FROM provider_refs JOIN attempts ON id = attempt_id
@@ -37,16 +40,13 @@ SELECT name, found.payment_id, found.id FROM {_EACH} CROSS JOIN LATERAL (
     LIMIT 1
 ) AS found
 """
-
-# An item is not missing while a line of its payment is a case: that line may well be its own.
 _UNSETTLED = f"""
 SELECT payment_id, kind, source, amount, currency, recorded_at FROM unsettled
-WHERE provider = %(provider)s
-  AND NOT EXISTS (SELECT FROM settlement_lines AS line
-                  WHERE line.payment_id = unsettled.payment_id AND state = 'case' OFFSET 0)
+WHERE provider = %(provider)s AND payment_id NOT IN (SELECT name FROM {_EACH})
   AND NOT EXISTS (SELECT FROM cases WHERE subject = unsettled.kind || ':' || source AND is_open
                   AND cases.kind = '{MISSING}' OFFSET 0)
 """
+_ITS_CASE = "LEFT JOIN LATERAL (SELECT * FROM cases WHERE id = case_id LIMIT 1) AS its ON true"
 
 
 class Unsettled(NamedTuple):
@@ -84,18 +84,23 @@ async def _rows(connection: AsyncConnection, query: str, **values: Any) -> list[
 
 async def targets(
     connection: AsyncConnection, provider: str, names: Collection[str], *, thorough: bool
-) -> dict[str, Target]:
+) -> list[tuple[str, Target]]:
     """By the provider's ids of our attempts or, if thorough, by any id that a line can carry."""
     if not names:
-        return {}
+        return []
     query = _BY_ANY_NAME if thorough else _BY_REF
     rows = await _rows(connection, query, provider=provider, names=_names(names))
-    return {name: Target(payment_id, attempt_id) for name, payment_id, attempt_id in rows}
+    return [(name, Target(payment_id, attempt_id)) for name, payment_id, attempt_id in rows]
 
 
-async def providers_knowing(connection: AsyncConnection, refs: Collection[str]) -> set[str]:
-    query = f"SELECT DISTINCT provider FROM {_EACH} JOIN provider_refs ON ref = name"
-    return {provider for (provider,) in await _rows(connection, query, names=_names(refs))}
+async def providers_knowing(connection: AsyncConnection, refs: Collection[str]) -> list[str]:
+    query = "SELECT DISTINCT provider FROM provider_refs WHERE ref = ANY(%(refs)s)"
+    return [provider for (provider,) in await _rows(connection, query, refs=list(refs))]
+
+
+async def known_merchants(connection: AsyncConnection, ids: Collection[str]) -> list[str]:
+    query = "SELECT id FROM merchants WHERE id = ANY(%(ids)s)"
+    return [merchant_id for (merchant_id,) in await _rows(connection, query, ids=list(ids))]
 
 
 async def lines_in_state(
@@ -116,52 +121,64 @@ async def lines_in_state(
     return await _rows(connection, query, provider=provider, after=after, before=before, most=most)
 
 
-async def lines_with_cases(
-    connection: AsyncConnection, provider: str, also: Collection[str]
-) -> list[tuple[str, str]]:
-    """Each line whose case is open or among `also`, with that case."""
-    query = """
-        SELECT line.id, case_id FROM settlement_lines AS line JOIN cases ON cases.id = case_id
-        WHERE line.provider = %(provider)s AND case_id IS NOT NULL
-          AND (is_open OR case_id = ANY(%(also)s))"""
-    return await _rows(connection, query, provider=provider, also=list(also))
-
-
-async def overdue(
-    connection: AsyncConnection, provider: str, *, since: Instant, until: Instant, most: int
-) -> list[Unsettled]:
-    query = (
-        f"{_UNSETTLED} AND recorded_at BETWEEN %(since)s AND %(until)s"
-        " ORDER BY recorded_at LIMIT %(most)s"
-    )
-    rows = await _rows(connection, query, provider=provider, since=since, until=until, most=most)
-    return [Unsettled(*row) for row in rows]
-
-
-async def passed_over(
-    connection: AsyncConnection, provider: str, currency: str, span: Sequence[Instant], most: int
-) -> list[Unsettled]:
-    """Unsettled captures that were both asked for and done within this span of time."""
-    query = f"""{_UNSETTLED} AND currency = %(currency)s AND kind = ANY(%(kinds)s)
-        AND recorded_at > %(first)s AND recorded_at < %(last)s
-        AND (SELECT created_at FROM attempts WHERE id = source) > %(first)s
-        ORDER BY recorded_at LIMIT %(most)s"""
-    values = {"first": span[0], "last": span[1], "kinds": list(CAPTURES), "most": most}
-    rows = await _rows(connection, query, provider=provider, currency=currency, **values)
-    return [Unsettled(*row) for row in rows]
-
-
-async def around(
-    connection: AsyncConnection, provider: str, currency: str, moment: Instant, most: int
-) -> list[Unsettled]:
-    """The first unsettled items from a moment on, then the last few before it."""
+async def lines_with_cases(connection: AsyncConnection, provider: str) -> list[tuple[str, str]]:
+    """Each line with its case, unless that is a closed one of the house book's."""
     query = f"""
-        ({_UNSETTLED} AND currency = %(currency)s AND recorded_at >= %(moment)s
-         ORDER BY recorded_at LIMIT %(most)s) UNION ALL
-        ({_UNSETTLED} AND currency = %(currency)s AND recorded_at < %(moment)s
-         ORDER BY recorded_at DESC LIMIT %(most)s / 10)"""
-    values = {"provider": provider, "currency": currency, "moment": moment, "most": most}
-    return [Unsettled(*row) for row in await _rows(connection, query, **values)]
+        SELECT line.id, case_id FROM settlement_lines AS line {_ITS_CASE}
+        WHERE line.provider = %(provider)s AND case_id IS NOT NULL
+          AND (is_open OR book IS DISTINCT FROM 'house')"""
+    return await _rows(connection, query, provider=provider)
+
+
+async def payments_with_held_lines(connection: AsyncConnection, provider: str) -> list[str]:
+    query = (
+        "SELECT DISTINCT payment_id FROM settlement_lines WHERE provider = %(provider)s"
+        " AND case_id IS NOT NULL AND state = 'case' AND payment_id IS NOT NULL"
+    )
+    return [payment_id for (payment_id,) in await _rows(connection, query, provider=provider)]
+
+
+class UnsettledItems(NamedTuple):
+    """One provider's items that have neither a line nor a case."""
+
+    provider: str
+    held: Collection[str]
+    """Payments with a line that is a case. It may well be the line that their item waits for."""
+
+    async def _find(
+        self, connection: AsyncConnection, query: str, **values: Any
+    ) -> list[Unsettled]:
+        names = _names(self.held)
+        rows = await _rows(connection, query, provider=self.provider, names=names, **values)
+        return [Unsettled(*row) for row in rows]
+
+    async def older(
+        self, connection: AsyncConnection, until: Instant, most: int
+    ) -> list[Unsettled]:
+        query = f"{_UNSETTLED} AND recorded_at <= %(until)s ORDER BY recorded_at LIMIT %(most)s"
+        return await self._find(connection, query, until=until, most=most)
+
+    async def passed_over(
+        self, connection: AsyncConnection, currency: str, span: Sequence[Instant], most: int
+    ) -> list[Unsettled]:
+        """Captures that were both asked for and done within this span of time."""
+        query = f"""{_UNSETTLED} AND currency = %(currency)s AND kind = ANY(%(kinds)s)
+            AND recorded_at > %(first)s AND recorded_at < %(last)s
+            AND (SELECT created_at FROM attempts WHERE id = source) > %(first)s
+            ORDER BY recorded_at LIMIT %(most)s"""
+        values = {"first": span[0], "last": span[1], "kinds": list(CAPTURES), "most": most}
+        return await self._find(connection, query, currency=currency, **values)
+
+    async def around(
+        self, connection: AsyncConnection, currency: str, moment: Instant, most: int
+    ) -> list[Unsettled]:
+        """The first from a moment on, and the last few before it."""
+        query = f"""
+            ({_UNSETTLED} AND currency = %(currency)s AND recorded_at >= %(moment)s
+             ORDER BY recorded_at LIMIT %(most)s) UNION ALL
+            ({_UNSETTLED} AND currency = %(currency)s AND recorded_at < %(moment)s
+             ORDER BY recorded_at DESC LIMIT %(most)s / 10)"""
+        return await self._find(connection, query, currency=currency, moment=moment, most=most)
 
 
 async def batches_in_doubt(connection: AsyncConnection, provider: str) -> list[BatchState]:
@@ -172,28 +189,22 @@ async def batches_in_doubt(connection: AsyncConnection, provider: str) -> list[B
         FROM settlement_batches AS batch
         LEFT JOIN cases ON evidence = batch.id AND kind = '{BATCH_MISMATCH}'
         WHERE batch.provider = %(provider)s AND (remainder <> 0 OR is_open)"""
-    rows = await _rows(connection, query, provider=provider)
-    return [BatchState(*row[:4], int(row[4]), *row[5:]) for row in rows]  # type: ignore[call-arg]
+    batches = map(BatchState._make, await _rows(connection, query, provider=provider))
+    return [batch._replace(remainder=int(batch.remainder)) for batch in batches]
 
 
-async def doubts(connection: AsyncConnection, provider: str, batch: BatchState) -> list[Any]:
-    """For each of a batch's lines with an open case: its net, its case's kind and amount."""
-    query = """
-        SELECT net, cases.kind, CASE WHEN cases.currency = line.currency THEN amount ELSE net END
-        FROM settlement_lines AS line JOIN cases ON cases.id = case_id
-        WHERE line.provider = %(provider)s AND case_id IS NOT NULL AND is_open
+async def doubts(
+    connection: AsyncConnection, provider: str, batch: BatchState
+) -> list[tuple[str, int, int]]:
+    """For each of a batch's lines that has a case: the case, the line's net, the case's amount."""
+    query = f"""
+        SELECT case_id, net, CASE WHEN its.currency = line.currency THEN amount ELSE net END
+        FROM settlement_lines AS line {_ITS_CASE}
+        WHERE line.provider = %(provider)s AND case_id IS NOT NULL
           AND batch = %(batch)s AND line.currency = %(currency)s
           AND provider_account IS NOT DISTINCT FROM %(account)s
         ORDER BY line.position"""
     return await _rows(connection, query, provider=provider, **batch._asdict())
-
-
-async def cases_on_evidence(
-    connection: AsyncConnection, evidence: Collection[str]
-) -> list[dict[str, Any]]:
-    cursor = connection.cursor(row_factory=dict_row)
-    query = "SELECT * FROM cases WHERE evidence = ANY(%s) AND is_open ORDER BY position"
-    return await (await cursor.execute(query, [list(evidence)])).fetchall()
 
 
 async def files(connection: AsyncConnection, page: PageRequest, *, provider: str | None) -> Page:

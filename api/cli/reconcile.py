@@ -1,5 +1,6 @@
 """`counterfoil reconcile`: taking a provider's settlement files into the books."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -59,6 +60,9 @@ def reconcile(
             with progress_bar("Reconciling lines") as progress:
                 return await import_files(clerk_of(service, provider, actor()), checked, progress)
 
+    # The caches hold many small, acyclic values, which the collector would walk for nothing.
+    gc.freeze()
+    gc.set_threshold(1_000_000)
     try:
         protocol = protocol_of(folder, provider)
         with progress_bar("Checking bytes") as progress:

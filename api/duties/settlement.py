@@ -6,11 +6,17 @@ from api.service import Service
 from domain.refusals import not_found
 from infra.settings.base import duration
 from infra.shard import Duty
+from reconciliation.importing.casework import Caseworker
 from reconciliation.importing.clerk import Clerk
 from reconciliation.importing.folder import WatchedFolder
 from reconciliation.importing.gaps import judge_batches, report_overdue
+from reconciliation.importing.shards import Shards
 
 _CASES_RETRIED_PER_SWEEP = 2_000
+
+
+def shards_of(service: Service) -> Shards:
+    return Shards([(each.reads, each.database) for each in service.shards])
 
 
 def clerk_of(service: Service, provider: str, actor: str = "system") -> Clerk:
@@ -18,12 +24,22 @@ def clerk_of(service: Service, provider: str, actor: str = "system") -> Clerk:
         raise not_found("provider")
     return Clerk(
         books=service.books,
-        reads=service.reads,
-        database=service.database,
+        shards=shards_of(service),
         settings=service.settings,
         clock=service.clock,
         provider=provider,
         actor=actor,
+    )
+
+
+def caseworker_of(service: Service, actor: str) -> Caseworker:
+    return Caseworker(
+        books=service.books,
+        shards=shards_of(service),
+        settings=service.settings,
+        clock=service.clock,
+        actor=actor,
+        clerk_of=lambda provider: clerk_of(service, provider, actor),
     )
 
 

@@ -108,6 +108,8 @@ class LineMoved(Change[ClaimedLine]):
     place: Place
     line: Line | None = None
     """As a later file has it, if that corrects it or says more."""
+    by: str | None = None
+    why: str | None = None
 
     def apply(self, claimed: ClaimedLine) -> ClaimedLine:
         line = self.line or claimed.line

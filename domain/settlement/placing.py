@@ -178,6 +178,8 @@ def move_line(
     *,
     line: Line | None = None,
     entry_kind: str | None = None,
+    by: str | None = None,
+    why: str | None = None,
 ) -> ClaimedLine:
     """Take back what its old place booked in the house book, and book the new one."""
     old, now = claimed.place, line or claimed.line
@@ -192,7 +194,7 @@ def move_line(
         entry = ledger.move(now.net, now.currency, debit=old.account, credit=settled)
         kind = "other_system_reversed"
         post(decision, HOUSE, kind, claimed.source, entry, effective_at=claimed.effective_at)
-    moved = decision.record(claimed.id, LineMoved(place=place, line=line))
+    moved = decision.record(claimed.id, LineMoved(place=place, line=line, by=by, why=why))
     _book(decision, moved, entry_kind)
     return moved
 
@@ -335,7 +337,8 @@ class ReadLines(Command[list[ClaimedLine]]):
         return self.line_ids
 
     def decide(self, decision: Decision) -> list[ClaimedLine]:
-        return [decision.get(stream, ClaimedLine) for stream in self.line_ids]
+        found = (decision.find(stream, ClaimedLine) for stream in self.line_ids)
+        return [claimed for claimed in found if claimed]
 
 
 class Retry(NamedTuple):

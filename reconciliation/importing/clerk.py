@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import date, datetime, time
+from functools import lru_cache, partial
 from itertools import chain
+from zoneinfo import ZoneInfo
 
 from domain.cases import case_id
 from domain.ids import HOUSE, book_of, is_id
@@ -18,53 +21,67 @@ from domain.settlement.claims import (
 )
 from domain.settlement.placing import ConcludeLines, ReadLines, Retry, RetryLines, Target
 from domain.settlement.posting import PostLines, Verdict
-from domain.values import Instant
-from infra.database import Database
-from infra.reading.reads import Reads
+from domain.values import Instant, to_instant
 from infra.settings import Settings
 from orchestration.books import Books, Clock
 from projections import settlement_queries as queries
+from reconciliation.importing.shards import Shards
 
 LINES_PER_COMMAND = 250
 
 _END_OF_TIME = 2**63 - 1
 
 
+@lru_cache(maxsize=1024)
+def end_of_day(day: str, zone: str) -> Instant:
+    """A file gives only the day. Its last moment follows whatever we booked on that day."""
+    return to_instant(datetime.combine(date.fromisoformat(day), time.max, ZoneInfo(zone)))
+
+
+def time_zone_of(settings: Settings) -> str:
+    return "UTC"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Clerk:
     books: Books
-    reads: Reads
-    database: Database
+    shards: Shards
     settings: Settings
     clock: Clock
     provider: str
     actor: str = "system"
+
+    @property
+    def time_zone(self) -> str:
+        return time_zone_of(self.settings)
 
     async def targets(self, lines: Sequence[Line]) -> list[Target | None]:
         """The provider's ids count before our references, which can be copied or mistyped.
 
         It does not wait for the read models. A line that is missed for that is tried again.
         """
-        async with self.database.pooled() as connection:
-            names = [line.approval_ref or line.key for line in lines]
-            found = await queries.targets(connection, self.provider, names, thorough=False)
-            others = [() if n in found else _names(x) for n, x in zip(names, lines, strict=True)]
-            wanted = set(chain.from_iterable(others))
-            more = await queries.targets(connection, self.provider, wanted, thorough=True)
+        names = [line.approval_ref or line.key for line in lines]
+        found = await self.look_up(names, thorough=False)
+        others = [() if n in found else _names(x) for n, x in zip(names, lines, strict=True)]
+        more = await self.look_up(set(chain.from_iterable(others)), thorough=True)
         return [
             found.get(name) or next((more[each] for each in rest if each in more), None)
             for name, rest in zip(names, others, strict=True)
         ]
 
+    async def look_up(self, names: Collection[str], *, thorough: bool) -> dict[str, Target]:
+        query = partial(queries.targets, provider=self.provider, names=names, thorough=thorough)
+        return dict(await self.shards.rows(query, fresh=False)) if names else {}
+
     async def post(self, lines: Iterable[ClaimedLine], *, patient: bool = False) -> list[Verdict]:
-        verdicts = await self._judge(lines, patient=patient)
+        verdicts = await self.judge(lines, patient=patient)
         posted = tuple([each.line_id for each in verdicts if each.outcome == "posted"])
         remarks = tuple([each for each in verdicts if not each.is_plain and each.outcome != "wait"])
         if posted or remarks:
             await self.books.submit(ConcludeLines(actor=self.actor, posted=posted, remarks=remarks))
         return verdicts
 
-    async def _judge(
+    async def judge(
         self, lines: Iterable[ClaimedLine], *, patient: bool = False, rehearsal: bool = False
     ) -> list[Verdict]:
         by_book = defaultdict(list)
@@ -96,6 +113,7 @@ class Clerk:
 
     async def retry_cases(self, after: int = 0, most: int = _END_OF_TIME) -> int:
         """Match again the lines that are cases. Gives the position to go on from, or 0."""
+        await self.shards.catch_up()
         async for position, lines in self._lines("case", after=after):
             await self._retry([each for each in lines if each.place.state == "case"])
             most -= len(lines)
@@ -113,7 +131,7 @@ class Clerk:
                 trial = claimed._replace(place=place, turn=claimed.turn + 1)
                 trials[claimed.id] = claimed, target, trial
         # Rehearsed first, so that a line that still does not fit adds nothing to the log.
-        for verdict in await self._judge((t[2] for t in trials.values()), rehearsal=True):
+        for verdict in await self.judge((t[2] for t in trials.values()), rehearsal=True):
             claimed, target, _ = trials[verdict.line_id]
             if _is_progress(claimed, verdict):
                 retries.append(Retry(claimed.id, claimed.turn, target))
@@ -125,7 +143,7 @@ class Clerk:
         self, state: str, *, after: int = 0, before: Instant = _END_OF_TIME
     ) -> AsyncIterator[tuple[int, list[ClaimedLine]]]:
         while True:
-            async with self.reads.fresh() as connection:
+            async with self.shards.house() as connection:
                 found = await queries.lines_in_state(
                     connection,
                     self.provider,

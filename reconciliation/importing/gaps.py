@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from domain.ids import book_of
-from domain.settlement.claims import AMOUNT_MISMATCH, FEE_MISMATCH, MISSING, WRONG_ARITHMETIC
+from domain.settlement.claims import MISSING
 from domain.settlement.gaps import Gap, JudgeBatch, ReportMissing, explain
 from domain.settlement.items import CAPTURES
 from domain.values import DAY, Instant
 from projections import settlement_queries as queries
-from projections.settlement_queries import BatchState
+from projections.cases import cases_on_evidence, open_among
+from projections.settlement_queries import BatchState, UnsettledItems
 from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk
 
 _CANDIDATES = 200
 # A file that passes over more than one capture for every so many that it has is a partial export.
 _CAPTURES_PER_HOLE = 4
-_DIFFERENCES = (AMOUNT_MISMATCH, WRONG_ARITHMETIC, FEE_MISMATCH)
 
 
 @dataclass
@@ -30,6 +31,12 @@ class Span:
     def add(self, asked_at: Instant) -> None:
         self.first, self.last = min(self.first, asked_at), max(self.last, asked_at)
         self.captures += 1
+
+
+async def _unsettled(clerk: Clerk) -> UnsettledItems:
+    async with clerk.shards.house() as connection:
+        held = await queries.payments_with_held_lines(connection, clerk.provider)
+    return UnsettledItems(clerk.provider, held)
 
 
 async def _report(
@@ -55,28 +62,23 @@ async def _report(
 async def report_overdue(clerk: Clerk) -> list[str]:
     usual = clerk.settings.reconciliation.settles_within(clerk.provider)
     why = f"it usually takes {usual / DAY:g} days at most"
-    since, until = 0, clerk.clock() - usual
+    unsettled = await _unsettled(clerk)
+    query = partial(unsettled.older, until=clerk.clock() - usual, most=LINES_PER_COMMAND)
     cases: list[str] = []
-    while True:
-        async with clerk.reads.fresh(None) as connection:
-            late = await queries.overdue(
-                connection, clerk.provider, since=since, until=until, most=LINES_PER_COMMAND
-            )
-        opened = await _report(clerk, (item.gap for item in late), why)
-        if not opened:
-            return cases
+    while opened := await _report(clerk, [i.gap for i in await clerk.shards.rows(query)], why):
         cases += opened
-        since = late[-1].recorded_at
+    return cases
 
 
 async def report_holes(clerk: Clerk, file_id: str, spans: Mapping[str, Span]) -> None:
     """For files with no sum to check. They settle in order of time, so a hole is a missing line."""
+    unsettled = await _unsettled(clerk)
     for currency, span in spans.items():
         most = max(1, span.captures // _CAPTURES_PER_HOLE)
-        async with clerk.reads.fresh(None) as connection:
-            holes = await queries.passed_over(
-                connection, clerk.provider, currency, (span.first, span.last), most + 1
-            )
+        between = span.first, span.last
+        holes = await clerk.shards.rows(
+            partial(unsettled.passed_over, currency=currency, span=between, most=most + 1)
+        )
         if len(holes) <= most:
             why = "a file has the captures before and after it"
             await _report(clerk, (item.gap for item in holes), why, file_id, own=True)
@@ -90,7 +92,7 @@ async def judge_batches(
     spans: Mapping[str, Span] | None = None,
 ) -> None:
     """A batch is judged on all of its lines, whichever files brought them."""
-    async with clerk.reads.fresh(None) as connection:
+    async with clerk.shards.house() as connection:
         batches = await queries.batches_in_doubt(connection, clerk.provider)
     # Adyen closes every batch with a payout or a transfer. Most of Stripe's reports show neither.
     always_closed = clerk.settings.providers[clerk.provider].protocol == "adyen"
@@ -128,20 +130,22 @@ async def _explanation(
     def net(kind: str, amount: int) -> int:
         return amount - contract.fee(amount, batch.currency) if kind in CAPTURES else amount
 
-    async with clerk.reads.fresh(None) as connection:
-        doubts: list[tuple[int, ...]] = [
-            (amount, whole) if kind in _DIFFERENCES else (whole,)
-            for whole, kind, amount in await queries.doubts(connection, clerk.provider, batch)
-        ]
-        doubts += [
-            (-net(case["subject"].partition(":")[0], case["amount"]),)
-            for case in await queries.cases_on_evidence(connection, [batch.id])
-            if case["kind"] == MISSING
-        ]
-        since = span.first if span else batch.touched_at
-        nearby = await queries.around(
-            connection, clerk.provider, batch.currency, since, _CANDIDATES
-        )
+    async with clerk.shards.house() as connection:
+        lines = await queries.doubts(connection, clerk.provider, batch)
+    standing = set(await clerk.shards.rows(partial(open_among, ids=[case for case, *_ in lines])))
+    doubts: list[tuple[int, ...]] = [
+        (amount, whole) for case, whole, amount in lines if case in standing
+    ]
+    doubts += [
+        (-net(case["subject"].partition(":")[0], case["amount"]),)
+        for case in await clerk.shards.rows(partial(cases_on_evidence, evidence=[batch.id]))
+        if case["kind"] == MISSING
+    ]
+    since, unsettled = span.first if span else batch.touched_at, await _unsettled(clerk)
+    nearby = await clerk.shards.rows(
+        partial(unsettled.around, currency=batch.currency, moment=since, most=_CANDIDATES)
+    )
+    nearby.sort(key=lambda item: (item.recorded_at < since, abs(item.recorded_at - since)))
     # What was booked after the batch came in cannot have been in it.
     absent = {i.gap: net(i.kind, i.amount) for i in nearby if i.recorded_at < batch.touched_at}
     return explain(batch.remainder, doubts, absent)

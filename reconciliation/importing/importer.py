@@ -2,12 +2,12 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,10 @@ from domain.settlement.claims import batch_id
 from domain.settlement.files import FileReceived, RecordFile, file_id
 from domain.settlement.placing import ClaimLines, Sighting
 from domain.settlement.posting import Verdict
-from domain.values import Instant, to_instant
 from projections import settlement_queries as queries
-from projections.cases import case_document, cases_by_id
+from projections.cases import ORDER, case_document, cases_by_id, cases_on_evidence, open_among
 from reconciliation import readers
-from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk
+from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
 from reconciliation.importing.gaps import Span, judge_batches, report_holes, report_overdue
 from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
 
@@ -60,9 +59,8 @@ def check_file(
     version = _version(path)
     summary = readers.inspect(path, options, progress)
     if summary.unbookable:
-        raise SettlementFileError(
-            path, None, summary.unbookable.removeprefix(f"{path}").strip(",: ")
-        )
+        line, _, cause = summary.unbookable.removeprefix(f"{path}, line ").partition(": ")
+        raise SettlementFileError(path, int(line), cause)
     if summary.protocol != protocol:
         cause = (
             f"it is a report of {summary.protocol.title()}, but the provider is {protocol.title()}"
@@ -80,17 +78,12 @@ def _version(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _chunks(file: CheckedFile) -> Iterator[list[Line]]:
+def _chunks(file: CheckedFile) -> Generator[list[Line], None, None]:
     lines = iter(readers.read(file.path, file.options))
     while chunk := list(islice(lines, LINES_PER_COMMAND)):
         if _version(file.path) != file.version:
             raise SettlementFileError(file.path, None, "it changed while it was being imported")
         yield chunk
-
-
-@lru_cache(maxsize=1024)
-def _end_of_day(day: str) -> Instant:
-    return to_instant(datetime.combine(date.fromisoformat(day), time.max, UTC))
 
 
 def _fingerprint(line_id: str) -> int:
@@ -114,11 +107,10 @@ class _Import:
 
     async def refuse_another_providers(self, file: CheckedFile) -> None:
         clerk = self.clerk
-        with closing(_chunks(file)) as chunks:  # type: ignore[type-var]
+        with closing(_chunks(file)) as chunks:
             lines = await asyncio.to_thread(next, chunks, list[Line]())
-        async with clerk.reads.fresh() as connection:
-            refs = [line.approval_ref or line.key for line in lines]
-            knowing = await queries.providers_knowing(connection, refs)
+        refs = [line.approval_ref or line.key for line in lines]
+        knowing = await clerk.shards.rows(partial(queries.providers_knowing, refs=refs))
         if knowing and clerk.provider not in knowing:
             cause = f"its payments were made at {min(knowing)}, not at {clerk.provider}"
             raise SettlementFileError(file.path, None, cause)
@@ -142,13 +134,13 @@ class _Import:
             self.progress(len(self.new) + len(self.seen))
             if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
                 # Others' reads wait for the read models, which must not fall behind the writer.
-                await clerk.reads.catch_up()
+                await clerk.shards.catch_up()
         await clerk.books.submit(RecordFile(actor=clerk.actor, received=received, is_claimed=True))
 
     async def _take_lines(self, stream: str, lines: list[Line]) -> None:
-        clerk, now = self.clerk, self.clerk.clock()
+        clerk, now, zone = self.clerk, self.clerk.clock(), self.clerk.time_zone
         sightings = tuple(
-            Sighting(line, _end_of_day(line.date) if line.date else now, target)
+            Sighting(line, end_of_day(line.date, zone) if line.date else now, target)
             for line, target in zip(lines, await clerk.targets(lines), strict=True)
         )
         claims = await clerk.books.submit(
@@ -190,15 +182,20 @@ class _Import:
 
     async def outcome(self, files: Sequence[CheckedFile], overdue: list[str]) -> Outcome:
         clerk = self.clerk
-        async with clerk.reads.fresh(None) as connection:
-            troubled = await queries.lines_with_cases(connection, clerk.provider, self.raised)
-            case_of = {_fingerprint(line_id): case for line_id, case in troubled}
-            of_new = [case_of[line] for line in self.new if line in case_of]
-            of_seen = [case_of[line] for line in self.seen if line in case_of]
-            shown = await queries.cases_on_evidence(connection, [*self.batches, *self.spans])
-            shown += [c for c in await cases_by_id(connection, self.conflicts) if c["is_open"]]
-            ids = list(dict.fromkeys([*of_new, *of_seen, *(c["id"] for c in shown), *overdue]))
-            listed = await cases_by_id(connection, ids[:MAX_CASES_LISTED])
+        async with clerk.shards.house() as connection:
+            troubled = await queries.lines_with_cases(connection, clerk.provider)
+        suspects = [*self.conflicts, *(case for _, case in troubled)]
+        standing = {*await clerk.shards.rows(partial(open_among, ids=suspects)), *self.raised}
+        case_of = {_fingerprint(line): case for line, case in troubled if case in standing}
+        of_new = [case_of[line] for line in self.new if line in case_of]
+        of_seen = [case_of[line] for line in self.seen if line in case_of]
+        evidence = [*self.batches, *self.spans]
+        shown = [
+            c["id"] for c in await clerk.shards.rows(partial(cases_on_evidence, evidence=evidence))
+        ]
+        ids = list(dict.fromkeys([*of_new, *of_seen, *self.conflicts & standing, *shown, *overdue]))
+        listed = await clerk.shards.rows(partial(cases_by_id, ids=ids[:MAX_CASES_LISTED]))
+        listed.sort(key=itemgetter(*ORDER))
         return Outcome(
             lines=len(self.new) + len(self.seen),
             matched=len(self.new) - len(of_new),

@@ -1,0 +1,231 @@
+"""`counterfoil cases`: listing, annotating and ending cases."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, Literal
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    console,
+    print_json,
+    run,
+)
+from api.duties.settlement import caseworker_of
+from domain.cases import Remedy
+from domain.money import MAX_AMOUNT, format_money
+from domain.settlement.casework import ApproveRemedy, AssignCase, NoteCase, RejectRemedy
+from projections.paging import PageRequest
+from reconciliation.importing.casework import Caseworker, Document
+
+CaseId = Annotated[str, typer.Argument(help="The case's id, which begins with cas_.")]
+By = Annotated[str, typer.Option("--by", help="Your name.")]
+Why = Annotated[str, typer.Option("--why", help="The reason. It stays in the log for ever.")]
+PaymentOption = Annotated[str | None, typer.Option("--payment", help="A payment's id.")]
+AmountOption = Annotated[
+    int | None,
+    typer.Option(
+        min=-MAX_AMOUNT,
+        max=MAX_AMOUNT,
+        help="For a case that holds no money itself: what the merchant gains, in minor units.",
+    ),
+]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="Work on what the books cannot explain.", no_args_is_help=True)
+    group.command("list")(list_cases)
+    for command in (
+        show,
+        assign,
+        note,
+        rematch,
+        adopt,
+        adjust,
+        write_off,
+        dismiss,
+        approve,
+        reject,
+    ):
+        group.command()(command)
+    app.add_typer(group, name="cases")
+
+
+def list_cases(
+    folder: DirOption = DEFAULT_DIR,
+    status: Literal["open", "closed", "all"] = "open",
+    kind: str | None = None,
+    provider: str | None = None,
+    owner: str | None = None,
+    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    cursor: str | None = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List cases, newest first."""
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            rows, next_cursor = await caseworker_of(service, actor()).page(
+                PageRequest(limit, cursor),
+                is_open=None if status == "all" else status == "open",
+                kind=kind,
+                provider=provider,
+                owner=owner,
+            )
+            return {"data": rows, "next_cursor": next_cursor}
+
+    listing = run(work())
+    if as_json:
+        print_json(listing)
+        return
+    for case in listing["data"]:
+        _print(case, whole=False)
+    if listing["next_cursor"]:
+        print(f"There are more: add --cursor {listing['next_cursor']}")
+    elif not listing["data"]:
+        print("No cases.")
+
+
+def _age(seconds: int) -> str:
+    days, hours = divmod(seconds // 3600, 24)
+    return f"{days} d {hours} h" if days or hours else f"{seconds // 60} min"
+
+
+def _print(case: Document, *, whole: bool) -> None:
+    owner = f"with {case['owner']}" if case["owner"] else "no owner"
+    lines = [
+        f"{case['id']}  {case['kind']}  {case['status']}, {_age(case['age_seconds'])}, {owner}",
+        f"  {case['summary']}",
+    ]
+    if whole:
+        lines += [f"  {name}: {case[name]}" for name in ("provider", "payment_id") if case[name]]
+        lines += [f"  {each['at'][:10]} {each['by']}: {each['text']}" for each in case["notes"]]
+    if proposal := case["proposal"]:
+        amount = format_money(abs(proposal["amount"]), proposal["currency"])
+        remedy = " ".join(str(part) for part in proposal["remedy"].values() if part)
+        lines.append(f"  Awaits a second approver: {remedy}, {amount}")
+        lines.append(f"  Proposed by {proposal['by']}: {proposal['why']}")
+    if ending := case["ending"]:
+        people = " and ".join(filter(None, (ending["by"], ending["approved_by"]))) or "itself"
+        lines.append(f"  Ended by {people} ({ending['resolution']}): {ending['why']}")
+    console().print("\n".join(lines), soft_wrap=True)
+
+
+def _work(
+    folder: DirOption, as_json: bool, step: Callable[[Caseworker], Awaitable[Document]]
+) -> None:
+    async def work() -> Document:
+        async with books_in(folder) as service:
+            return await step(caseworker_of(service, actor()))
+
+    case = run(work())
+    if as_json:
+        print_json(case)
+    else:
+        _print(case, whole=True)
+
+
+def show(case: CaseId, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Show a case with its notes."""
+    _work(folder, as_json, lambda worker: worker.show(case))
+
+
+def assign(
+    case: CaseId,
+    owner: Annotated[str | None, typer.Argument(help="Nobody, if left out.")] = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Give a case an owner."""
+    command = AssignCase(actor=actor(), case_id=case, owner=owner)
+    _work(folder, as_json, lambda worker: worker.do(command))
+
+
+def note(
+    case: CaseId, text: str, by: By, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """Add a note. A case with a note counts as explained, and lets its day close."""
+    command = NoteCase(actor=actor(), case_id=case, by=by, text=text)
+    _work(folder, as_json, lambda worker: worker.do(command))
+
+
+def rematch(
+    case: CaseId,
+    by: By,
+    why: Why,
+    payment: PaymentOption = None,
+    line: Annotated[
+        str | None, typer.Option(help="For a missing item: its line's balance transaction id.")
+    ] = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Match a line to a payment."""
+    _work(
+        folder,
+        as_json,
+        lambda worker: worker.rematch(case, by=by, why=why, payment_id=payment, line_key=line),
+    )
+
+
+def adopt(
+    case: CaseId, by: By, why: Why, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """Put on record the payment of a line that has our reference, and match the line."""
+    _work(folder, as_json, lambda worker: worker.adopt(case, by=by, why=why))
+
+
+def adjust(
+    case: CaseId,
+    by: By,
+    why: Why,
+    account: Annotated[str, typer.Option(help="Such as merchant_available.")] = "adjustments",
+    payment: PaymentOption = None,
+    amount: AmountOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """End a case by booking its amount to an account."""
+    remedy = Remedy(action="adjust", account=account, payment_id=payment, amount=amount)
+    _work(folder, as_json, lambda worker: worker.propose(case, remedy, by=by, why=why))
+
+
+def write_off(
+    case: CaseId,
+    by: By,
+    why: Why,
+    amount: AmountOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """End a case at the platform's own gain or loss."""
+    remedy = Remedy(action="write_off", amount=amount)
+    _work(folder, as_json, lambda worker: worker.propose(case, remedy, by=by, why=why))
+
+
+def dismiss(
+    case: CaseId, by: By, why: Why, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """End a case that needs no entry. A line that it holds is taken out of the books as unreal."""
+    remedy = Remedy(action="dismiss")
+    _work(folder, as_json, lambda worker: worker.propose(case, remedy, by=by, why=why))
+
+
+def approve(
+    case: CaseId, by: By, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """Approve, and so carry out, a remedy that somebody else proposed."""
+    command = ApproveRemedy(actor=actor(), case_id=case, by=by)
+    _work(folder, as_json, lambda worker: worker.do(command))
+
+
+def reject(
+    case: CaseId, by: By, why: Why, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """Turn down or withdraw a proposed remedy. The case stays open."""
+    command = RejectRemedy(actor=actor(), case_id=case, by=by, why=why)
+    _work(folder, as_json, lambda worker: worker.do(command))

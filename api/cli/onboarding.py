@@ -1,0 +1,168 @@
+"""`counterfoil onboard`: starting on a provider account that already has a past."""
+
+import re
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    console,
+    fail,
+    print_json,
+    progress_bar,
+    run,
+)
+from api.cli.reconcile import ProviderOption
+from api.duties.settlement import clerk_of
+from domain.ledger import other_system
+from domain.settlement.onboarding import DescribeProviderAccount, ProviderAccount, Rule
+from domain.settlement.recalled import opening_accounts
+from reconciliation.importing import onboarding
+from reconciliation.importing.clerk import end_of_day, time_zone_of
+from reconciliation.readers import SettlementFileError
+
+_DAY = ["%Y-%m-%d"]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="Start on a provider account that has a past.", no_args_is_help=True)
+    for command in (cut_over, rule, show, balances, payments):
+        group.command()(command)
+    app.add_typer(group, name="onboard")
+
+
+def _describe(folder: Path, as_json: bool, command: DescribeProviderAccount) -> None:
+    async def work() -> ProviderAccount:
+        async with books_in(folder) as service:
+            account = await service.books.submit(command)
+            if command.cut_over or command.rule:
+                await clerk_of(service, command.provider, actor()).retry_cases()
+            return account
+
+    account = run(work())
+    if as_json:
+        rules = {name: dict(each) for name, each in account.rules.items()}
+        print_json({"cut_over": account.cut_over, "rules": rules})
+        return
+    print(f"Cut-over: {account.cut_over or 'none'}")
+    for name, each in account.rules.items():
+        tests = ", ".join(f"{test} {value}" for test, value in each if value)
+        console().print(f"{other_system(name)}: {tests or 'every payment that is not ours'}")
+
+
+def cut_over(
+    day: Annotated[datetime, typer.Argument(formats=_DAY, help="Our first day, as YYYY-MM-DD.")],
+    provider: ProviderOption,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Set, once, the day before which others' lines count as part of the opening balances."""
+    first = day.date().isoformat()
+    command = DescribeProviderAccount(actor=actor(), provider=provider, cut_over=first)
+    _describe(folder, as_json, command)
+
+
+def rule(
+    name: Annotated[str, typer.Argument(help="Lines go to the account other_system:NAME.")],
+    provider: ProviderOption,
+    reference_prefix: Annotated[str | None, typer.Option(help="How its references begin.")] = None,
+    provider_account: Annotated[str | None, typer.Option(help="Its merchant account.")] = None,
+    everything_else: Annotated[
+        bool, typer.Option("--everything-else", help="Every payment that is not ours.")
+    ] = False,
+    remove: Annotated[bool, typer.Option("--remove")] = False,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Book another system's lines to an account of their own, without cases."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+        fail("NAME must be up to 32 lower-case letters, digits and underscores.")
+    tests = (reference_prefix or "") + (provider_account or "")
+    if bool(tests) + everything_else + remove != 1:
+        fail("Give --reference-prefix or --provider-account, or --everything-else, or --remove.")
+    if len(tests) > 256 or not tests.isprintable():
+        fail("A prefix and an account must be printable, and 256 characters at most.")
+    wanted = Rule(reference_prefix=reference_prefix, provider_account=provider_account or None)
+    command = DescribeProviderAccount(
+        actor=actor(), provider=provider, name=name, rule=None if remove else wanted
+    )
+    _describe(folder, as_json, command)
+
+
+def show(
+    provider: ProviderOption, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """Show a provider's cut-over and rules."""
+    _describe(folder, as_json, DescribeProviderAccount(provider=provider))
+
+
+def _tell(what: str, total: int, new: int, as_json: bool) -> None:
+    if as_json:
+        print_json({what: total, "new": new})
+    else:
+        print(f"{total:,} {what}, of which {new:,} are new.")
+
+
+def balances(
+    file: Annotated[
+        Path, typer.Argument(help="CSV: account, merchant_id, currency, amount_minor.")
+    ],
+    day: Annotated[datetime, typer.Option("--cut-over", formats=_DAY, help="As this day began.")],
+    by: Annotated[str, typer.Option(help="Your name.")],
+    approved_by: Annotated[str | None, typer.Option(help="The second approver's name.")] = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Book opening balances. Each account opens once in each currency."""
+
+    async def work() -> tuple[int, int]:
+        async with books_in(folder) as service:
+            settings = service.settings
+            listed = onboarding.read_balances(file, opening_accounts(list(settings.providers)))
+            eve = (day.date() - timedelta(days=1)).isoformat()
+            return len(listed), await onboarding.open_balances(
+                service.books,
+                listed,
+                end_of_day(eve, time_zone_of(settings)),
+                settings.reconciliation.thresholds(),
+                actor=actor(),
+                by=by,
+                approved_by=approved_by,
+            )
+
+    try:
+        _tell("balances", *run(work()), as_json)
+    except SettlementFileError as error:
+        fail(str(error))
+
+
+def payments(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="CSV: merchant_id, provider_ref, amount_minor, currency, date, settled."
+        ),
+    ],
+    provider: ProviderOption,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Import earlier payments, so that they can be settled, refunded and disputed."""
+
+    async def work() -> tuple[int, int]:
+        async with books_in(folder) as service:
+            with progress_bar("Importing payments") as progress:
+                clerk = clerk_of(service, provider, actor())
+                return await onboarding.import_payments(clerk, file, progress)
+
+    try:
+        _tell("payments", *run(work()), as_json)
+    except SettlementFileError as error:
+        fail(str(error))

@@ -1,0 +1,190 @@
+"""Cases. An admin key works on them; a finance key reads them."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Request
+from pydantic import BaseModel, Field
+
+from api.duties.settlement import caseworker_of
+from api.http.fields import Input, Listing, PageQuery, ProviderName, Text, Token, listing
+from api.http.guard import caller_of, guarded_router, service_of
+from domain.cases import Remedy
+from domain.money import MAX_AMOUNT
+from domain.settlement.casework import (
+    MAX_TEXT_LENGTH,
+    ApproveRemedy,
+    AssignCase,
+    NoteCase,
+    RejectRemedy,
+)
+from reconciliation.importing.casework import Caseworker
+
+reading = guarded_router("Cases", "admin", "finance")
+working = guarded_router("Cases", "admin")
+routers = [reading, working]
+
+Prose = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_LENGTH)]
+
+
+class CaseQuery(PageQuery):
+    status: Literal["open", "closed"] | None = None
+    kind: Token | None = None
+    provider: ProviderName | None = None
+    owner: Text | None = None
+    payment_id: Token | None = None
+
+
+class CaseNote(BaseModel):
+    by: str
+    text: str
+    at: datetime
+
+
+class CaseProposal(BaseModel):
+    remedy: Remedy
+    amount: int = Field(description="Positive when it is a gain for the account that bears it.")
+    currency: str
+    by: str
+    why: str
+
+
+class CaseEnding(BaseModel):
+    resolution: str
+    why: str
+    by: str | None = Field(description="Nobody, if the case ended by itself.")
+    approved_by: str | None
+
+
+class Case(BaseModel):
+    id: str
+    kind: str
+    status: Literal["open", "closed"]
+    summary: str
+    subject: str
+    provider: str | None
+    payment_id: str | None
+    amount: int | None
+    currency: str | None
+    opened_at: datetime
+    closed_at: datetime | None
+    age_seconds: int
+    owner: str | None
+    notes: list[CaseNote]
+    proposal: CaseProposal | None = Field(description="A remedy that awaits a second approver.")
+    ending: CaseEnding | None
+
+
+class NewOwner(Input):
+    owner: Text | None
+
+
+class Signed(Input):
+    by: Text = Field(description="The name of the person who does this.")
+
+
+class NewNote(Signed):
+    text: Prose
+
+
+class Reasoned(Signed):
+    why: Prose
+
+
+class Rematch(Reasoned):
+    payment_id: Token | None = None
+    line_key: Token | None = Field(
+        default=None, description="For a missing item: its line's balance transaction id."
+    )
+
+
+class WriteOff(Reasoned):
+    amount: int | None = Field(
+        default=None,
+        ge=-MAX_AMOUNT,
+        le=MAX_AMOUNT,
+        description="For a case that holds no money itself: what the merchant gains.",
+    )
+
+
+class Adjustment(WriteOff):
+    account: Token = "adjustments"
+    payment_id: Token | None = None
+
+
+def _worker(request: Request) -> Caseworker:
+    return caseworker_of(service_of(request), caller_of(request).key_id)
+
+
+@reading.get("/v1/cases", response_model=Listing[Case])
+async def list_cases(request: Request, query: Annotated[CaseQuery, Query()]) -> Any:
+    """What the books cannot explain by themselves, and what they once could not."""
+    filters = query.model_dump(include={"kind", "provider", "owner", "payment_id"})
+    is_open = None if query.status is None else query.status == "open"
+    return listing(await _worker(request).page(query.page, is_open=is_open, **filters), dict)
+
+
+@reading.get("/v1/cases/{case_id}", response_model=Case)
+async def get_case(request: Request, case_id: str) -> Any:
+    """With its notes, and how it ended."""
+    return await _worker(request).show(case_id)
+
+
+@working.post("/v1/cases/{case_id}/assign", response_model=Case)
+async def assign_case(request: Request, case_id: str, body: NewOwner) -> Any:
+    """Give it an owner, or none."""
+    worker = _worker(request)
+    return await worker.do(AssignCase(actor=worker.actor, case_id=case_id, owner=body.owner))
+
+
+@working.post("/v1/cases/{case_id}/notes", response_model=Case)
+async def note_case(request: Request, case_id: str, body: NewNote) -> Any:
+    """A case with a note counts as explained. Notes cannot be erased: keep shoppers out of them."""
+    worker = _worker(request)
+    return await worker.do(NoteCase(actor=worker.actor, case_id=case_id, **dict(body)))
+
+
+@working.post("/v1/cases/{case_id}/rematch", response_model=Case)
+async def rematch_case(request: Request, case_id: str, body: Rematch) -> Any:
+    """Match a line to a payment."""
+    return await _worker(request).rematch(case_id, **dict(body))
+
+
+@working.post("/v1/cases/{case_id}/adopt", response_model=Case)
+async def adopt_case(request: Request, case_id: str, body: Reasoned) -> Any:
+    """Put on record the payment of a line that has our reference, and match the line."""
+    return await _worker(request).adopt(case_id, **dict(body))
+
+
+@working.post("/v1/cases/{case_id}/adjust", response_model=Case)
+async def adjust_case(request: Request, case_id: str, body: Adjustment) -> Any:
+    """Book its amount to an account. Above the threshold it stays open, with a `proposal`."""
+    remedy = Remedy(action="adjust", **body.model_dump(exclude={"by", "why"}))
+    return await _worker(request).propose(case_id, remedy, by=body.by, why=body.why)
+
+
+@working.post("/v1/cases/{case_id}/write_off", response_model=Case)
+async def write_off_case(request: Request, case_id: str, body: WriteOff) -> Any:
+    """Have the platform bear it. Above the threshold it stays open, with a `proposal`."""
+    remedy = Remedy(action="write_off", amount=body.amount)
+    return await _worker(request).propose(case_id, remedy, by=body.by, why=body.why)
+
+
+@working.post("/v1/cases/{case_id}/dismiss", response_model=Case)
+async def dismiss_case(request: Request, case_id: str, body: Reasoned) -> Any:
+    """End one that needs no entry. A line that it holds is taken out of the books as unreal."""
+    return await _worker(request).propose(case_id, Remedy(action="dismiss"), **dict(body))
+
+
+@working.post("/v1/cases/{case_id}/approve", response_model=Case)
+async def approve_remedy(request: Request, case_id: str, body: Signed) -> Any:
+    """Carry out the remedy that somebody else proposed."""
+    worker = _worker(request)
+    return await worker.do(ApproveRemedy(actor=worker.actor, case_id=case_id, by=body.by))
+
+
+@working.post("/v1/cases/{case_id}/reject", response_model=Case)
+async def reject_remedy(request: Request, case_id: str, body: Reasoned) -> Any:
+    """Turn down or withdraw the proposed remedy. The case stays open."""
+    worker = _worker(request)
+    return await worker.do(RejectRemedy(actor=worker.actor, case_id=case_id, **dict(body)))

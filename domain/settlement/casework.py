@@ -1,0 +1,211 @@
+"""What people do with cases: own them, annotate them, and end them, each with who and why."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain.approvals import Thresholds, person, second_approver
+from domain.card_numbers import holds_card_number
+from domain.cases import (
+    Case,
+    CaseAssigned,
+    CaseClosed,
+    CaseNoted,
+    ProposalRejected,
+    Remedy,
+    RemedyProposed,
+)
+from domain.decision import Command, Decision
+from domain.ids import book_of, is_id
+from domain.ledger import balance_id
+from domain.platform import PLATFORM_ID
+from domain.refusals import conflict, invalid, not_found
+from domain.settlement.claims import ClaimedLine, Place
+from domain.settlement.placing import Target, move_line
+from domain.settlement.remedies import held_line, plan
+
+MAX_TEXT_LENGTH = 2_000
+MAX_NOTES = 200
+
+_RESOLUTIONS = {"write_off": "written_off", "adjust": "adjusted", "dismiss": "dismissed"}
+
+
+class Worked(NamedTuple):
+    case: Case
+    to_post: ClaimedLine | None = None
+
+
+def prose(text: str, field: str) -> str:
+    text = text.strip().replace("\r\n", "\n")
+    if not 0 < len(text) <= MAX_TEXT_LENGTH or not text.replace("\n", "").isprintable():
+        detail = f"{field}: must be from 1 to {MAX_TEXT_LENGTH:,} printable characters"
+        raise invalid("invalid_request", detail, field)
+    if holds_card_number(text):
+        detail = f"{field}: looks like it holds a card number, and the log cannot be erased"
+        raise invalid("invalid_request", detail, field)
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseCommand(Command[Worked]):
+    case_id: str
+
+    def streams(self) -> tuple[str, ...]:
+        if not is_id(self.case_id, "cas"):
+            raise not_found("case")
+        return self.case_id, balance_id(book_of(self.case_id)), PLATFORM_ID
+
+    def case(self, decision: Decision) -> Case:
+        case = decision.find(self.case_id, Case)
+        if case is None:
+            raise not_found("case")
+        return case
+
+
+def _refuse_if_closed(case: Case) -> None:
+    if case.closed:
+        raise conflict("case_closed", f"The case has ended: {case.closed.resolution}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssignCase(CaseCommand):
+    owner: str | None
+
+    def decide(self, decision: Decision) -> Worked:
+        case = self.case(decision)
+        owner = None if self.owner is None else person(self.owner, "owner")
+        if owner == case.owner:
+            return Worked(case)
+        return Worked(decision.record(case.id, CaseAssigned(owner=owner)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoteCase(CaseCommand):
+    by: str
+    text: str
+
+    def decide(self, decision: Decision) -> Worked:
+        case, by, text = self.case(decision), person(self.by), prose(self.text, "text")
+        if case.notes and (case.notes[-1].by, case.notes[-1].text) == (by, text):
+            return Worked(case)
+        if len(case.notes) >= MAX_NOTES:
+            raise conflict("too_many_notes", f"A case takes at most {MAX_NOTES} notes.")
+        return Worked(decision.record(case.id, CaseNoted(by=by, text=text, at=decision.now)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProposeRemedy(CaseCommand):
+    """Carried out at once, unless it is above the threshold."""
+
+    remedy: Remedy
+    by: str
+    why: str
+    thresholds: Thresholds
+
+    def decide(self, decision: Decision) -> Worked:
+        case, by, why = self.case(decision), person(self.by), prose(self.why, "why")
+        ending = CaseClosed(resolution=_RESOLUTIONS[self.remedy.action], by=by, why=why)
+        if case.closed and case.closed.model_copy(update={"approved_by": None}) == ending:
+            return Worked(case)
+        _refuse_if_closed(case)
+        amount, currency, _ = plan(decision, case, self.remedy)
+        if not self.thresholds.need_second({currency: amount}):
+            return _end(decision, case, self.remedy, ending)
+        proposal = RemedyProposed(
+            remedy=self.remedy, amount=amount, currency=currency, by=by, why=why
+        )
+        if case.proposal and case.proposal != proposal:
+            # Replacing it could put another remedy under an approver's hand.
+            detail = f"A remedy by {case.proposal.by} awaits approval. Approve or reject it first."
+            raise conflict("remedy_pending", detail)
+        return Worked(case if case.proposal else decision.record(case.id, proposal))
+
+
+def _end(decision: Decision, case: Case, remedy: Remedy, ending: CaseClosed) -> Worked:
+    to_post = plan(decision, decision.record(case.id, ending), remedy).carry_out()
+    return Worked(decision.get(case.id, Case), to_post)
+
+
+def _proposal(case: Case) -> RemedyProposed:
+    _refuse_if_closed(case)
+    if case.proposal is None:
+        raise conflict("no_proposal", "No remedy awaits approval.")
+    return case.proposal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApproveRemedy(CaseCommand):
+    by: str
+
+    def decide(self, decision: Decision) -> Worked:
+        case = self.case(decision)
+        if case.closed and case.closed.approved_by == person(self.by):
+            return Worked(case)
+        proposal = _proposal(case)
+        ending = CaseClosed(
+            resolution=_RESOLUTIONS[proposal.remedy.action],
+            by=proposal.by,
+            why=proposal.why,
+            approved_by=second_approver(proposal.by, self.by),
+        )
+        if plan(decision, case, proposal.remedy)[:2] != (proposal.amount, proposal.currency):
+            raise conflict("proposal_outdated", "The amount has changed. Reject it, and ask anew.")
+        return _end(decision, case, proposal.remedy, ending)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RejectRemedy(CaseCommand):
+    """Its proposer may do this too."""
+
+    by: str
+    why: str
+
+    def decide(self, decision: Decision) -> Worked:
+        case = self.case(decision)
+        rejected = ProposalRejected(by=person(self.by), why=prose(self.why, "why"))
+        _refuse_if_closed(case)
+        return Worked(decision.record(case.id, rejected) if case.proposal else case)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadCase(CaseCommand):
+    """Gives the line that it holds, if it holds one, as `to_post`."""
+
+    def decide(self, decision: Decision) -> Worked:
+        case = self.case(decision)
+        return Worked(case, held_line(decision, case))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RematchLine(Command[ClaimedLine]):
+    """Send a line that is a case, or that a rule gave to another system, to a payment."""
+
+    line_id: str
+    turn: int
+    place: Place
+    by: str
+    why: str
+    resolution: str = "rematched"
+
+    def streams(self) -> tuple[str, ...]:
+        return self.line_id, balance_id(book_of(self.line_id))
+
+    def decide(self, decision: Decision) -> ClaimedLine:
+        claimed = decision.get(self.line_id, ClaimedLine)
+        if claimed.turn == self.turn + 1 and claimed.place == self.place:
+            return claimed
+        if claimed.turn != self.turn or not can_be_rematched(claimed):
+            raise conflict("line_is_placed", "The line has a place already.")
+        by, why = person(self.by), prose(self.why, "why")
+        if held := claimed.place.case_id:
+            decision.record(held, CaseClosed(resolution=self.resolution, by=by, why=why))
+        return move_line(decision, claimed, self.place, by=by, why=why)
+
+
+def can_be_rematched(claimed: ClaimedLine) -> bool:
+    place = claimed.place
+    is_anothers = place.state == "booked" and (place.account or "").startswith("other_system:")
+    return is_anothers or place.state == "case"
+
+
+def place_at(target: Target, *, by_hand: bool = False) -> Place:
+    return Place(state="claimed", by_hand=by_hand or None, **target._asdict())

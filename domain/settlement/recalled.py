@@ -1,0 +1,292 @@
+"""Money from outside the log: payments made before it began or lost from it, and opening sums."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain import ledger
+from domain.decision import Command, Decision
+from domain.events import Change, Opening
+from domain.ids import HOUSE, book_of, derive_id
+from domain.ledger import AVAILABLE, OPENING_BALANCES, PENDING, Posting, balance_id, move, post
+from domain.merchants import Merchant
+from domain.money import MAX_AMOUNT, format_money, share
+from domain.payments.advance import advance
+from domain.payments.answers import hear
+from domain.payments.attempt import Attempt, AttemptApproved
+from domain.payments.desk import Desk, payment_streams
+from domain.payments.payment import AttemptAdded, ItemsSettled, Payment, PaymentRequested
+from domain.payments.request import PaymentRequest
+from domain.platform import PLATFORM_ID
+from domain.pricing import Pricing
+from domain.providers import Answer, Instruction
+from domain.refusals import conflict, not_found
+from domain.settlement.claims import ClaimedLine
+from domain.values import Instant
+
+
+class AttemptRecalled(Opening[Attempt]):
+    """An authorization that this log never sent. Its approval follows in the same commit."""
+
+    topic = "attempt.recalled.v1"
+
+    provider: str
+    provider_ref: str
+    instruction: Instruction
+    at: Instant
+
+    def claim(self, stream: str) -> str:
+        return f"recalled:{self.provider}:{self.provider_ref}"
+
+    def open(self, stream: str) -> Attempt:
+        return Attempt(stream, self.provider, self.instruction, "pending", self.at)
+
+
+class PaymentImported(Change[Payment]):
+    """It stands for a capture and refunds from before the cut-over."""
+
+    topic = "payment.imported.v1"
+
+    attempt_id: str
+    amount: int
+    fee: int
+    refunded: int
+    fee_returned: int
+
+    def claim(self, stream: str) -> str:
+        return f"approval:{stream}"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(
+            imported=True,
+            approval=self.attempt_id,
+            captured_by=self.attempt_id,
+            captured=self.amount,
+            fee=self.fee,
+            refunded=self.refunded,
+            fee_returned=self.fee_returned,
+            pending=self.amount - self.refunded - self.fee + self.fee_returned,
+        )
+
+
+def _recall(
+    decision: Decision, attempt_id: str, provider: str, ref: str, asked: PaymentRequested
+) -> tuple[Desk, Attempt]:
+    payment_id = attempt_id.partition("-")[0]
+    terms = decision.policy.providers.get(provider)
+    if terms is None:
+        raise not_found("provider")
+    desk = Desk(decision, decision.open(payment_id, asked))
+    instruction = Instruction(
+        action="authorize",
+        reference=attempt_id,
+        payment_id=payment_id,
+        amount=asked.request.amount,
+        currency=asked.request.currency,
+        endpoint=terms.endpoint,
+        account=desk.merchant.provider_accounts.get(provider, terms.account),
+        capture=True,
+    )
+    event = AttemptRecalled(
+        provider=provider, provider_ref=ref, instruction=instruction, at=asked.at
+    )
+    return desk, desk.add(AttemptAdded(attempt_id=attempt_id), decision.open(attempt_id, event))
+
+
+def _merchant(decision: Decision, book: str) -> Merchant:
+    merchant = decision.find(book, Merchant)
+    if merchant is None:
+        raise not_found(f"merchant as {book}")
+    return merchant
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdoptPayment(Command[None]):
+    """Put on record the payment of a capture's line, at the merchant's present prices."""
+
+    payment_id: str
+    claimed: ClaimedLine
+
+    def streams(self) -> tuple[str, ...]:
+        return payment_streams(self.payment_id)
+
+    def decide(self, decision: Decision) -> None:
+        if decision.find(self.payment_id, Payment):
+            return
+        pricing = _merchant(decision, book_of(self.payment_id)).profile.pricing
+        provider, line = self.claimed.provider, self.claimed.line
+        amount = line.presentment_amount or line.gross
+        currency = line.presentment_currency or line.currency
+        if line.approval_ref is None or line.problem or not 0 < amount <= MAX_AMOUNT:
+            raise conflict("not_adoptable", "The line lacks the payment's id or a sound amount.")
+        asked = PaymentRequested(
+            request=PaymentRequest(amount=amount, currency=currency, tokens={}),
+            pricing=pricing.only(currency),
+            at=decision.now,
+            expires_at=decision.now,
+        )
+        prefix = f"{self.payment_id}-{provider}-"
+        count = (line.reference or "").removeprefix(prefix)
+        attempt_id = prefix + (count if count.isdecimal() and len(count) <= 3 else "1")
+        desk, attempt = _recall(decision, attempt_id, provider, line.approval_ref, asked)
+        answer = Answer(
+            outcome="approved",
+            provider_ref=line.approval_ref,
+            aliases=line.aliases,
+            captured=amount,
+        )
+        hear(desk, attempt, answer, "settlement")
+        advance(desk)
+
+
+class EarlierPayment(NamedTuple):
+    merchant_id: str
+    provider_ref: str
+    amount: int
+    currency: str
+    captured_at: Instant
+    settled: bool
+    refunded: int = 0
+    fee: int = 0
+    reference: str | None = None
+    aliases: tuple[str, ...] = ()
+
+    def payment_id(self, provider: str) -> str:
+        return derive_id("pay", self.merchant_id, f"earlier:{provider}:{self.provider_ref}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportPayments(Command[int]):
+    """Take in earlier payments of one merchant. Says how many were new."""
+
+    provider: str
+    payments: tuple[EarlierPayment, ...]
+
+    def streams(self) -> list[str]:
+        book = self.payments[0].merchant_id
+        ids = [each.payment_id(self.provider) for each in self.payments]
+        return [book, balance_id(book), PLATFORM_ID, *ids]
+
+    def decide(self, decision: Decision) -> int:
+        _merchant(decision, self.payments[0].merchant_id)
+        return sum(self._import(decision, each) for each in self.payments)
+
+    def _import(self, decision: Decision, earlier: EarlierPayment) -> bool:
+        provider, amount, currency = self.provider, earlier.amount, earlier.currency
+        payment_id = earlier.payment_id(provider)
+        if decision.find(payment_id, Payment):
+            return False
+        at = min(earlier.captured_at, decision.now)
+        request = PaymentRequest(
+            amount=amount, currency=currency, tokens={}, reference=earlier.reference
+        )
+        asked = PaymentRequested(request=request, pricing=Pricing(), at=at, expires_at=at)
+        attempt_id = f"{payment_id}-{provider}-1"
+        desk, attempt = _recall(decision, attempt_id, provider, earlier.provider_ref, asked)
+        answer = Answer(
+            outcome="approved",
+            provider_ref=earlier.provider_ref,
+            aliases=earlier.aliases,
+            captured=amount,
+        )
+        desk.note(attempt, AttemptApproved(source="operator", answer=answer))
+        desk.record(
+            PaymentImported(
+                attempt_id=attempt_id,
+                amount=amount,
+                fee=earlier.fee,
+                refunded=earlier.refunded,
+                fee_returned=share(earlier.fee, earlier.refunded, amount),
+            )
+        )
+        if earlier.settled:
+            # Its money is in the opening balances, so it needs no entry.
+            desk.record(
+                ItemsSettled(items=(f"capture:{attempt_id}",), by=payment_id, releases=True)
+            )
+            return True
+        pending = desk.payment.pending
+        entry = (
+            Posting(ledger.receivable(provider), currency, amount),
+            Posting(PENDING, currency, -pending),
+            Posting(OPENING_BALANCES, currency, pending - amount),
+        )
+        post(
+            decision,
+            desk.book,
+            "capture",
+            attempt_id,
+            entry,
+            payment_id=payment_id,
+            effective_at=at,
+        )
+        return True
+
+
+class OpeningBalance(NamedTuple):
+    book: str
+    account: str
+    currency: str
+    amount: int
+    """What we owe a merchant, or what the bank or a provider holds for us."""
+
+    @property
+    def id(self) -> str:
+        return derive_id("opn", self.book, f"{self.account}:{self.currency}")
+
+
+class OpeningBalanceSet(Opening[OpeningBalance]):
+    topic = "balance.opening_set.v1"
+
+    account: str
+    currency: str
+    amount: int
+    by: str
+    approved_by: str | None = None
+
+    def open(self, stream: str) -> OpeningBalance:
+        return OpeningBalance(book_of(stream), self.account, self.currency, self.amount)
+
+
+def opening_accounts(providers: list[str]) -> list[str]:
+    """Pending and receivable are not among them: those open with the payments that make them up."""
+    held = (ledger.provider_settled, ledger.provider_reserve, ledger.provider_transfers)
+    return [AVAILABLE, ledger.BANK, *(name(provider) for provider in providers for name in held)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetOpeningBalance(Command[bool]):
+    """An account has one in each currency. Says whether this one is new."""
+
+    balance: OpeningBalance
+    effective_at: Instant
+    by: str
+    approved_by: str | None = None
+    rehearsal: bool = False
+
+    def streams(self) -> tuple[str, ...]:
+        book = self.balance.book
+        return self.balance.id, balance_id(book), *(() if book == HOUSE else (book,))
+
+    def decide(self, decision: Decision) -> bool:
+        book, account, currency, amount = self.balance
+        if book != HOUSE:
+            _merchant(decision, book)
+        known = decision.find(self.balance.id, OpeningBalance)
+        if known and known != self.balance:
+            detail = f"{account} of {book} has opened with {format_money(known.amount, currency)}."
+            raise conflict("opening_balance_is_set", detail)
+        if known or self.rehearsal:
+            return known is None
+        event = OpeningBalanceSet(
+            account=account,
+            currency=currency,
+            amount=amount,
+            by=self.by,
+            approved_by=self.approved_by,
+        )
+        decision.open(self.balance.id, event)
+        debit = -amount if account == AVAILABLE else amount
+        entry = move(debit, currency, debit=account, credit=OPENING_BALANCES)
+        when = min(self.effective_at, decision.now)
+        post(decision, book, "opening_balance", self.balance.id, entry, effective_at=when)
+        return True

@@ -1,0 +1,206 @@
+"""What a write-off, an adjustment or a dismissal does to the books, for each kind of case."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from domain import ledger
+from domain.cases import Case, Remedy, case_id, close_case
+from domain.decision import Decision
+from domain.ids import HOUSE, book_of
+from domain.ledger import AVAILABLE, MerchantBalance, balance_id, move, post
+from domain.money import format_money
+from domain.payments.advance import advance
+from domain.payments.attempt import OPEN, AttemptUnparked
+from domain.payments.desk import Desk
+from domain.payments.payment import Payment
+from domain.payments.unknowns import UNRESOLVED
+from domain.refusals import RefusalError, conflict, invalid
+from domain.settlement.claims import (
+    BATCH_MISMATCH,
+    DUPLICATE_CHARGE,
+    FEE_MISMATCH,
+    MISSING,
+    ClaimedLine,
+    Place,
+)
+from domain.settlement.gaps import RemainderCleared
+from domain.settlement.items import items_of
+from domain.settlement.placing import move_line
+from domain.settlement.posting import settle_items
+
+_SURPLUS = (DUPLICATE_CHARGE, "undo_failed")
+# The others are kept equal to something else: unsettled items, open cases, payments' own tallies.
+_FREE_ACCOUNTS = (AVAILABLE, ledger.ADJUSTMENTS, ledger.BANK, ledger.FX, ledger.OPENING_BALANCES)
+_PROVIDERS_ACCOUNTS = (ledger.provider_fees, ledger.provider_reserve, ledger.provider_transfers)
+_OTHER_SYSTEM = re.compile(r"other_system:[a-z][a-z0-9_]{0,31}")
+
+
+class Plan(NamedTuple):
+    amount: int
+    """What it moves, positive when that is a gain for the account that bears it."""
+    currency: str
+    carry_out: Callable[[], ClaimedLine | None]
+    """Gives a line that is left to be posted in a merchant's book."""
+
+
+def held_line(decision: Decision, case: Case) -> ClaimedLine | None:
+    """The line that is out of the books for as long as this case is open."""
+    subject = case.opened.subject
+    is_line = subject.startswith("lin_") and "/" not in subject
+    claimed = decision.get(subject, ClaimedLine) if is_line else None
+    return claimed if claimed and claimed.place.case_id == case.id else None
+
+
+def plan(decision: Decision, case: Case, remedy: Remedy) -> Plan:
+    kind = case.opened.kind
+    if kind == UNRESOLVED:
+        raise _unfit("It ends when the attempt's outcome is known. Settle the unknown instead.")
+    planner = _Planner(decision, case, remedy)
+    if claimed := held_line(decision, case):
+        return planner.for_line(claimed)
+    if kind == MISSING:
+        return planner.for_missing_item()
+    if kind == BATCH_MISMATCH:
+        return planner.for_remainder()
+    if kind in _SURPLUS:
+        return planner.for_surplus()
+    if remedy.action == "dismiss":
+        return Plan(0, case.opened.currency or "", lambda: None)
+    if kind == FEE_MISMATCH:
+        return planner.for_fee()
+    if book_of(case.id) == HOUSE:
+        raise _unfit("Nothing of it is booked, so it can only be dismissed.")
+    return planner.for_merchant()
+
+
+def _unfit(detail: str) -> RefusalError:
+    return conflict("remedy_does_not_fit", detail)
+
+
+class _Planner:
+    def __init__(self, decision: Decision, case: Case, remedy: Remedy) -> None:
+        self._decision = decision
+        self._case = case
+        self._remedy = remedy
+        self._book = book_of(case.id)
+        self._provider = case.opened.provider or ""
+        self._amount = case.opened.amount or 0
+        self._currency = case.opened.currency or ""
+        self._kind = "write_off" if remedy.action == "write_off" else "adjustment"
+
+    def _account(self, *, takes_amount: bool = False) -> str:
+        remedy = self._remedy
+        if (remedy.amount is not None) != takes_amount:
+            need = "must be given, as the merchant's gain" if takes_amount else "is the case's own"
+            raise invalid("invalid_request", f"amount: {need}", "amount")
+        if remedy.action == "dismiss":
+            raise _unfit("Money is still open in it. Write it off, or adjust it to an account.")
+        if remedy.action == "write_off":
+            return ledger.WRITE_OFFS
+        account = remedy.account or ledger.ADJUSTMENTS
+        allowed = [*_FREE_ACCOUNTS, *(name(self._provider) for name in _PROVIDERS_ACCOUNTS)]
+        if account not in allowed and not _OTHER_SYSTEM.fullmatch(account):
+            detail = f"account: must be one of {', '.join(allowed)} or other_system:NAME"
+            raise invalid("invalid_request", detail, "account")
+        return account
+
+    def _post(self, amount: int, *, debit: str, credit: str) -> None:
+        decision, case = self._decision, self._case
+        if AVAILABLE in (debit, credit) and self._book == HOUSE:
+            raise _unfit("It belongs to no merchant.")
+        source = case.id if case.closings <= 1 else f"{case.id}/{case.closings}"
+        entry = move(amount, self._currency, debit=debit, credit=credit)
+        payment_id = None if self._book == HOUSE else case.opened.payment_id
+        post(decision, self._book, self._kind, source, entry, payment_id=payment_id)
+        if any(account == AVAILABLE and change > 0 for account, _, change in entry):
+            balance = decision.get(balance_id(self._book), MerchantBalance)
+            if (left := balance.owed(AVAILABLE, self._currency)) < 0:
+                detail = f"It would leave the merchant {format_money(left, self._currency)}."
+                raise conflict("insufficient_funds", detail)
+
+    def _desk(self) -> Desk:
+        payment = self._decision.get(self._case.opened.payment_id or "", Payment)
+        return Desk(self._decision, payment)
+
+    def for_line(self, claimed: ClaimedLine) -> Plan:
+        line, held, remedy = claimed.line, claimed.place, self._remedy
+        amount, currency = line.net, line.currency
+        payment_id = remedy.payment_id or held.payment_id
+        if remedy.action == "dismiss":
+            place = Place(state="dismissed")
+        elif held.has_item and payment_id == held.payment_id:
+            amount, currency = self._amount, self._currency
+            place = Place(
+                state="claimed",
+                payment_id=payment_id,
+                account=self._account(),
+                allowance=(amount, currency),
+                by_hand=True,
+            )
+        elif (account := self._account()) != AVAILABLE:
+            place = Place(state="booked", account=account)
+        elif payment_id:
+            place = Place(state="claimed", payment_id=payment_id, account=account, by_hand=True)
+        else:
+            detail = "payment_id: must name a payment of the merchant that is to bear it"
+            raise invalid("invalid_request", detail, "payment_id")
+
+        def carry_out() -> ClaimedLine | None:
+            moved = move_line(self._decision, claimed, place, entry_kind=self._kind)
+            return moved if place.state == "claimed" else None
+
+        return Plan(amount, currency, carry_out)
+
+    def for_missing_item(self) -> Plan:
+        account, desk = self._account(), self._desk()
+        (item,) = (each for each in items_of(desk.file) if each.id == self._case.opened.subject)
+
+        def carry_out() -> None:
+            settle_items(desk, [item], self._case.id, desk.now, borne_by=account)
+            self._post(-item.amount, debit=ledger.receivable(self._provider), credit=account)
+
+        return Plan(-item.amount, item.currency, carry_out)
+
+    def for_remainder(self) -> Plan:
+        account, case = self._account(), self._case
+
+        def carry_out() -> None:
+            cleared = RemainderCleared(batch_id=case.opened.subject, amount=self._amount)
+            self._decision.record(case.id, cleared)
+            self._post(self._amount, debit=account, credit=ledger.provider_settled(self._provider))
+
+        return Plan(-self._amount, self._currency, carry_out)
+
+    def for_fee(self) -> Plan:
+        account, fees = self._account(), ledger.provider_fees(self._provider)
+        amount = self._amount
+        return Plan(amount, self._currency, lambda: self._post(amount, debit=fees, credit=account))
+
+    def for_surplus(self) -> Plan:
+        """The charge stays with us, so what suspense holds of it must go somewhere."""
+        desk = self._desk()
+        attempt = desk.file.attempt(self._case.opened.subject)
+        if any(each.approval == attempt.id and each.status in OPEN for each in desk.file.attempts):
+            raise _unfit("It is being undone. The case ends by itself once that has worked.")
+        held = sum(item.amount for item in items_of(desk.file) if item.approval == attempt.id)
+        account = self._account() if held else ""
+
+        def carry_out() -> None:
+            desk.note(attempt, AttemptUnparked(leave_standing=True))
+            self._post(held, debit=ledger.SUSPENSE, credit=account)
+            for kind in _SURPLUS:
+                twin = case_id(self._book, kind, attempt.id)
+                close_case(self._decision, twin, "superseded", f"It ended with {self._case.id}.")
+            advance(desk)
+
+        return Plan(held, attempt.instruction.currency, carry_out)
+
+    def for_merchant(self) -> Plan:
+        """Such a case holds no money of its own, so the remedy says how much the merchant gets."""
+        account, amount = self._account(takes_amount=True), self._remedy.amount or 0
+        if account == AVAILABLE:
+            account = ledger.ADJUSTMENTS
+        return Plan(
+            -amount, self._currency, lambda: self._post(amount, debit=account, credit=AVAILABLE)
+        )

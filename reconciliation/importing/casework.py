@@ -1,0 +1,169 @@
+"""Ending cases whose remedy spans the house book and a merchant's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from psycopg import AsyncConnection
+
+from domain.approvals import person
+from domain.cases import Remedy
+from domain.ids import is_id
+from domain.refusals import conflict, invalid, not_found
+from domain.settlement.casework import (
+    CaseCommand,
+    ProposeRemedy,
+    ReadCase,
+    RematchLine,
+    can_be_rematched,
+    place_at,
+    prose,
+)
+from domain.settlement.claims import MISSING, ClaimedLine, Place, line_id
+from domain.settlement.onboarding import our_payment_id
+from domain.settlement.placing import ReadLines, Target
+from domain.settlement.recalled import AdoptPayment
+from infra.settings import Settings
+from orchestration.books import Books, Clock
+from projections import settlement_queries as queries
+from projections.cases import ORDER, case_document, cases, cases_by_id
+from projections.paging import Page, PageRequest, cut_page
+from reconciliation.importing.clerk import Clerk
+from reconciliation.importing.shards import Shards
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caseworker:
+    """Each step gives the case as it then stands."""
+
+    books: Books
+    shards: Shards
+    settings: Settings
+    clock: Clock
+    actor: str
+    clerk_of: Callable[[str], Clerk]
+
+    async def page(self, page: PageRequest, *, is_open: bool | None, **equal: str | None) -> Page:
+        async def one_shards(connection: AsyncConnection) -> list[Document]:
+            one_more = page._replace(limit=page.limit + 1)
+            return (await cases(connection, one_more, is_open=is_open, **equal)).rows
+
+        rows = sorted(await self.shards.rows(one_shards), key=itemgetter(*ORDER), reverse=True)
+        rows, cursor = cut_page(rows, ORDER, page.limit)
+        return Page([case_document(row, self.clock()) for row in rows], cursor)
+
+    async def show(self, case_id: str) -> Document:
+        ids = [case_id] if is_id(case_id, "cas") else []
+        rows = await self.shards.rows(partial(cases_by_id, ids=ids))
+        if not rows:
+            raise not_found("case")
+        return case_document(rows[0], self.clock())
+
+    async def do(self, command: CaseCommand) -> Document:
+        _, claimed = await self.books.submit(command)
+        if claimed:
+            await self._post(claimed)
+        return await self.show(command.case_id)
+
+    async def propose(self, case_id: str, remedy: Remedy, *, by: str, why: str) -> Document:
+        if remedy.payment_id:
+            await self._target(remedy.payment_id)
+        command = ProposeRemedy(
+            actor=self.actor,
+            case_id=case_id,
+            remedy=remedy,
+            by=by,
+            why=why,
+            thresholds=self.settings.reconciliation.thresholds(),
+        )
+        return await self.do(command)
+
+    async def rematch(
+        self, case_id: str, *, by: str, why: str, payment_id: str | None, line_key: str | None
+    ) -> Document:
+        """Give a line's case its payment, or a missing item's case its line."""
+        case, claimed = await self.books.submit(ReadCase(case_id=case_id))
+        if case.closed:
+            return await self._ended(case_id, by, case.closed.by, case.closed.resolution)
+        if case.opened.kind == MISSING and line_key:
+            claimed = await self._line(line_id(case.opened.provider or "", line_key))
+            payment_id = case.opened.payment_id
+        if claimed is None or not can_be_rematched(claimed):
+            detail = "Only a line that is a case, or was given to another system, can be matched."
+            raise conflict("nothing_to_match", detail)
+        if payment_id:
+            place = place_at(await self._target(payment_id), by_hand=True)
+        elif target := (await self.clerk_of(claimed.provider).targets([claimed.line]))[0]:
+            place = place_at(target)
+        else:
+            raise invalid("invalid_request", "payment_id: the line names none", "payment_id")
+        await self._send(claimed, place, by, why, "rematched")
+        return await self.show(case_id)
+
+    async def adopt(self, case_id: str, *, by: str, why: str) -> Document:
+        by, why = person(by), prose(why, "why")
+        case, claimed = await self.books.submit(ReadCase(case_id=case_id))
+        if case.closed:
+            return await self._ended(case_id, by, case.closed.by, case.closed.resolution)
+        payment_id = claimed and our_payment_id(claimed.line)
+        if not claimed or not payment_id or claimed.line.kind != "capture":
+            raise conflict("not_adoptable", "Only a capture with our reference can be adopted.")
+        clerk = self.clerk_of(claimed.provider)
+        await self.shards.catch_up()
+        (known,) = await clerk.targets([claimed.line])
+        if known and known.payment_id != payment_id:
+            raise conflict("not_adoptable", f"Its ids are those of {known.payment_id}.")
+        await self.books.submit(
+            AdoptPayment(actor=self.actor, payment_id=payment_id, claimed=claimed)
+        )
+        await self._send(claimed, place_at(Target(payment_id)), by, why, "adopted")
+        # Its refunds and chargebacks have been cases too.
+        await clerk.retry_cases()
+        return await self.show(case_id)
+
+    async def _ended(self, case_id: str, by: str, ended_by: str | None, how: str) -> Document:
+        if ended_by != person(by) or how not in ("rematched", "adopted"):
+            raise conflict("case_closed", f"The case has ended: {how}.")
+        return await self.show(case_id)
+
+    async def _send(self, claimed: ClaimedLine, place: Place, by: str, why: str, how: str) -> None:
+        trial = claimed._replace(place=place, turn=claimed.turn + 1)
+        (verdict,) = await self.clerk_of(claimed.provider).judge([trial], rehearsal=True)
+        rejection = verdict.rejection
+        # With only a difference left it may go: that becomes a case which a remedy can end.
+        if rejection and not (rejection.difference and not claimed.place.has_item):
+            raise conflict("does_not_match", f"The line {rejection.summary}")
+        command = RematchLine(
+            actor=self.actor,
+            line_id=claimed.id,
+            turn=claimed.turn,
+            place=place,
+            by=by,
+            why=why,
+            resolution=how,
+        )
+        moved = await self.books.submit(command)
+        await self.clerk_of(moved.provider).post([moved])
+
+    async def _post(self, claimed: ClaimedLine) -> None:
+        (verdict,) = await self.clerk_of(claimed.provider).post([claimed])
+        if verdict.rejection:
+            detail = f"The line is a case again: it {verdict.rejection.summary}"
+            raise conflict("does_not_match", detail)
+
+    async def _target(self, payment_id: str) -> Target:
+        names = [payment_id] if is_id(payment_id, "pay") and "-" not in payment_id else []
+        query = partial(queries.targets, provider="", names=names, thorough=True)
+        if not await self.shards.rows(query):
+            raise not_found("payment")
+        return Target(payment_id)
+
+    async def _line(self, stream: str) -> ClaimedLine:
+        found = await self.books.submit(ReadLines(line_ids=(stream,)))
+        if not found:
+            raise not_found("line")
+        return found[0]

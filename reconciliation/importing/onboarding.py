@@ -1,0 +1,208 @@
+"""Taking in what a platform brings with it: earlier payments and opening balances, as CSV."""
+
+import csv
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from domain.approvals import Thresholds, person, second_approver
+from domain.card_numbers import holds_card_number
+from domain.ids import HOUSE, is_merchant_id
+from domain.ledger import AVAILABLE
+from domain.money import MAX_AMOUNT, known_currency
+from domain.refusals import RefusalError
+from domain.settlement.recalled import (
+    EarlierPayment,
+    ImportPayments,
+    OpeningBalance,
+    SetOpeningBalance,
+)
+from domain.values import Instant
+from orchestration.books import Books
+from projections import settlement_queries as queries
+from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
+from reconciliation.readers import Progress, SettlementFileError
+
+Parsed = TypeVar("Parsed")
+Row = Mapping[str, str]
+
+_PAYMENT_COLUMNS = ("merchant_id", "provider_ref", "amount_minor", "currency", "date", "settled")
+_BALANCE_COLUMNS = ("account", "currency", "amount_minor")
+_MAX_BALANCE = 10**15
+_ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
+
+
+def _rows(
+    path: Path, needed: Sequence[str], parse: Callable[[Row], Parsed]
+) -> Iterator[tuple[int, Parsed]]:
+    number = 1
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            first = file.readline(10_000)
+            file.seek(0)
+            reader = csv.reader(file, delimiter=max(",;\t", key=first.count), strict=True)
+            header = [name.strip().lower() for name in next(reader, [])]
+            if absent := [name for name in needed if header.count(name) != 1]:
+                raise ValueError(f"the header must name each of these once: {', '.join(absent)}")
+            for cells in reader:
+                number = reader.line_num
+                if not "".join(cells).strip():
+                    continue
+                if len(cells) != len(header):
+                    raise ValueError(f"it has {len(cells)} cells, and the header {len(header)}")
+                yield (
+                    number,
+                    parse(defaultdict(str, zip(header, map(str.strip, cells), strict=True))),
+                )
+    except OSError as error:
+        raise SettlementFileError(path, None, f"it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettlementFileError(path, None, "it is not UTF-8") from None
+    except (ValueError, csv.Error) as error:
+        raise SettlementFileError(path, number, str(error)) from None
+
+
+def _whole(row: Row, column: str, least: int, most: int) -> int:
+    text = row[column] or ("" if column == "amount_minor" else "0")
+    if not re.fullmatch(r"-?[0-9]{1,18}", text) or not least <= int(text) <= most:
+        raise ValueError(f"{column} must be a whole number of minor units from {least} to {most}")
+    return int(text)
+
+
+def _cell(row: Row, column: str, read: Callable[[str], Parsed], wanted: str) -> Parsed:
+    try:
+        return read(row[column])
+    except (ValueError, KeyError):
+        raise ValueError(f"{column} must be {wanted}") from None
+
+
+def _merchant_id(row: Row) -> str:
+    if not is_merchant_id(row["merchant_id"]):
+        raise ValueError("merchant_id must be a merchant's id, which begins with mer_")
+    return row["merchant_id"]
+
+
+def _provider_id(row: Row, column: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", row[column]):
+        raise ValueError(f"{column} must be the provider's id, unrounded")
+    return row[column]
+
+
+def _payment(zone: str, row: Row) -> EarlierPayment:
+    amount, reference = _whole(row, "amount_minor", 1, MAX_AMOUNT), row["reference"]
+    if len(reference) > 255 or not reference.isprintable() or holds_card_number(reference):
+        raise ValueError("reference must be at most 255 printable characters, and no card number")
+    day = _cell(row, "date", date.fromisoformat, "a day as YYYY-MM-DD")
+    others = ("charge_id", "balance_transaction_id")
+    return EarlierPayment(
+        merchant_id=_merchant_id(row),
+        provider_ref=_provider_id(row, "provider_ref"),
+        amount=amount,
+        currency=_cell(row, "currency", known_currency, "an ISO 4217 currency"),
+        captured_at=end_of_day(day.isoformat(), zone),
+        settled=_cell(row, "settled", lambda text: _ANSWERS[text.lower()], "yes or no"),
+        refunded=_whole(row, "refunded_minor", 0, amount),
+        fee=_whole(row, "fee_minor", 0, amount),
+        reference=reference or None,
+        aliases=tuple(_provider_id(row, column) for column in others if row[column]),
+    )
+
+
+def _in_chunks(path: Path, zone: str) -> Iterator[list[tuple[int, EarlierPayment]]]:
+    rows = _rows(path, _PAYMENT_COLUMNS, partial(_payment, zone))
+    while chunk := list(islice(rows, LINES_PER_COMMAND)):
+        yield chunk
+
+
+async def _check_payments(clerk: Clerk, path: Path) -> int:
+    provider, lines, merchants = clerk.provider, dict[str, int](), set[str]()
+    for chunk in _in_chunks(path, clerk.time_zone):
+        unseen = {payment.merchant_id for _, payment in chunk} - merchants
+        merchants.update(await clerk.shards.rows(partial(queries.known_merchants, ids=unseen)))
+        refs = [ref for _, each in chunk for ref in (each.provider_ref, *each.aliases)]
+        known = await clerk.look_up(refs, thorough=False)
+        for number, payment in chunk:
+            owners = {
+                known[r].payment_id for r in (payment.provider_ref, *payment.aliases) if r in known
+            }
+            if payment.merchant_id not in merchants:
+                cause = f"there is no merchant {payment.merchant_id}"
+            elif (first := lines.setdefault(payment.provider_ref, number)) != number:
+                cause = f"{payment.provider_ref} is on line {first} too"
+            elif others := owners - {payment.payment_id(provider)}:
+                cause = f"{payment.provider_ref} is already on record, as {min(others)}"
+            else:
+                continue
+            raise SettlementFileError(path, number, cause)
+    return len(lines)
+
+
+async def import_payments(clerk: Clerk, path: Path, progress: Progress) -> tuple[int, int]:
+    """Gives how many the file has and how many were new. A fault on any line stops them all."""
+    total, done, new = await _check_payments(clerk, path), 0, 0
+    for chunk in _in_chunks(path, clerk.time_zone):
+        by_merchant = defaultdict(list)
+        for _, payment in chunk:
+            by_merchant[payment.merchant_id].append(payment)
+        for own in by_merchant.values():
+            command = ImportPayments(
+                actor=clerk.actor, provider=clerk.provider, payments=tuple(own)
+            )
+            new += await clerk.books.submit(command)
+        await clerk.shards.catch_up()
+        progress(done := done + len(chunk), total)
+    await clerk.retry_cases()
+    return total, new
+
+
+def read_balances(path: Path, accounts: Sequence[str]) -> list[OpeningBalance]:
+    def parse(row: Row) -> OpeningBalance:
+        account = row["account"].lower()
+        if account not in accounts:
+            raise ValueError(f"account must be one of {', '.join(accounts)}")
+        if account != AVAILABLE and row["merchant_id"]:
+            raise ValueError(f"{account} is the platform's own, so merchant_id must be empty")
+        return OpeningBalance(
+            _merchant_id(row) if account == AVAILABLE else HOUSE,
+            account,
+            _cell(row, "currency", known_currency, "an ISO 4217 currency"),
+            _whole(row, "amount_minor", -_MAX_BALANCE, _MAX_BALANCE),
+        )
+
+    balances: dict[str, OpeningBalance] = {}
+    for number, balance in _rows(path, _BALANCE_COLUMNS, parse):
+        if balances.setdefault(balance.id, balance) is not balance:
+            raise SettlementFileError(path, number, "an earlier line has this account and currency")
+    return list(balances.values())
+
+
+async def open_balances(
+    books: Books,
+    balances: Sequence[OpeningBalance],
+    effective_at: Instant,
+    thresholds: Thresholds,
+    *,
+    actor: str,
+    by: str,
+    approved_by: str | None,
+) -> int:
+    """Gives how many were new. They make money payable, so the approval thresholds apply."""
+    by, sizes = person(by), Counter[str]()
+    for balance in balances:
+        sizes[balance.currency] += abs(balance.amount)
+    if approved_by is not None:
+        approved_by = second_approver(by, approved_by, "approved_by")
+    elif thresholds.need_second(sizes):
+        detail = "These balances are above the threshold. Name a second person who approves them."
+        raise RefusalError("forbidden", "second_approver_needed", detail, "approved_by")
+    command = partial(
+        SetOpeningBalance, actor=actor, effective_at=effective_at, by=by, approved_by=approved_by
+    )
+    for balance in balances:
+        await books.submit(command(balance=balance, rehearsal=True))
+    return sum([await books.submit(command(balance=balance)) for balance in balances])
