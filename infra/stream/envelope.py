@@ -1,0 +1,70 @@
+"""An event as a Kafka message, in CloudEvents' binary mode. Nothing of the row is lost."""
+
+from datetime import UTC, datetime, timedelta
+
+from domain.values import Instant
+from infra.log.rows import Row
+from infra.stream.ports import Message
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_ENDS_COMMIT = {"true": True, "false": False}
+
+
+class NotAnEventError(Exception):
+    pass
+
+
+def cloud_headers(*, event_id: str, source: str, topic: str, at: Instant) -> dict[str, str]:
+    time = (_EPOCH + at * _MICROSECOND).isoformat(timespec="microseconds")
+    return {
+        "content-type": "application/json",
+        "ce_specversion": "1.0",
+        "ce_id": event_id,
+        "ce_source": source,
+        "ce_type": topic,
+        "ce_time": time.replace("+00:00", "Z"),
+    }
+
+
+def to_message(row: Row) -> Message:
+    # The hash is the id: a repeat has the same one, and an event that a promotion voided never
+    # shares one with the event that took its sequence.
+    headers = cloud_headers(
+        event_id=row.hash.hex(), source=f"/books/{row.book}", topic=row.topic, at=row.recorded_at
+    )
+    headers |= {
+        "ce_subject": row.stream,
+        "ce_position": str(row.position),
+        "ce_booksequence": str(row.sequence),
+        "ce_epoch": str(row.epoch),
+        "ce_subjectversion": str(row.version),
+        "ce_actor": row.actor,
+        "ce_endscommit": "true" if row.ends_commit else "false",
+    }
+    if row.claim is not None:
+        headers["ce_claim"] = row.claim
+    return Message(row.book.encode(), row.state, headers)
+
+
+def to_row(message: Message) -> Row:
+    """Checks the form only. Whether the row belongs in its book is for `expected_hash` to say."""
+    headers = message.headers
+    try:
+        return Row(
+            position=int(headers["ce_position"]),
+            book=message.key.decode(),
+            sequence=int(headers["ce_booksequence"]),
+            epoch=int(headers["ce_epoch"]),
+            recorded_at=(datetime.fromisoformat(headers["ce_time"]) - _EPOCH) // _MICROSECOND,
+            stream=headers["ce_subject"],
+            version=int(headers["ce_subjectversion"]),
+            topic=headers["ce_type"],
+            actor=headers["ce_actor"],
+            ends_commit=_ENDS_COMMIT[headers["ce_endscommit"]],
+            claim=headers.get("ce_claim"),
+            state=message.value,
+            hash=bytes.fromhex(headers["ce_id"]),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise NotAnEventError(f"The message is not one of our events: {error!r}") from None

@@ -1,0 +1,49 @@
+"""An installation's clusters, topics and relays, from its settings."""
+
+from functools import partial
+
+from infra.database import Database
+from infra.installation import Installation
+from infra.settings import Settings
+from infra.settings.base import SettingsError
+from infra.settings.kafka import Brokers
+from infra.stream.cluster import Cluster
+from infra.stream.envelope import to_message
+from infra.stream.publisher import KafkaPublisher
+from infra.stream.relay import EVENTS, Feed, Relay
+from infra.stream.topics import Topics
+
+
+def topics_of(settings: Settings) -> Topics:
+    prefix = settings.kafka.topic_prefix or f"counterfoil-{settings.installation}"
+    return Topics(prefix, settings.region.domain)
+
+
+def outbound(installation: Installation) -> Cluster:
+    """Where this region publishes while it is the home."""
+    return _within_domain(installation, installation.settings.kafka, "kafka")
+
+
+def inbound(installation: Installation) -> Cluster:
+    """Where this region reads while it is the standby."""
+    kafka = installation.settings.kafka
+    name = "kafka.inbound" if kafka.inbound else "kafka"
+    return _within_domain(installation, kafka.for_standby, name)
+
+
+def _within_domain(installation: Installation, brokers: Brokers, name: str) -> Cluster:
+    domain = installation.settings.region.domain
+    if brokers.domain not in (None, domain):
+        raise SettingsError(
+            f"{name}.domain: the brokers are in {brokers.domain!r}, and the log may not leave "
+            f"{domain!r}. Only [kafka.reporting] may be in another domain."
+        )
+    return Cluster.of(brokers, installation.folder)
+
+
+def events_relay(installation: Installation, database: Database, shard: int) -> Relay | None:
+    """None without servers. It connects to nothing, and needs no closing, until it is run."""
+    if not installation.settings.kafka.servers:
+        return None
+    feed = Feed(EVENTS, partial(topics_of(installation.settings).events, shard), to_message)
+    return Relay(database, KafkaPublisher(outbound(installation)), feed)

@@ -1,0 +1,175 @@
+"""The relay: it copies one shard's committed feed to Kafka, in order and at least once."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import structlog
+from psycopg import AsyncConnection
+
+from infra.database import Database
+from infra.log.feed import read_feed
+from infra.log.rows import Row
+from infra.stream.ports import Message, Publisher, StreamDownError
+from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
+
+EVENTS, REPORTING = "events", "reporting"
+
+# Small enough that requests on the same event loop are not kept waiting.
+_BATCH_EVENTS = 1_000
+_OFFERED_EVENTS = 20_000
+_SAVE_SECONDS = 0.5
+_RETRY_SECONDS = 0.25
+
+
+class Feed(NamedTuple):
+    name: str
+    topic: Callable[[int], str]
+    """The topic of an epoch."""
+    message: Callable[[Row], Message | None]
+    """None keeps an event out of the feed."""
+
+
+async def start_after(connection: AsyncConnection, position: int, feed: str = EVENTS) -> None:
+    """Have the next event published be the one after `position`.
+
+    A promotion calls this in its own transaction, so that the new epoch's topic begins at the cut.
+    Without it, the relay of a promoted standby would first repeat all history to the old topics.
+    """
+    await connection.execute("UPDATE relays SET position = %s WHERE feed = %s", [position, feed])
+
+
+async def progress(connection: AsyncConnection, feed: str) -> tuple[int, int]:
+    """How far the feed is saved as published, and how far the log is committed."""
+    cursor = await connection.execute(
+        "SELECT relays.position, shard.position FROM relays, shard WHERE feed = %s", [feed]
+    )
+    ((published, committed),) = await cursor.fetchall()
+    return published, committed
+
+
+class Relay:
+    """`run` is a duty of the shard's holder. The object outlives it, and may be run again.
+
+    It follows what is committed, not what is released: protected mode releases a batch only after
+    `await relay.reached(position)`. Each event goes to the topic of the epoch it was written under.
+    """
+
+    def __init__(self, database: Database, publisher: Publisher, feed: Feed) -> None:
+        self._database = database
+        self._publisher = publisher
+        self._feed = feed
+        self._committed = 0
+        self._saved = 0
+        self._offered: deque[Row] = deque(maxlen=_OFFERED_EVENTS)
+        self._news = asyncio.Event()
+        self._advanced = asyncio.Event()
+        self.published = 0
+        """Kafka has acknowledged every event up to this position. It is 0 while not running."""
+        self.trouble: str | None = None
+        """Why the last try to publish failed, until one succeeds."""
+
+    def offer(self, rows: Sequence[Row]) -> None:
+        """Hand over rows that have just been committed, to save reading them back."""
+        if rows:
+            self._offered.extend(rows)
+            self.notice(rows[-1].position)
+
+    def notice(self, position: int) -> None:
+        """The feed is committed this far. Untold, the relay finds out within half a second."""
+        if position > self._committed:
+            self._committed = position
+            self._news.set()
+
+    async def reached(self, position: int) -> None:
+        """Wait until this committed position is in Kafka. It never gives up: set a timeout."""
+        self.notice(position)
+        while self.published < position:
+            await self._advanced.wait()
+
+    async def run(self) -> None:
+        """Outlasts Kafka's outages. The database's end it with `UnavailableError`."""
+        try:
+            async with self._database.pooled() as connection:
+                self._saved, self._committed = await progress(connection, self._feed.name)
+            self._advance(self._saved)
+            # Apart, so that no write waits while progress is saved.
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_saving())
+                tasks.create_task(self._keep_publishing())
+        except* UnavailableError as ended:
+            raise UnavailableError(str(ended.exceptions[0])) from ended
+        finally:
+            self.published = self._committed = 0
+            self._offered.clear()
+            await self._publisher.close()
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            self._news.clear()
+            if self.published >= self._committed:
+                await self._news.wait()
+                continue
+            try:
+                await self._publish(self._take_offered() or await self._read())
+            except StreamDownError as error:
+                if self.trouble is None:
+                    log.warning("stream_down", feed=self._feed.name, why=str(error))
+                self.trouble = str(error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _take_offered(self) -> list[Row]:
+        rows: list[Row] = []
+        while self._offered and len(rows) < _BATCH_EVENTS:
+            wanted = self.published + len(rows) + 1
+            if self._offered[0].position > wanted:
+                break
+            if (row := self._offered.popleft()).position == wanted:
+                rows.append(row)
+        return rows
+
+    async def _read(self) -> list[Row]:
+        until = min(self._committed, self.published + _BATCH_EVENTS)
+        async with self._database.pooled() as connection:
+            rows = await read_feed(connection, self.published, until)
+        if len(rows) != until - self.published:
+            log.error("feed_incomplete", after=self.published, until=until, found=len(rows))
+            raise UnavailableError("The log lacks events that it was said to have.")
+        return rows
+
+    async def _publish(self, rows: list[Row]) -> None:
+        for epoch, group in groupby(rows, attrgetter("epoch")):
+            run = list(group)
+            messages = [each for each in map(self._feed.message, run) if each is not None]
+            await self._publisher.publish(self._feed.topic(epoch), messages)
+            if messages and self.trouble is not None:
+                log.info("stream_up", feed=self._feed.name)
+                self.trouble = None
+            self._advance(run[-1].position)
+
+    def _advance(self, position: int) -> None:
+        self.published = position
+        self._advanced.set()
+        self._advanced.clear()
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            published, name = self.published, self._feed.name
+            async with self._database.pooled() as connection:
+                if published != self._saved:
+                    await connection.execute(
+                        "UPDATE relays SET position = %s WHERE feed = %s AND position = %s",
+                        [published, name, self._saved],
+                    )
+                self._saved, committed = await progress(connection, name)
+            if self._saved != published:
+                raise UnavailableError(
+                    "The relay's place was moved, so it starts again from there."
+                )
+            self.notice(committed)
