@@ -1,51 +1,237 @@
-"""`audit verify` and `replay`."""
+"""`counterfoil audit`: checking the books, with an installation or with none."""
+
+import gc
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, print_json, progress_bar, run
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    fail,
+    print_json,
+    progress_bar,
+    run,
+)
 from api.service import open_database
+from domain.money import EXPONENTS, format_money
+from infra.clock import system_clock
 from infra.installation import Installation
-from infra.reading.rebuild import rebuild
-from reconciliation.audit import Verdict, verify_shard
+from reconciliation.audit import Problem, Verdict, checkpoints, verify_shard
+from reconciliation.audit.checkpoints import AuditInputError, Checkpoint
+from reconciliation.audit.export import export_books, verify_export
+from reconciliation.audit.shard import TAMPERED, problem_from
+
+CheckpointsOption = Annotated[
+    list[Path] | None,
+    typer.Option("--checkpoint", help="A checkpoint that you kept. May be given several times."),
+]
+PublicKeyOption = Annotated[
+    str | None, typer.Option("--public-key", help="The key that you kept, or a file that holds it.")
+]
+OutputOption = Annotated[
+    Path | None, typer.Option("--output", help="The file to write, instead of standard output.")
+]
 
 
 def register(app: typer.Typer) -> None:
     audit = typer.Typer(help="Prove the books against the log.", no_args_is_help=True)
-    audit.command()(verify)
+    for command in (verify, public_key, checkpoint, export):
+        audit.command()(command)
+    audit.command("verify-export")(verify_offline)
     app.add_typer(audit, name="audit")
-    app.command()(replay)
 
 
-def verify(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+def verify(
+    folder: DirOption = DEFAULT_DIR,
+    kept: CheckpointsOption = None,
+    key: PublicKeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Check hash chains, journal entries and read models. Exits with 1 on any problem."""
+    genuine, forged = _authenticate(kept, key)
 
     async def work() -> Verdict:
-        async with open_database(Installation.load(folder)) as database:
-            with progress_bar("Verifying") as progress:
-                return await verify_shard(database, progress)
+        try:
+            async with open_database(Installation.load(folder)) as database:
+                with progress_bar("Verifying") as progress:
+                    return await verify_shard(database, progress, genuine, forged)
+        except TAMPERED as error:
+            return Verdict(0, [problem_from(error)])
 
+    collect_seldom()
     verdict = run(work())
     if as_json:
-        problems = [problem._asdict() for problem in verdict.problems]
-        print_json({"ok": verdict.ok, "events": verdict.events, "problems": problems})
+        print_json(_document(verdict))
     else:
-        for problem in verdict.problems:
-            print(f"{problem.kind}: {problem.detail}")
-        found = "no problems" if verdict.ok else f"{len(verdict.problems)} problems"
-        print(f"Verified {verdict.events:,} events: {found}.")
+        _show(verdict)
     raise typer.Exit(0 if verdict.ok else 1)
 
 
-def replay(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
-    """Rebuild the read models from the log, beside the live ones, and swap them in."""
+def public_key(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Print the key that checks this installation's checkpoints, for the auditor to keep."""
 
-    async def work() -> int:
-        async with open_database(Installation.load(folder)) as database:
-            with progress_bar("Replaying") as progress:
-                return await rebuild(database, progress)
+    async def work() -> str:
+        with _readable():
+            signing_key = checkpoints.signing_key(Installation.load(folder).folder)
+        return checkpoints.public_key_text(signing_key)
 
-    events = run(work())
+    text = run(work())
     if as_json:
-        print_json({"events": events})
+        print_json({"public_key": text})
     else:
-        print(f"Rebuilt the read models from {events:,} events.")
+        print(text)
+
+
+def checkpoint(
+    folder: DirOption = DEFAULT_DIR, output: OutputOption = None, as_json: JsonOption = False
+) -> None:
+    """Sign where every book ends now, for the auditor to keep. It is JSON in any case."""
+
+    async def work() -> None:
+        installation = Installation.load(folder)
+        with _readable():
+            key = checkpoints.signing_key(installation.folder)
+        async with open_database(installation) as database, database.own_connection() as connection:
+            signed = await checkpoints.sign_checkpoint(
+                connection, installation.settings.installation, key, system_clock()
+            )
+        with _writing(output) as write:
+            write(signed.model_dump_json().encode() + b"\n")
+        if output and as_json:
+            print(signed.model_dump_json())
+
+    run(work())
+
+
+def export(
+    folder: DirOption = DEFAULT_DIR,
+    book: Annotated[
+        str | None,
+        typer.Option("--merchant", "--book", help="Only this book: a merchant's id, or house."),
+    ] = None,
+    output: OutputOption = None,
+) -> None:
+    """Write the books' events, in a form that `audit verify-export` checks with no database."""
+
+    async def work() -> None:
+        installation = Installation.load(folder)
+        async with open_database(installation) as database, database.own_connection() as connection:
+            with _writing(output) as write, progress_bar("Exporting") as progress:
+                name = installation.settings.installation
+                await export_books(connection, name, book, write, progress)
+
+    run(work())
+
+
+def verify_offline(
+    file: Annotated[Path, typer.Argument(help="What `audit export` wrote.")],
+    kept: CheckpointsOption = None,
+    key: PublicKeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check an export and print its balances. It needs no installation and no database."""
+    genuine, forged = _authenticate(kept, key)
+    with _readable(), progress_bar("Verifying") as progress:
+        verdict, only, signed_events, balances = verify_export(file, genuine, progress)
+    verdict = Verdict(verdict.events, forged + verdict.problems)
+    columns = ("book", "account", "currency", "amount")
+    rows = [dict(zip(columns, (*at, n), strict=True)) for at, n in balances.items() if verdict.ok]
+    if as_json:
+        more = {"only": only, "signed_events": signed_events, "balances": rows}
+        print_json(_document(verdict) | more)
+    else:
+        print_balances(rows)
+        _show(verdict)
+        if verdict.ok:
+            whose = f"only {only}" if only else "every book"
+            print(f"The file holds {whose}. Checkpoints vouch for {signed_events:,} of its events.")
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def collect_seldom() -> None:
+    """Replaying keeps many young objects alive; scanning them over and over doubles its time."""
+    gc.freeze()
+    gc.set_threshold(1_000_000)
+
+
+def printable(text: str) -> str:
+    """Text from a log or a file that may be hostile must not be able to redraw the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_balances(rows: Sequence[dict[str, Any]]) -> None:
+    lines = [
+        (
+            printable("  ".join(filter(None, (row.get("book"), row["account"])))),
+            printable(_money(abs(row["amount"]), row["currency"])),
+            "credit" if row["amount"] < 0 else "debit",
+        )
+        for row in rows
+        if row["amount"]
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, money, side in lines:
+        print(f"{name:<{widths[0]}}  {money:>{widths[1]}} {side}")
+
+
+def _money(amount: int, currency: str) -> str:
+    # A currency may have left ISO 4217 since it was booked.
+    return format_money(amount, currency) if currency in EXPONENTS else f"{amount} minor {currency}"
+
+
+def _document(verdict: Verdict) -> dict[str, Any]:
+    problems = [problem._asdict() for problem in verdict.problems]
+    return {"ok": verdict.ok, "events": verdict.events, "problems": problems}
+
+
+def _show(verdict: Verdict) -> None:
+    for problem in verdict.problems:
+        print(printable(f"{problem.kind}: {problem.detail}"))
+    count = len(verdict.problems)
+    print(f"Verified {verdict.events:,} events: {count or 'no'} problem{'s' * (count != 1)}.")
+
+
+def _authenticate(
+    paths: Iterable[Path] | None, key: str | None
+) -> tuple[list[Checkpoint], list[Problem]]:
+    if paths is None and key is None:
+        return [], []
+    if paths is None or key is None:
+        fail(
+            "Give --checkpoint and --public-key together. The installation's own key is not "
+            "used, since whoever rewrote its log could replace that too."
+        )
+    with _readable():
+        return checkpoints.authenticate(paths, checkpoints.read_public_key(key))
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (AuditInputError, OSError) as error:
+        fail(printable(str(error)))
+
+
+@contextmanager
+def _writing(path: Path | None) -> Iterator[Callable[[bytes], object]]:
+    """A file appears whole or not at all, and never in place of one that is there."""
+    if path is None:
+        yield sys.stdout.buffer.write
+        sys.stdout.buffer.flush()
+        return
+    if path.exists() or not path.parent.is_dir():
+        fail(f"{path} exists already." if path.exists() else f"{path.parent} is not a folder.")
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as drafts:
+        draft = Path(drafts, path.name)
+        draft.touch(mode=0o600)
+        with draft.open("wb") as file:
+            yield file.write
+        draft.replace(path)

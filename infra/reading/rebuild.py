@@ -1,86 +1,182 @@
 """Rebuilding the read models beside the live ones, and swapping them in."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import psycopg
+import structlog
 from psycopg import AsyncConnection, sql
 
 from infra.database import Database
 from infra.log.feed import feed_position
-from infra.reading.projector import Projector, create_tables
-from projections.catalog import VERSION
+from infra.reading.chains import DamagedLogError, Problem, recorded_heads
+from infra.reading.projector import create_tables
+from infra.reading.replay import Progress, Replay
+from orchestration.books import UnavailableError
+from projections.catalog import MODELS, VERSION
 
-Progress = Callable[[int, int], None]
+log = structlog.get_logger()
 
 _CLOSE_ENOUGH = 2_000
+_WORTH_ANALYZING = 10_000
+_SWAP_RETRY_SECONDS = 1.0
 
 
 async def checkpoint(connection: AsyncConnection) -> int | None:
     """How far the read models are, or `None` if there are none that this release can use."""
     try:
-        async with connection.transaction():
-            cursor = await connection.execute(
-                "SELECT position FROM checkpoint WHERE version = %s AND position >= 0", [VERSION]
-            )
-            row = await cursor.fetchone()
-    except psycopg.errors.UndefinedTable:
+        cursor = await connection.execute(
+            "SELECT position FROM checkpoint WHERE version = %s AND position >= 0", [VERSION]
+        )
+    except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn):
         return None
+    row = await cursor.fetchone()
     return int(row[0]) if row else None
 
 
-async def project_up_to(projector: Projector, until: int, progress: Progress | None) -> None:
-    while projector.position < until:
-        await projector.step(until)
-        if progress:
-            progress(projector.position, until)
+@asynccontextmanager
+async def one_moment(connection: AsyncConnection, schema: str | None = None) -> AsyncIterator[int]:
+    """A transaction in which the read models stand still. Yields the position that they hold.
+
+    A snapshot alone is not enough: after a swap it would be looking at tables that were half
+    filled when it was taken. The lock comes before the snapshot, and only a swap waits for it.
+    `schema` names the live one, for a connection whose search path leads elsewhere.
+    """
+    table = sql.Identifier(*filter(None, (schema, "checkpoint")))
+    begin = sql.SQL("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; LOCK {} IN ROW SHARE MODE")
+    async with connection.transaction():
+        await connection.execute(begin.format(table))
+        query = sql.SQL("SELECT coalesce(max(position), 0) FROM {}").format(table)
+        ((position,),) = await (await connection.execute(query)).fetchall()
+        yield position
+
+
+@asynccontextmanager
+async def only_rebuilder(database: Database) -> AsyncIterator[AsyncConnection]:
+    """Waits for any rebuild that is under way. The lock goes with the connection."""
+    async with database.own_connection() as connection:
+        lock = "SELECT pg_advisory_lock(hashtext(%s))"
+        await connection.execute(lock, [f"{database.schema}_rebuild"])
+        yield connection
 
 
 async def rebuild(
     database: Database, progress: Progress | None = None, *, only_if_needed: bool = False
 ) -> int:
-    """Returns how many events the read models then hold."""
-    live = sql.Identifier(database.read_schema)
-    fresh_name = f"{database.schema}_rebuild"
-    fresh, retired = sql.Identifier(fresh_name), sql.Identifier(f"{database.schema}_retired")
-    async with database.own_connection() as connection:
-        await connection.execute("SELECT pg_advisory_lock(hashtext(%s))", [fresh_name])
-        if only_if_needed and (position := await checkpoint(connection)) is not None:
-            return position
-        leftovers = sql.SQL("DROP SCHEMA IF EXISTS {0}, {1} CASCADE; CREATE SCHEMA {0}")
-        await connection.execute(leftovers.format(fresh, retired))
-        await database.use_models(connection, fresh_name)
-        await create_tables(connection)
+    """Returns how many events the read models then hold. Refuses a damaged log."""
+    fresh, retired = f"{database.schema}_rebuild", f"{database.schema}_retired"
+    async with only_rebuilder(database) as connection:
+        projected = await checkpoint(connection)
+        if only_if_needed and projected is not None:
+            return projected
+        await drop_schema(connection, retired)
+        await new_schema(connection, fresh)
+        try:
+            async with AsyncExitStack() as stack:
+                lanes = [await stack.enter_async_context(database.own_connection()) for _ in MODELS]
+                for lane in lanes:
+                    await database.use_models(lane, fresh)
+                    # The swap's commit flushes all that went before it.
+                    await lane.execute("SET synchronous_commit = off")
+                await create_tables(lanes[0])
+                replay = Replay(connection, {c: [m] for c, m in zip(lanes, MODELS, strict=True)})
+                await _load(connection, replay, projected, progress)
+                if replay.position > _WORTH_ANALYZING:
+                    await _analyze(connection, fresh)
+                while not await _swap(connection, replay, database.read_schema, fresh, retired):
+                    log.warning("swap_waiting", why="a report or an audit is reading the models")
+                    await asyncio.sleep(_SWAP_RETRY_SECONDS)
+        except DamagedLogError:
+            await drop_schema(connection, fresh)
+            raise
+        await drop_schema(connection, retired)
+        return replay.position
 
-        projector = Projector(connection, 0)
-        while (until := await feed_position(connection)) - projector.position > _CLOSE_ENOUGH:
-            await project_up_to(projector, until, progress)
 
+async def _load(
+    connection: AsyncConnection, replay: Replay, projected: int | None, progress: Progress | None
+) -> None:
+    position, heads = await recorded_heads(connection)
+    await replay.run(position, progress)
+    replay.chains.compare_heads(heads)
+    replay.chains.raise_first()
+    if projected is not None and projected > position:
+        raise DamagedLogError(ahead_of_log(projected, position))
+
+
+def ahead_of_log(projected: int, position: int) -> Problem:
+    detail = (
+        f"The read models hold {projected:,} events and the log only {position:,}: the log has "
+        "lost its end, or else their table `checkpoint` is wrong and should be emptied."
+    )
+    return Problem("broken_feed", detail, table="checkpoint")
+
+
+async def _analyze(connection: AsyncConnection, schema: str) -> None:
+    """A small sample, so that the first queries are not planned blind."""
+    await connection.execute("SET default_statistics_target = 5")
+    for table in await _tables(connection, schema):
+        await connection.execute(sql.SQL("ANALYZE {}").format(table))
+
+
+async def _swap(
+    connection: AsyncConnection, replay: Replay, live: str, fresh: str, retired: str
+) -> bool:
+    """False if a long reader is in the way. To wait for it would stop the live projector."""
+    lock, rename = sql.SQL("LOCK {} IN {} MODE"), sql.SQL("ALTER SCHEMA {} RENAME TO {}")
+    live_checkpoint = sql.Identifier(live, "checkpoint")
+    while True:
+        began_at = replay.position
+        await replay.run(await feed_position(connection))
+        if replay.position - began_at <= _CLOSE_ENOUGH:
+            break
+    try:
         async with connection.transaction():
+            # If this process freezes, the server frees the projector before reads give up on it.
+            await connection.execute(
+                "SET LOCAL lock_timeout = '500ms';"
+                "SET LOCAL idle_in_transaction_session_timeout = '4s'"
+            )
             cursor = await connection.execute(
                 "SELECT to_regclass(%s) IS NOT NULL, to_regnamespace(%s) IS NOT NULL",
-                [f"{live.as_string()}.checkpoint", live.as_string()],
+                [live_checkpoint.as_string(), sql.Identifier(live).as_string()],
             )
             ((has_checkpoint, has_schema),) = await cursor.fetchall()
             if has_checkpoint:
-                # Stops the live projector, so that the new tables cannot be behind the old ones,
-                # and makes a batch that it has waiting fail rather than land in the new tables.
-                await connection.execute(
-                    sql.SQL("UPDATE {}.checkpoint SET position = -1").format(live)
-                )
-            await project_up_to(projector, await feed_position(connection), progress)
-            rename = sql.SQL("ALTER SCHEMA {} RENAME TO {}")
-            if has_schema:
-                await connection.execute(rename.format(live, retired))
-            await connection.execute(rename.format(fresh, live))
-        await _drop_tables(connection, f"{database.schema}_retired")
-        return projector.position
+                # Stops the live projector, so that the new tables cannot be behind the old ones.
+                await connection.execute(lock.format(live_checkpoint, sql.SQL("EXCLUSIVE")))
+            await replay.run(await feed_position(connection))
+            # Locks outlast the news of a rename. So nobody reads the new position while another
+            # connection may still take the old tables for the live ones.
+            await connection.execute(
+                lock.format(sql.Identifier(fresh, "checkpoint"), sql.SQL("ACCESS EXCLUSIVE"))
+            )
+            for old, new in [(live, retired), (fresh, live)] if has_schema else [(fresh, live)]:
+                await connection.execute(rename.format(sql.Identifier(old), sql.Identifier(new)))
+    except psycopg.errors.LockNotAvailable:
+        return False
+    except psycopg.errors.IdleInTransactionSessionTimeout as error:
+        raise UnavailableError("The swap took too long, so nothing was changed.") from error
+    return True
 
 
-async def _drop_tables(connection: AsyncConnection, schema: str) -> None:
-    """One at a time: holding one table while waiting for another could deadlock with a read."""
+async def new_schema(connection: AsyncConnection, schema: str) -> None:
+    await drop_schema(connection, schema)
+    await connection.execute(sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(schema)))
+
+
+async def drop_schema(connection: AsyncConnection, schema: str) -> None:
+    """A table at a time: holding one while waiting for another could deadlock with a read."""
+    for table in await _tables(connection, schema):
+        await connection.execute(sql.SQL("DROP TABLE IF EXISTS {} CASCADE").format(table))
+    await connection.execute(
+        sql.SQL("DROP SCHEMA IF EXISTS {} CASCADE").format(sql.Identifier(schema))
+    )
+
+
+async def _tables(connection: AsyncConnection, schema: str) -> list[sql.Identifier]:
     cursor = await connection.execute(
         "SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema]
     )
-    for (table,) in await cursor.fetchall():
-        await connection.execute(sql.SQL("DROP TABLE {}").format(sql.Identifier(schema, table)))
-    await connection.execute(sql.SQL("DROP SCHEMA IF EXISTS {}").format(sql.Identifier(schema)))
+    return [sql.Identifier(schema, table) for (table,) in await cursor.fetchall()]

@@ -1,6 +1,7 @@
 """Checking the log against itself, and everything derived from it against the log."""
 
-from reconciliation.audit.problems import Problem, Verdict
+from infra.reading.chains import Problem
+from reconciliation.audit.records import Verdict, last_verification, standing_findings
 from reconciliation.audit.shard import verify_shard
 
-__all__ = ["Problem", "Verdict", "verify_shard"]
+__all__ = ["Problem", "Verdict", "last_verification", "standing_findings", "verify_shard"]

@@ -1,0 +1,94 @@
+"""`counterfoil replay`: rebuilding the read models, or looking at what the log gives."""
+
+import re
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from api.cli.audit import collect_seldom, print_balances, printable
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, fail, print_json, progress_bar, run
+from api.service import open_database
+from domain.values import Instant, to_instant
+from infra.installation import Installation
+from infra.reading.chains import DamagedLogError
+from infra.reading.rebuild import rebuild
+from reconciliation.audit.aside import Replayed, Scope, replay_aside
+from reconciliation.audit.shard import TAMPERED, problem_from
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(replay)
+
+
+def replay(
+    folder: DirOption = DEFAULT_DIR,
+    until: Annotated[
+        str | None,
+        typer.Option(help="Stop at a feed position, or a time such as 2027-01-31T23:59:59Z."),
+    ] = None,
+    merchant: Annotated[str | None, typer.Option(help="Only this merchant's book.")] = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show how the live models differ.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Rebuild the read models from the log, beside the live ones, and swap them in.
+
+    With --until, --merchant or --diff nothing is swapped: the result is shown and thrown away.
+    """
+    scope = Scope(*_stop(until), merchant)
+
+    async def work() -> Replayed | int:
+        try:
+            async with open_database(Installation.load(folder)) as database:
+                with progress_bar("Replaying") as progress:
+                    if diff or scope != Scope():
+                        return await replay_aside(database, scope, diff=diff, progress=progress)
+                    return await rebuild(database, progress)
+        except (DamagedLogError, *TAMPERED) as error:
+            detail = printable(problem_from(error).detail)
+            fail(f"{detail} Nothing was changed. Run `counterfoil audit verify`.", 1)
+
+    collect_seldom()
+    outcome = run(work())
+    if isinstance(outcome, Replayed):
+        _show(outcome, as_json=as_json)
+        # The past is expected to differ from the present.
+        raise typer.Exit(1 if outcome.differences and not scope.stops_early else 0)
+    if as_json:
+        print_json({"events": outcome, "swapped": True})
+    else:
+        print(f"Rebuilt the read models from {outcome:,} events.")
+
+
+def _stop(until: str | None) -> tuple[int | None, Instant | None]:
+    if until is None:
+        return None, None
+    if re.fullmatch(r"[0-9]{1,18}", until):
+        return int(until), None
+    try:
+        return None, to_instant(datetime.fromisoformat(until.upper()))
+    # The second is for a time with no offset.
+    except (ValueError, TypeError):
+        fail("--until takes a position, or a time with an offset, such as 2027-01-31T23:59:59Z.")
+
+
+def _show(replayed: Replayed, *, as_json: bool) -> None:
+    events, rows, totals, differences = replayed
+    balances = [{"account": a, "currency": c, "amount": total} for (a, c), total in totals.items()]
+    if as_json:
+        tables = [
+            vars(each) | {"examples": [row._asdict() for row in each.examples]}
+            for each in differences or ()
+        ]
+        shown = {"events": events, "swapped": False, "rows": rows, "balances": balances}
+        print_json(shown if differences is None else shown | {"differences": tables})
+        return
+    print(f"Replayed {events:,} events aside. The live read models are unchanged.")
+    print("Rows:", ", ".join(f"{name} {n:,}" for name, n in rows.items() if n) or "none")
+    print_balances(balances)
+    for each in differences or ():
+        print(printable(f"Live rows of {each.table} that differ: {each.unreadable or each.rows}"))
+        for example in each.examples:
+            print(printable(f"  {example}"))
+    if differences == []:
+        print("Nothing differs from the live read models.")

@@ -1,0 +1,7 @@
+from api.service import Service
+from infra.shard import Duty
+from reconciliation.selfcheck import SelfCheck
+
+
+def duties(service: Service) -> dict[str, Duty]:
+    return {"self-check": SelfCheck(service.database, service.clock).run}
