@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from domain.card_numbers import holds_card_number
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
 from domain.ids import HOUSE, singleton_id
 from domain.ledger import BalanceOpened, balance_id
-from domain.refusals import not_found
+from domain.refusals import invalid, not_found
 
 PLATFORM_ID = singleton_id("plt", HOUSE)
+
+MAX_WHY_LENGTH = 500
 
 ProviderMode = Literal[
     # Its breaker decides.
@@ -76,5 +79,11 @@ class SetProviderMode(Command[Platform]):
     def decide(self, decision: Decision) -> Platform:
         if self.provider not in decision.policy.providers:
             raise not_found("provider")
+        why = self.why
+        if len(why) > MAX_WHY_LENGTH or not why.isprintable() or holds_card_number(why):
+            detail = (
+                f"A reason is one line of up to {MAX_WHY_LENGTH} characters, with no card number."
+            )
+            raise invalid("invalid_request", detail, "why")
         change = ProviderModeSet(provider=self.provider, mode=self.mode, why=self.why)
         return decision.record(PLATFORM_ID, change)

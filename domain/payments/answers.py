@@ -42,8 +42,9 @@ def send_failed(desk: Desk, attempt: Attempt, answer: Answer) -> None:
     if attempt.status not in IN_DOUBT:
         return
     only_send = attempt.status == "sent"
-    if only_send and attempt.details and answer.outcome == "rejected" and attempt.answer:
-        # The shopper's details were refused unread; the challenge itself still stands.
+    not_ours = answer.outcome == "rejected" or answer.code == "reference_mismatch"
+    if only_send and attempt.details and not_ours and attempt.answer:
+        # The shopper's details were refused, or were another payment's. The challenge still stands.
         _challenged(desk, attempt, attempt.answer, "send")
     elif not only_send or attempt.details or answer.outcome not in ("not_processed", "rejected"):
         mark_unknown(desk, attempt, answer)

@@ -159,7 +159,11 @@ def _authorization_approved(desk: Desk, attempt: Attempt, answer: Answer, source
 
 
 def _describe(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> None:
-    if aliases := tuple(alias for alias in answer.aliases if alias not in attempt.aliases):
+    names = answer.aliases
+    if answer.provider_ref and attempt.provider_ref in names:
+        # A settlement line named it by what is only an alias to the provider's other reports.
+        names = (answer.provider_ref, *(name for name in names if name != attempt.provider_ref))
+    if aliases := tuple(alias for alias in names if alias not in attempt.aliases):
         attempt = desk.note(attempt, AttemptDescribed(aliases=aliases))
     if attempt.action != "authorize" or not answer.captured or attempt.captured:
         return

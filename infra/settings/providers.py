@@ -81,3 +81,18 @@ class ProviderSettings(Section):
             approval_prior_ppm=ppm(self.expected_approval_percent),
             breaker=breaker,
         )
+
+
+def all_live_or_all_test(providers: dict[str, ProviderSettings]) -> dict[str, ProviderSettings]:
+    if len({provider.live for provider in providers.values()}) > 1:
+        raise ValueError(
+            "live and test providers cannot share an installation, since a test card would "
+            "credit a merchant with money that can be paid out"
+        )
+    return providers
+
+
+Providers = Annotated[
+    dict[Annotated[str, Field(pattern=PROVIDER_NAME)], ProviderSettings],
+    AfterValidator(all_live_or_all_test),
+]

@@ -4,6 +4,7 @@ import pytest
 
 from domain.decision import Decision
 from domain.ledger import AVAILABLE, PENDING, move, post
+from domain.payments.payment import ItemsSettled
 from domain.refusals import RefusalError
 from tests.memory import MemoryBooks, two_providers_and_one_without_lookup
 
@@ -74,7 +75,6 @@ def settle(books, payment_id):
     payment = books.state(payment_id)
     decision = Decision(books.aggregates.get, books.now, books.policy, books.traffic)
     release = move(payment.pending, payment.request.currency, debit=PENDING, credit=AVAILABLE)
-    post(decision, payment.book, "released", payment_id, release)
+    post(decision, payment.book, "release", payment_id, release)
+    decision.record(payment_id, ItemsSettled(items=(), by="a line", releases=True))
     books.aggregates |= decision.changed
-    settled = payment._replace(settled=True, pending=0)
-    books.aggregates[payment_id] = books.aggregates[payment_id]._replace(state=settled)

@@ -10,15 +10,18 @@ from domain.ledger import PLATFORM_FEES, SUSPENSE, imbalance, receivable
 from domain.payments.commands import CompleteChallenge
 from domain.payments.operators import RedriveDeadLetter, SettleUnknown
 from domain.payments.reports import HearReport
+from domain.policy import Policy
 from domain.pricing import Pricing
 from domain.providers import Answer
 from domain.refusals import RefusalError
 from domain.values import DAY, HOUR, MINUTE, SECOND
 from tests.domain.model import ModelProvider
-from tests.memory import MemoryBooks, two_providers_and_one_without_lookup
+from tests.memory import MemoryBooks, provider_terms
 
 UNKNOWN = Answer(outcome="unknown", outage=True)
 REFUSED = Answer(outcome="not_processed", outage=True)
+PATIENCE = 10 * MINUTE
+"""How late a provider may be. What it does later is surplus."""
 
 picks = st.integers(0, 7)
 cards = st.sampled_from(["good", "good", "challenged", "soft", "good", "hard"])
@@ -51,14 +54,19 @@ def pick(items, index):
 class Faults(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        policy = two_providers_and_one_without_lookup(max_retries=2)
+        # Cheapest first: c, which has no lookup, then a, then b.
+        terms = {
+            name: provider_terms(name, has_lookup=name != "c", fee=Pricing(fixed={"USD": cost}))
+            for cost, name in enumerate("cab")
+        }
+        policy = Policy(providers=terms, warm_ppm=0, max_retries=2)
         pricing = Pricing(rate_ppm=29_000, fixed={"USD": 30})
         self.books = MemoryBooks(policy, pricing=pricing, reauthorize=True)
         self.providers = {
             name: ModelProvider(name, terms.has_lookup, terms.key_lifetime)
             for name, terms in policy.providers.items()
         }
-        self.asked = []
+        self.asked, self.canceled = [], []
         self.late_requests, self.late_answers = [], []
         self.beyond_all_patience = set()
 
@@ -68,7 +76,7 @@ class Faults(RuleBasedStateMachine):
         return [*self.asked, *filter(None, linked)]
 
     @initialize(
-        via=st.sampled_from(["ab", "ac", "c", "a", "bc"]),
+        via=st.sampled_from(["ab", "ca", "c", "a"]),
         capture=st.sampled_from(["automatic", "manual"]),
         initiator=st.sampled_from(["recurring", "shopper", "shopper"]),
         script=scripts,
@@ -94,8 +102,10 @@ class Faults(RuleBasedStateMachine):
 
     @rule(which=picks, script=scripts)
     def cancel(self, which, script):
+        payment = pick(self.payments, which)
         with suppress(RefusalError):
-            self.books.cancel(pick(self.payments, which))
+            self.books.cancel(payment)
+            self.canceled.append(payment)
         self.call_providers(script)
 
     @precondition(lambda self: self.challenges())
@@ -161,7 +171,7 @@ class Faults(RuleBasedStateMachine):
         provider = self.providers[attempt.provider]
         if errand.kind == "look_up":
             return provider.look_up(attempt.instruction)
-        if now >= attempt.deadline + 10 * MINUTE:
+        if now >= attempt.deadline + PATIENCE:
             self.beyond_all_patience.add(attempt.id)
         if card == "challenged" and not attempt.instruction.return_url:
             card = "good"
@@ -234,6 +244,15 @@ class Faults(RuleBasedStateMachine):
             assert len(references) == len(set(references))
 
     @invariant()
+    def nothing_is_given_up_that_has_run_or_may_still(self):
+        in_time = (e for e in self.late_requests if self.books.now < e.attempt.deadline + PATIENCE)
+        live = {errand.attempt.id for errand in in_time if errand.kind == "send"}
+        for payment in self.payments:
+            live |= {charge.reference for charge in self.charges(payment) if charge.stands}
+        for attempt in map(self.books.state, live - self.beyond_all_patience):
+            assert attempt.challenged or attempt.status not in ("not_sent", "abandoned", "queued")
+
+    @invariant()
     def the_books_balance_and_refunds_stay_within_captures(self):
         assert not any(imbalance(entry.postings) for entry in self.books.entries())
         assert min(self.books.balance()) >= 0
@@ -293,12 +312,14 @@ class Faults(RuleBasedStateMachine):
 
     def compare_books(self):
         books, kept = self.books, 0
+        assert {books.status(payment) for payment in self.canceled} <= {"canceled"}
         for payment in map(books.state, self.payments):
             charges = self.charges(payment.id)
             net = payment.captured - payment.refunded
             assert [c.captured - c.refunded for c in charges if c.stands] == [net] * (net > 0)
             own = [(c.captured, c.refunded) for c in charges if c.reference == payment.approval]
             assert not payment.captured or own == [(payment.captured, payment.refunded)]
+            assert not (payment.ended and payment.captured)
             kept += net
         for name, provider in self.providers.items():
             theirs = sum(each.captured - each.refunded for each in provider.charges.values())
@@ -308,4 +329,4 @@ class Faults(RuleBasedStateMachine):
 
 
 TestAnyFaults = Faults.TestCase
-TestAnyFaults.settings = settings(max_examples=150, stateful_step_count=30)
+TestAnyFaults.settings = settings(max_examples=250, stateful_step_count=30)

@@ -265,3 +265,11 @@ def test_a_refund_that_an_operator_wrongly_ruled_out_is_booked_when_it_shows(boo
     books.report(refund.id, "approved", provider_ref="refund")
     books.report(refund.id, "approved", provider_ref="refund")
     assert (books.balance(), books.open_cases()) == ((6_000, 0, 0), ["conflicting_reports"])
+
+
+def test_a_void_that_an_operator_finds_never_ran_is_made_afresh(books):
+    books.cancel(hold(books))
+    void = time_out(books)
+    books.now += SECOND
+    settle_unknown(books, void, "not_done")
+    assert (calls(books), books.open_cases()) == (["void a"], [])

@@ -1,0 +1,36 @@
+"""`counterfoil explain`."""
+
+from typing import Annotated
+
+import typer
+
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, books_in, print_json, run
+from api.explanation import Explanation, explain_payment
+from domain.money import format_money
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(explain)
+
+
+def explain(
+    payment_id: Annotated[str, typer.Argument(metavar="PAYMENT", help="Its id: pay_...")],
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Tell why a payment went where it did, and what became of each attempt."""
+
+    async def work() -> Explanation:
+        async with books_in(folder) as service:
+            return await explain_payment(service, payment_id)
+
+    told = run(work())
+    if as_json:
+        print_json(told.model_dump())
+        return
+    reason = f" ({told.reason})" if told.reason else ""
+    print(f"{told.payment_id}: {format_money(told.amount, told.currency)}, {told.status}{reason}\n")
+    for step in told.steps:
+        print(f"{step.at[:23]}Z  {step.text}")
+        for choice in step.choices:
+            print(f"    {choice.provider}: {choice.verdict.replace('_', ' ')}: {choice.text}")
