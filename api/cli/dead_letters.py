@@ -43,7 +43,8 @@ def register(app: typer.Typer) -> None:
 
 
 def dead_letters_of(service: Service) -> DeadLetters:
-    return DeadLetters(InboxControls(service.database, service.clock), service.books, service.reads)
+    inbox = InboxControls(service.shards[0].database, service.clock)
+    return DeadLetters(inbox, service.books, [each.reads for each in service.shards])
 
 
 def print_rows(rows: Sequence[dict[str, Any]], *, more: bool, as_json: bool, empty: str) -> None:

@@ -27,7 +27,8 @@ _AGE = Gauge("counterfoil_webhooks_unfinished_age_seconds", "Age of the oldest",
 
 
 def hearing_for(service: Service, name: str) -> Hearing:
-    return Hearing(name, service.books, ProjectedReferences(service.reads), service.sealer)
+    references = ProjectedReferences([each.reads for each in service.shards])
+    return Hearing(name, service.books, references, service.sealer)
 
 
 def sweeper_for(service: Service, name: str) -> Sweeper:

@@ -9,7 +9,7 @@ from domain.merchants import Merchant
 from domain.money import format_money
 from domain.payments.advance import advance
 from domain.payments.answers import hear
-from domain.payments.attempt import IN_DOUBT, OPEN, Attempt, Source, StrayChargeFound
+from domain.payments.attempt import AT_PROVIDER, IN_DOUBT, OPEN, Attempt, Source, StrayChargeFound
 from domain.payments.desk import Desk
 from domain.payments.disputes import hear_dispute, require_capture
 from domain.payments.operations import open_operation
@@ -22,6 +22,9 @@ NEWS = "report_is_news"
 ANSWER_AWAITED = "answer_awaited"
 TOO_EARLY = "too_early"
 UNRECORDED = "attempt_not_in_log"
+
+# After this many, resending is unlikely ever to get us the provider's id of an operation.
+_SENDS_TO_LEARN_AN_ID = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,11 @@ class HearReport(Command[bool]):
 
 def hear_report(desk: Desk, named: Attempt, report: Report, source: Source) -> None:
     authorization = desk.file.attempt(named.approval or named.id)
-    for other in desk.file.attempts:
-        if other.action == "authorize" and _goes_by(other, named.provider, report.approval_ref):
+    refs = [report.approval_ref]
+    if isinstance(report, AttemptReport) and report.action == "authorize":
+        refs += report.answer.aliases
+    for other in desk.file.authorizations:
+        if any(_goes_by(other, named.provider, ref) for ref in refs):
             authorization = other
     if isinstance(report, DisputeReport):
         hear_dispute(desk, authorization, report)
@@ -94,11 +100,22 @@ def _hear_of_authorization(
     answer = report.answer
     # A provider may give a challenged payment its lasting id only once the challenge is over.
     renamed = authorization.challenged and authorization.status in OPEN
-    if _is_another(authorization, answer.provider_ref) and not renamed:
+    # A settlement line may have named it first, by its charge alone.
+    aliased = any(_goes_by(authorization, authorization.provider, ref) for ref in answer.aliases)
+    if _is_another(authorization, answer.provider_ref) and not renamed and not aliased:
         if answer.outcome == "approved":
             hear(desk, _stray_charge(desk, authorization, report), answer, source)
     elif _agrees(desk, authorization, report):
+        if answer.outcome == "voided":
+            _require_capture_result(desk, authorization)
         hear(desk, authorization, answer, source)
+
+
+def _require_capture_result(desk: Desk, authorization: Attempt) -> None:
+    """The whole hold may have lapsed, or only what a partial capture left of it."""
+    capture = desk.file.open_capture
+    if capture and capture.approval == authorization.id and capture.status in AT_PROVIDER:
+        raise conflict(TOO_EARLY, "The result of the capture is not known yet.")
 
 
 def _stray_charge(desk: Desk, original: Attempt, report: AttemptReport) -> Attempt:
@@ -129,9 +146,11 @@ def _hear_of_operation(
         if answer.outcome == "approved":
             hear(desk, authorization, Answer(outcome="voided"), source)
     elif answer.outcome in ("approved", "reversed") and _same_currency(desk, authorization, report):
-        # Made in the provider's own dashboard. It is a fact, so no limit of ours can refuse it.
+        # Made in the provider's own dashboard. It is a fact, so no lack of funds can refuse it.
         if report.action == "refund":
             require_capture(desk, authorization)
+            if answer.outcome == "approved" and source == "webhook":
+                _require_room(desk, authorization, report.amount)
         key = f"{authorization.provider}:{report.action}:{answer.provider_ref}"
         operation = open_operation(
             desk,
@@ -143,6 +162,15 @@ def _hear_of_operation(
             made_elsewhere=True,
         )
         hear(desk, operation, answer, source)
+
+
+def _require_room(desk: Desk, authorization: Attempt, amount: int) -> None:
+    """No provider refunds more than it captured, so another refund must have failed unheard."""
+    payment = desk.payment
+    if desk.is_surplus(authorization) or not payment.captured:
+        return
+    if payment.refunded + payment.refunding + amount > payment.captured:
+        raise conflict(TOO_EARLY, "With the refunds that we know of, this would pass the capture.")
 
 
 def _find_operation(
@@ -164,6 +192,10 @@ def _find_operation(
         for operation in operations:
             unnamed = operation.status in IN_DOUBT and operation.provider_ref is None
             if unnamed and (report.action == "void" or operation.amount == report.amount):
+                # One from the dashboard looks the same. An answer's id will tell them apart.
+                may_learn = operation.due_at is not None and operation.sends < _SENDS_TO_LEARN_AN_ID
+                if report.action == "refund" and may_learn:
+                    raise conflict(TOO_EARLY, "This may be a refund of ours that is unanswered.")
                 return operation
     return None
 

@@ -5,6 +5,8 @@ be sent. An unknown is neither: it may have run, so it can only be settled from 
 """
 
 import re
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 from domain.ids import is_id
@@ -16,7 +18,7 @@ from infra.inbox.controls import LETTER_PREFIX, InboxControls, Operator
 from infra.providers.wire import token
 from infra.reading.reads import Reads
 from orchestration.books import Books
-from projections.paging import Page, PageRequest, fetch_page
+from projections.paging import Page, PageRequest, cut_page, fetch_page
 
 Kind = Literal["webhook", "payment"]
 
@@ -36,16 +38,15 @@ def letter_number(letter_id: str) -> int:
 
 
 class DeadLetters:
-    def __init__(self, inbox: InboxControls, books: Books, reads: Reads) -> None:
+    def __init__(self, inbox: InboxControls, books: Books, shards: Sequence[Reads]) -> None:
         self._inbox = inbox
         self._books = books
-        self._reads = reads
+        self._shards = shards
 
     async def page(self, kind: Kind, page: PageRequest) -> Page:
         if kind == "webhook":
             return await self._inbox.dead_letters(page)
-        async with self._reads.fresh() as connection:
-            rows, cursor = await fetch_page(connection, _PAYMENTS, {}, _ORDER, page)
+        rows, cursor = await self._from_every_shard(_PAYMENTS, page)
         return Page(list(map(_payment_document, rows)), cursor)
 
     async def redrive(self, letter_id: str, by: Operator) -> None:
@@ -65,8 +66,7 @@ class DeadLetters:
 
     async def unknowns(self, page: PageRequest) -> Page:
         """Attempts that a provider may have, and has given no result for."""
-        async with self._reads.fresh() as connection:
-            rows, cursor = await fetch_page(connection, _UNKNOWNS, {}, _ORDER, page)
+        rows, cursor = await self._from_every_shard(_UNKNOWNS, page)
         fields = ("id", "payment_id", "provider", "action", "status", "amount", "currency", "code")
         documents = [
             {name: row[name] for name in fields} | {"created_at": rfc3339(row["created_at"])}
@@ -87,16 +87,9 @@ class DeadLetters:
         if provider_ref is not None and token(provider_ref) is None:
             detail = "A provider's id is made of letters, digits and `_.:-`."
             raise invalid("invalid_request", detail, "provider_ref")
-        if token(attempt_id) is None:
-            raise not_found("attempt")
-        async with self._reads.fresh() as connection:
-            query = "SELECT payment_id FROM attempts WHERE id = %s"
-            row = await (await connection.execute(query, [attempt_id])).fetchone()
-        if row is None:
-            raise not_found("attempt")
         command = SettleUnknown(
             actor=by.actor,
-            payment_id=row[0],
+            payment_id=await self._payment_of(attempt_id),
             attempt_id=attempt_id,
             outcome=outcome,
             evidence=by.why,
@@ -104,6 +97,21 @@ class DeadLetters:
             captured=captured,
         )
         return (await self._books.submit(command)).file
+
+    async def _payment_of(self, attempt_id: str) -> str:
+        query = "SELECT payment_id FROM attempts WHERE id = %s"
+        for reads in self._shards if token(attempt_id) else ():
+            async with reads.fresh() as connection:
+                if row := await (await connection.execute(query, [attempt_id])).fetchone():
+                    return str(row[0])
+        raise not_found("attempt")
+
+    async def _from_every_shard(self, select: str, page: PageRequest) -> Page:
+        rows, one_more = [], page._replace(limit=page.limit + 1)
+        for reads in self._shards:
+            async with reads.fresh() as connection:
+                rows += (await fetch_page(connection, select, {}, _ORDER, one_more)).rows
+        return cut_page(sorted(rows, key=itemgetter(*_ORDER), reverse=True), _ORDER, page.limit)
 
 
 def _payment_document(row: dict[str, Any]) -> dict[str, Any]:

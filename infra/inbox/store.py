@@ -126,9 +126,14 @@ class PostgresInbox:
 
 
 class ProjectedReferences:
-    def __init__(self, reads: Reads) -> None:
-        self._reads = reads
+    def __init__(self, shards: Sequence[Reads]) -> None:
+        self._shards = shards
 
     async def attempts(self, provider: str, refs: Collection[str]) -> dict[str, str]:
-        async with self._reads.fresh() as connection:
-            return await attempts_by_ref(connection, provider, refs)
+        found: dict[str, str] = {}
+        for reads in self._shards:
+            async with reads.fresh() as connection:
+                found |= await attempts_by_ref(connection, provider, refs)
+            if len(found) == len(refs):
+                break
+        return found

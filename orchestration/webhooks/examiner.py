@@ -86,6 +86,8 @@ class Examiner:
             return self._failed(letter, UNRECORDED)
         if "unmatched" in heard:
             return self._failed(letter, "not_ours", early=True)._replace(state="ignored")
+        if "moot" in heard and "news" not in heard:
+            return Verdict(letter.number, "done", None, letter.tries, early=True)
         if "news" in heard or "known" in heard:
             moved_on.add(letter.notice.subject)
             return Verdict(letter.number, "done", None, letter.tries)

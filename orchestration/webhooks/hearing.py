@@ -14,6 +14,8 @@ from orchestration.webhooks.inbox import References
 
 Heard = Literal[
     "known",
+    # It says that a hold is gone, which changes nothing now but would if the capture failed.
+    "moot",
     # It changed the payment; or, in a rehearsal, it would.
     "news",
     # It would change the payment, and so may the answer to a send that is in flight.
@@ -55,10 +57,7 @@ class Hearing:
             by_reference = await self._submit(report.reference, report, rehearsal)
             if by_reference and by_reference != "unrecorded":
                 return by_reference
-        own = (
-            report.dispute_ref if isinstance(report, DisputeReport) else report.answer.provider_ref
-        )
-        refs = [ref for ref in (report.approval_ref, own) if ref]
+        refs = _refs_in(report)
         attempts = await self._attempts(refs)
         for ref in refs:
             if ref in attempts and (heard := await self._submit(attempts[ref], report, rehearsal)):
@@ -74,13 +73,16 @@ class Hearing:
             rehearsal=rehearsal,
         )
         try:
-            return "news" if await self._books.submit(command) else "known"
+            changed = await self._books.submit(command)
         except RefusalError as refusal:
             if refusal.code in _REFUSALS:
                 return _REFUSALS[refusal.code]
             if refusal.kind == "not_found":
                 return None
             raise
+        if changed:
+            return "news"
+        return "moot" if _ends_a_hold(report) else "known"
 
     def _attempts(self, refs: list[str]) -> Awaitable[dict[str, str]]:
         """Reports that are heard together share one query."""
@@ -94,8 +96,20 @@ class Hearing:
         return await self._references.attempts(self._provider, wanted)
 
 
+def _refs_in(report: Report) -> list[str]:
+    if isinstance(report, DisputeReport):
+        refs = (report.approval_ref, report.dispute_ref)
+        return [ref for ref in refs if ref]
+    answer = report.answer
+    return [ref for ref in (report.approval_ref, answer.provider_ref, *answer.aliases) if ref]
+
+
 def _begins_a_payment(report: Report) -> bool:
     """If so and it were ours, it would carry our reference. What follows a payment may not."""
-    if isinstance(report, DisputeReport):
+    if isinstance(report, DisputeReport) or _ends_a_hold(report):
         return False
-    return report.action == "authorize" and report.answer.outcome != "voided"
+    return report.action == "authorize"
+
+
+def _ends_a_hold(report: Report) -> bool:
+    return isinstance(report, AttemptReport) and report.answer.outcome == "voided"

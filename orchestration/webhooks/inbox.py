@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
     retry_at: Instant = 0
     due_at: Instant | None = None
     early: bool = False
-    """Look again whenever its subject moves on, even if it is dead or ignored by then."""
+    """Look again whenever its subject moves on, whatever its state is by then."""
 
 
 class Inbox(Protocol):

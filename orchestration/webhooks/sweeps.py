@@ -29,6 +29,7 @@ Item = TypeVar("Item")
 _SLICE = 10 * MINUTE
 _PAGE = 100
 _LONGEST_REST = 30 * SECOND
+_AGREED = ("known", "moot", "foreign")
 
 
 class Swept(NamedTuple):
@@ -117,7 +118,7 @@ class Sweeper:
                 raise outcome
         # One that failed is stored too: the processor will fail on it where that is seen.
         pairs = zip(reports, heard, strict=True)
-        return await self._store([_notice(r) for r, h in pairs if h not in ("known", "foreign")])
+        return await self._store([_notice(report) for report, h in pairs if h not in _AGREED])
 
 
 def _notice(report: Report) -> Notice:

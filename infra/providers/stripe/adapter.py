@@ -130,6 +130,8 @@ class Stripe:
         collection, link = _COLLECTIONS[type(claimed)]
         path = object_path(collection, claimed.id)
         reply = await self._reader.fetch(path, {"expand[0]": link})
+        if reply.status == 404 and b'"resource_missing"' in reply.body:
+            raise PoisonNoticeError(f"this API key's account has no {claimed.id}")
         return (_report_or_poison(parse(type(claimed), reply)),)
 
     async def notices(self, since: Instant, until: Instant) -> AsyncIterator[Notice]:
@@ -139,8 +141,10 @@ class Stripe:
             for event in page:
                 notice = webhooks.as_notice(event, orjson.dumps(event))
                 if notice is None:
-                    raise ReadError("unreadable_answer")
-                yield notice
+                    # Failing here would hide the older events from every later backfill too.
+                    _log.warning("stripe_event_unreadable", id=token(event.get("id")))
+                else:
+                    yield notice
 
     async def reports(self, since: Instant, until: Instant) -> AsyncIterator[Report]:
         for model, (collection, link) in _COLLECTIONS.items():
