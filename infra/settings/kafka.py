@@ -34,6 +34,7 @@ _FIXED = frozenset(
         "transactional.id",
     }
 )
+_LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 _SECRET_WORDS = ("password", "secret", "passphrase", "key.pem", "oauthbearer.config")
 
 
@@ -74,8 +75,12 @@ class Brokers(Section):
                 raise ValueError(
                     f'client.{name} is a secret: give {{ env = "NAME" }} or {{ file = "PATH" }}'
                 )
+        if not self.servers and (self.client or self.topic):
+            raise ValueError("servers must be given too")
         if "compact" in str(self.topic.get("cleanup.policy", "")):
             raise ValueError("topic.cleanup.policy: compaction would keep one event of each book")
+        if "max.message.bytes" in self.topic:
+            raise ValueError("topic.max.message.bytes is set by Counterfoil and cannot be changed")
         return self
 
     def client_options(self, folder: Path) -> dict[str, Option]:
@@ -83,6 +88,10 @@ class Brokers(Section):
             name: value.read(folder) if isinstance(value, Secret) else value
             for name, value in self.client.items()
         }
+        if not all(server.rpartition(":")[0] in _LOOPBACK for server in self.servers):
+            # librdkafka's own default would send the log across a network in the clear.
+            uses_sasl = any(name.startswith("sasl.") for name in options)
+            options.setdefault("security.protocol", "sasl_ssl" if uses_sasl else "ssl")
         return options | {"bootstrap.servers": ",".join(self.servers)}
 
 

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
@@ -22,6 +21,8 @@ MAX_MESSAGE_BYTES = 1_000_000
 _QUIET = logging.getLogger("librdkafka")
 _QUIET.setLevel(logging.CRITICAL)
 
+# A broker's own limit may be lower than its default, and would then stop the relay for good.
+_TOPIC: dict[str, Option] = {"cleanup.policy": "delete", "max.message.bytes": 1_048_588}
 _DEFAULTS = {
     "client.id": "counterfoil",
     "socket.keepalive.enable": True,
@@ -34,31 +35,32 @@ _DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
-class Cluster:
-    options: Mapping[str, Option] = field(repr=False)
-    topic_options: Mapping[str, Option] = field(default_factory=dict)
-    timeout_seconds: float = 5
+class Cluster(NamedTuple):
+    """Secrets are read at each connection: a rotated one is taken up, an unused one not missed."""
 
-    @classmethod
-    def of(cls, brokers: Brokers, folder: Path) -> "Cluster":
-        """Reads the secrets, and refuses settings that librdkafka would. It connects to nothing."""
-        cluster = cls(brokers.client_options(folder), brokers.topic, brokers.timeout_seconds)
-        if brokers.client:
-            trial = cluster.config({}, {"enable.idempotence": True, "bootstrap.servers": ""})
+    brokers: Brokers
+    folder: Path
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self.brokers.timeout_seconds
+
+    def check(self) -> None:
+        """Refuse a missing secret, or a setting that librdkafka would. It connects to nothing."""
+        if self.brokers.client:
             try:
-                Producer(trial)
+                Producer(self.config({}, {"enable.idempotence": True, "bootstrap.servers": ""}))
             except (KafkaException, TypeError, ValueError) as error:
                 raise SettingsError(f"Kafka's client settings: {reason(error)}") from None
-        return cluster
 
     def config(self, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-        return {**_DEFAULTS, **defaults, **self.options, **fixed, "logger": _QUIET}
+        options = self.brokers.client_options(self.folder)
+        return {**_DEFAULTS, **defaults, **options, **fixed, "logger": _QUIET}
 
     def create_topic(self, topic: str) -> None:
         """Blocks. A promotion needs a new topic at once, and few clusters make one unasked."""
         admin = AdminClient(self.config({}, {}))
-        options = {"cleanup.policy": "delete", **self.topic_options}
+        options = {**_TOPIC, **self.brokers.topic}
         config = {name: _as_java_text(value) for name, value in options.items()}
         wanted = NewTopic(topic, num_partitions=1, replication_factor=-1, config=config)
         try:

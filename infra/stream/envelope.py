@@ -1,13 +1,11 @@
 """An event as a Kafka message, in CloudEvents' binary mode. Nothing of the row is lost."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
-from domain.values import Instant
+from domain.values import Instant, rfc3339, to_instant
 from infra.log.rows import Row
 from infra.stream.ports import Message
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _ENDS_COMMIT = {"true": True, "false": False}
 
 
@@ -16,14 +14,13 @@ class NotAnEventError(Exception):
 
 
 def cloud_headers(*, event_id: str, source: str, topic: str, at: Instant) -> dict[str, str]:
-    time = (_EPOCH + at * _MICROSECOND).isoformat(timespec="microseconds")
     return {
         "content-type": "application/json",
         "ce_specversion": "1.0",
         "ce_id": event_id,
         "ce_source": source,
         "ce_type": topic,
-        "ce_time": time.replace("+00:00", "Z"),
+        "ce_time": rfc3339(at),
     }
 
 
@@ -56,7 +53,7 @@ def to_row(message: Message) -> Row:
             book=message.key.decode(),
             sequence=int(headers["ce_booksequence"]),
             epoch=int(headers["ce_epoch"]),
-            recorded_at=(datetime.fromisoformat(headers["ce_time"]) - _EPOCH) // _MICROSECOND,
+            recorded_at=to_instant(datetime.fromisoformat(headers["ce_time"])),
             stream=headers["ce_subject"],
             version=int(headers["ce_subjectversion"]),
             topic=headers["ce_type"],

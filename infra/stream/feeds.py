@@ -10,7 +10,8 @@ from infra.settings.kafka import Brokers
 from infra.stream.cluster import Cluster
 from infra.stream.envelope import to_message
 from infra.stream.publisher import KafkaPublisher
-from infra.stream.relay import EVENTS, Feed, Relay
+from infra.stream.relay import EVENTS, REPORTING, Feed, Relay
+from infra.stream.reporting import Pseudonymizer
 from infra.stream.topics import Topics
 
 
@@ -38,7 +39,7 @@ def _within_domain(installation: Installation, brokers: Brokers, name: str) -> C
             f"{name}.domain: the brokers are in {brokers.domain!r}, and the log may not leave "
             f"{domain!r}. Only [kafka.reporting] may be in another domain."
         )
-    return Cluster.of(brokers, installation.folder)
+    return Cluster(brokers, installation.folder)
 
 
 def events_relay(installation: Installation, database: Database, shard: int) -> Relay | None:
@@ -47,3 +48,30 @@ def events_relay(installation: Installation, database: Database, shard: int) -> 
         return None
     feed = Feed(EVENTS, partial(topics_of(installation.settings).events, shard), to_message)
     return Relay(database, KafkaPublisher(outbound(installation)), feed)
+
+
+def reporting_topics(settings: Settings) -> Topics:
+    topics, reporting = topics_of(settings), settings.kafka.reporting
+    return topics._replace(prefix=(reporting and reporting.topic_prefix) or topics.prefix)
+
+
+def reporting_relay(installation: Installation, database: Database, shard: int) -> Relay | None:
+    """The only feed whose brokers may be in another domain."""
+    settings = installation.settings
+    if settings.kafka.reporting is None:
+        return None
+    pseudonymizer = Pseudonymizer(installation.key("reporting"), settings.region.domain)
+    feed = Feed(
+        REPORTING, partial(reporting_topics(settings).reporting, shard), pseudonymizer.message
+    )
+    cluster = Cluster(settings.kafka.reporting, installation.folder)
+    return Relay(database, KafkaPublisher(cluster), feed)
+
+
+def check_clusters(installation: Installation) -> None:
+    """A service that could never publish or read is stopped at its start, not found out later."""
+    clusters = [outbound(installation), inbound(installation)]
+    if reporting := installation.settings.kafka.reporting:
+        clusters.append(Cluster(reporting, installation.folder))
+    for cluster in clusters:
+        cluster.check()

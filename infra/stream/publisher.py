@@ -12,6 +12,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from infra.settings.base import SettingsError
 from infra.stream.cluster import MAX_MESSAGE_BYTES, PARTITION, Cluster, has_topic, reason
 from infra.stream.ports import Message, StreamDownError
 
@@ -131,12 +132,12 @@ class KafkaPublisher:
         try:
             session = self._session = self._session or _Session(self._cluster)
             await session.publish(topic, messages)
-        except (KafkaException, BufferError, StreamDownError) as error:
+        except (KafkaException, BufferError, SettingsError, StreamDownError) as error:
             if session is self._session:
                 await self.close()
             if isinstance(error, StreamDownError):
                 raise
-            raise StreamDownError(f"Kafka refused: {reason(error)}") from None
+            raise StreamDownError(f"Kafka cannot be written to: {reason(error)}") from None
 
     async def close(self) -> None:
         session, self._session = self._session, None

@@ -96,7 +96,8 @@ class Relay:
         """Outlasts Kafka's outages. The database's end it with `UnavailableError`."""
         try:
             async with self._database.pooled() as connection:
-                self._saved, self._committed = await progress(connection, self._feed.name)
+                self._saved, committed = await progress(connection, self._feed.name)
+            self.notice(committed)
             self._advance(self._saved)
             # Apart, so that no write waits while progress is saved.
             async with asyncio.TaskGroup() as tasks:

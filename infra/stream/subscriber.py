@@ -7,6 +7,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
+from infra.settings.base import SettingsError
 from infra.stream.cluster import PARTITION, Cluster, has_topic, reason
 from infra.stream.ports import Bounds, GapError, Message, Received, StreamDownError
 
@@ -56,7 +57,7 @@ class KafkaSubscriber:
     def _guarded(self, work: Any, *arguments: object) -> Any:
         try:
             return work(*arguments)
-        except KafkaException as error:
+        except (KafkaException, SettingsError) as error:
             self._disconnect()
             raise StreamDownError(f"Kafka cannot be read: {reason(error)}") from None
 

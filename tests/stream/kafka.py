@@ -20,6 +20,7 @@ import pytest
 from confluent_kafka import KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from infra.settings.kafka import Brokers
 from infra.stream.cluster import Cluster
 from tests.site import eventually, free_port
 
@@ -32,7 +33,7 @@ class Broker:
     process: subprocess.Popen
 
     def cluster(self, timeout_seconds=20):
-        return Cluster({"bootstrap.servers": ",".join(self.servers)}, {}, timeout_seconds)
+        return Cluster(Brokers(servers=self.servers, timeout_seconds=timeout_seconds), Path())
 
     def settings(self, **more):
         """What to put under `[kafka]`."""

@@ -1,0 +1,91 @@
+"""`counterfoil stream`: what is published to Kafka, and how far."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.table import Table
+
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, console, fail, print_json, run
+from api.service import open_database
+from domain.refusals import conflict
+from infra.installation import Installation
+from infra.stream.feeds import reporting_topics, topics_of
+from infra.stream.relay import EVENTS, REPORTING, progress, start_after
+from infra.stream.schemas import schema_files
+
+
+def register(app: typer.Typer) -> None:
+    stream = typer.Typer(help="The log as it is published to Kafka.", no_args_is_help=True)
+    for command in (status, seek, schemas):
+        stream.command()(command)
+    app.add_typer(stream, name="stream")
+
+
+def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Show each feed's present topic, and how many events it has yet to publish."""
+    feeds = run(_feeds(folder))
+    if as_json:
+        print_json({"feeds": feeds})
+    elif feeds:
+        table = Table("Feed", "Shard", "Published", "Behind", "Topic", box=None)
+        table.columns[-1].overflow = "fold"
+        for feed in feeds:
+            table.add_row(*map(str, feed.values()))
+        console().print(table)
+    else:
+        print("Nothing is published: [kafka] names no servers.")
+
+
+async def _feeds(folder: Path) -> list[dict[str, Any]]:
+    installation = Installation.load(folder)
+    settings, feeds = installation.settings, []
+    topics = {EVENTS: topics_of(settings).events} if settings.kafka.servers else {}
+    if settings.kafka.reporting:
+        topics[REPORTING] = reporting_topics(settings).reporting
+    for shard in range(settings.database.shard_count):
+        async with open_database(installation, shard) as database, database.pooled() as connection:
+            cursor = await connection.execute("SELECT epoch FROM shard")
+            ((epoch,),) = await cursor.fetchall()
+            for name, topic in topics.items():
+                published, committed = await progress(connection, name)
+                place = {"published": published, "behind": committed - published}
+                feeds.append({"feed": name, "shard": shard, **place, "topic": topic(shard, epoch)})
+    return feeds
+
+
+def seek(
+    after: Annotated[int, typer.Option(min=0, help="The position to go on from. 0 is the start.")],
+    feed: Literal["events", "reporting"] = "events",
+    shard: Annotated[int, typer.Option(min=0)] = 0,
+    folder: DirOption = DEFAULT_DIR,
+) -> None:
+    """Publish again from a position: for a new cluster, or a consumer that came too late."""
+
+    async def work() -> None:
+        installation = Installation.load(folder)
+        if shard >= installation.settings.database.shard_count:
+            raise conflict("no_such_shard", f"There is no shard {shard}.")
+        async with open_database(installation, shard) as database, database.pooled() as connection:
+            published, committed = await progress(connection, feed)
+            # Writes are acknowledged on the word of the events feed, so it may never skip.
+            furthest = published if feed == EVENTS else committed
+            if after > furthest:
+                why = f"The {feed} feed cannot be moved past position {furthest}."
+                raise conflict("would_skip", why)
+            await start_after(connection, after, feed)
+
+    run(work())
+    print(f"The {feed} feed of shard {shard} goes on after position {after}.")
+
+
+def schemas(target: Annotated[Path, typer.Argument(help="The folder to write them to.")]) -> None:
+    """Write a JSON Schema for each type of event."""
+    files = schema_files()
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (target / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        fail(str(error))
+    print(f"Wrote {len(files)} schemas to {target}.")
