@@ -87,7 +87,7 @@ async def explain_payment(service: Service, reference: str) -> Explanation:
     if not is_id(reference, "pay"):
         raise not_found("payment")
     payment_id = reference.partition("-")[0]
-    async with service.reads.fresh() as connection:
+    async with service.at(payment_id).reads.fresh() as connection:
         rows = await payment_history(connection, payment_id)
     if not rows:
         raise not_found("payment")

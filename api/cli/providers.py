@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,7 @@ from api.cli.common import (
 from domain.platform import ProviderMode, SetProviderMode
 from infra.installation import SETTINGS_FILE, Installation, parse_settings
 from infra.providers import registry
+from infra.routing import PatientBooks
 from infra.settings.base import Secret, SettingsError
 from infra.settings.providers import PROVIDER_NAME, all_live_or_all_test
 from orchestration.providers import Finding
@@ -218,14 +220,18 @@ def list_providers(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False)
     """Show each provider's mode, and how many of its attempts have no result yet."""
 
     async def work() -> list[dict[str, Any]]:
-        async with books_in(folder) as service, service.reads.fresh() as connection:
-            platform = await merchants.platform(connection)
-            unfinished = await payment_queries.unfinished_attempts(connection)
-        counts = {(each.provider, each.status): each.attempts for each in unfinished}
+        counts: Counter[tuple[str, str]] = Counter()
+        async with books_in(folder) as service:
+            async with service.reads.fresh() as connection:
+                platform = await merchants.platform(connection)
+            for shard in service.shards:
+                async with shard.reads.fresh() as connection:
+                    for each in await payment_queries.unfinished_attempts(connection):
+                        counts[each.provider, each.status] += each.attempts
         configured = service.settings.providers
         rows = []
         # One that was taken out of the settings too early still shows while work waits for it.
-        for name in dict.fromkeys([*configured, *(each.provider for each in unfinished)]):
+        for name in dict.fromkeys([*configured, *(provider for provider, _ in counts)]):
             own = configured.get(name)
             rows.append(
                 {
@@ -233,7 +239,7 @@ def list_providers(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False)
                     "protocol": own and own.protocol,
                     "environment": own and ("live" if own.live else "test"),
                     "mode": platform.mode(name) if own else "not_configured",
-                    **{s: counts.get((name, s), 0) for s in ("queued", "pending", "unknown")},
+                    **{s: counts[name, s] for s in ("queued", "pending", "unknown")},
                 }
             )
         return rows
@@ -260,7 +266,9 @@ def _switch_to(mode: ProviderMode) -> Callable[..., None]:
         async def work() -> None:
             async with books_in(folder) as service:
                 command = SetProviderMode(actor=actor(), provider=name, mode=mode, why=why)
-                await service.books.submit(command)
+                # Each shard's writer decides from its own copy of the modes.
+                for each in service.shards:
+                    await PatientBooks(each.shard).submit(command)
 
         run(work())
         if as_json:

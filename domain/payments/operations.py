@@ -1,6 +1,6 @@
 """Captures, voids and refunds: durable instructions to the provider that approved the payment."""
 
-from domain.ledger import AVAILABLE, reverse
+from domain.ledger import AVAILABLE, PLATFORM_FEES, RESERVED, Posting, reverse
 from domain.money import format_money, share
 from domain.payments import postings
 from domain.payments.attempt import (
@@ -72,13 +72,17 @@ def open_operation(
     return operation
 
 
-def _fee_share(desk: Desk, amount: int) -> int:
-    """A share of what is left of the fee, so that the shares always add up to the whole."""
+def _fee_share(desk: Desk, change: int) -> int:
+    """How much more of the fee goes back when the refunds that stand grow by `change`.
+
+    What is returned in all depends only on their sum, so it is the same in any order, and is the
+    whole fee once everything is refunded.
+    """
     payment = desk.payment
-    left = payment.captured - payment.refunded - payment.refunding
-    if left <= 0:
+    if not payment.captured:
         return 0
-    return share(payment.fee - payment.fee_returned, min(amount, left), left)
+    refunds = min(payment.refunded + payment.refunding + change, payment.captured)
+    return share(payment.fee, refunds, payment.captured) - payment.fee_returned
 
 
 def _refuse_overdraft(desk: Desk, needed: int, currency: str) -> None:
@@ -124,15 +128,19 @@ def withdraw(desk: Desk, operation: Attempt, reason: str) -> None:
 def release_refund(desk: Desk, refund: Attempt, *, after_success: bool) -> None:
     """Give the merchant back what a failed refund took, and make the amount refundable again."""
     currency, amount, fee_share = refund.instruction.currency, refund.amount, refund.fee_share
-    entry = postings.refund_requested(
-        currency, amount=amount, fee_share=fee_share, funds=desk.payment.funds
+    # Other refunds may have come since, so rounding can make this differ from its own share.
+    fee_kept = -_fee_share(desk, -amount) if desk.payment.captured else fee_share
+    entry = (
+        Posting(desk.payment.funds, currency, fee_kept - amount),
+        Posting(RESERVED, currency, amount - fee_share),
+        Posting(PLATFORM_FEES, currency, fee_share - fee_kept),
     )
     if after_success:
         done = postings.refund_done(refund.provider, currency, amount=amount, fee_share=fee_share)
         desk.post("refund_reversed", refund.id, reverse(done))
     desk.record(
         RefundFailed(
-            refund_id=refund.id, amount=amount, fee_share=fee_share, after_success=after_success
+            refund_id=refund.id, amount=amount, fee_share=fee_kept, after_success=after_success
         )
     )
-    desk.post("refund_released", refund.id, reverse(entry))
+    desk.post("refund_released", refund.id, entry)

@@ -329,4 +329,4 @@ class Faults(RuleBasedStateMachine):
 
 
 TestAnyFaults = Faults.TestCase
-TestAnyFaults.settings = settings(max_examples=250, stateful_step_count=30)
+TestAnyFaults.settings = settings(max_examples=500, stateful_step_count=30)

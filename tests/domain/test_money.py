@@ -91,7 +91,7 @@ def test_a_fee_shared_over_three_refunds_of_an_odd_amount_adds_up(books):
     payment = books.charge(1_001)
     refunds = [refund_done(books, payment, amount) for amount in (334, 334, 333)]
     assert books.state(payment).fee == 59
-    assert [books.state(refund).fee_share for refund in refunds] == [20, 20, 19]
+    assert [books.state(refund).fee_share for refund in refunds] == [20, 19, 20]
     assert (books.account(PLATFORM_FEES), books.balance()) == (0, (0, 0, 0))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from infra.installation import Installation
 from tests.site import checked, eventually, payment_body
 
 CHALLENGED = "pm_card_threeDSecure2Required"
@@ -234,3 +236,14 @@ def test_explain_follows_a_lost_answer_and_takes_the_providers_reference(site, s
 )
 def test_a_command_names_what_is_wrong_with_it(command, words, cause):
     assert cause in command(*words, status=2)
+
+
+def test_a_mode_holds_in_every_shard(site, counterfoil, tmp_path):
+    folder = shutil.copytree(site.folder, tmp_path / "sharded")
+    with Installation.load(folder).edit() as settings:
+        settings["database"].update(schema_name=f"{site.schema}x", more_shards=[{}])
+    counterfoil("provider", "retire", "beta", "--dir", folder)
+    counterfoil("provider", "list", "--dir", folder)
+    for schema in (f"{site.schema}x", f"{site.schema}x_1"):
+        modes = site.sql(f"SELECT provider, mode FROM {schema}_read.provider_modes")
+        assert modes == [("beta", "retired")]
