@@ -8,6 +8,8 @@ from infra.cluster import private_cluster
 from tests.sandbox.process import SandboxProcess
 from tests.site import Site
 
+pytest_plugins = ["tests.stream.kafka"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

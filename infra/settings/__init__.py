@@ -1,7 +1,5 @@
 """`counterfoil.toml`. A variable such as `COUNTERFOIL_DATABASE__POOL_SIZE` overrides it."""
 
-from typing import Annotated
-
 from pydantic import Field
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
@@ -16,7 +14,7 @@ from infra.settings.payments import (
     PaymentSettings,
     RoutingSettings,
 )
-from infra.settings.providers import PROVIDER_NAME, ProviderSettings
+from infra.settings.providers import Providers
 from infra.settings.reconciliation import ReconciliationSettings
 from infra.settings.region import RegionSettings
 from infra.settings.webhooks import WebhookSettings
@@ -59,7 +57,7 @@ class Settings(BaseSettings):
     secret: Secret
     sandbox_url: str | None = None
     database: DatabaseSettings = DatabaseSettings()
-    providers: dict[Annotated[str, Field(pattern=PROVIDER_NAME)], ProviderSettings] = {}
+    providers: Providers = {}
     payments: PaymentSettings = PaymentSettings()
     routing: RoutingSettings = RoutingSettings()
     card_networks: NetworkSettings = NetworkSettings()
