@@ -1,7 +1,34 @@
-"""`[finance]`: periods, approvals, payouts and reports."""
+"""`[finance]`: periods and reports."""
+
+from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, Field
 
 from infra.settings.base import Section
 
+# Text, because a code's leading zeros count.
+AccountCodes = dict[str, Annotated[str, Field(pattern=r"^[0-9A-Za-z][ -~]{0,63}$")]]
+WorkingDays = Annotated[int, Field(ge=0, le=260)]
+
+
+def _known_zone(name: str) -> str:
+    try:
+        # `localtime` would mean another zone on each machine.
+        if name != "localtime":
+            return ZoneInfo(name).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        pass
+    raise ValueError("is not a time zone such as Europe/Berlin")
+
 
 class FinanceSettings(Section):
-    pass
+    time_zone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
+    account_codes: AccountCodes = {}
+    """By account. `provider_fees` stands for every `provider_fees:NAME` that is not named."""
+    pays_after_working_days: WorkingDays = 2
+    provider_pays_after_working_days: dict[str, WorkingDays] = {}
+
+    def pays_after(self, provider: str) -> int:
+        """From a capture until its money reaches the bank, for the cash forecast."""
+        return self.provider_pays_after_working_days.get(provider, self.pays_after_working_days)

@@ -1,0 +1,73 @@
+"""Finance's use cases on a service, for the API, the command line and a console alike."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+from api.service import Service
+from domain.ids import HOUSE
+from domain.payouts.payout import Outcome, Reason
+from infra.beneficiaries import BeneficiaryStore
+from infra.reading.replay import Progress
+from reconciliation.closing import Closing, close_period
+from reconciliation.payouts import Clerk, Marking, PayoutOffice
+from reconciliation.reports.calendar import Period, parse_day
+from reconciliation.reports.formats import RENDERERS, Format
+from reconciliation.reports.moment import Moment, open_moment
+from reconciliation.reports.report import Maker
+
+Writer = Callable[[Moment], AsyncIterator[str]]
+
+_KEPT_IN_MEMORY_BYTES = 1024 * 1024
+
+
+def payout_office(service: Service) -> PayoutOffice:
+    store = BeneficiaryStore(service.at(HOUSE).database, service.installation)
+    thresholds = service.settings.reconciliation.thresholds()
+    return PayoutOffice(service.books, [shard.reads for shard in service.shards], store, thresholds)
+
+
+def moment_of(
+    service: Service, progress: Progress | None = None
+) -> AbstractAsyncContextManager[Moment]:
+    return open_moment(service.shards, service.settings, service.clock(), progress)
+
+
+async def marking(
+    service: Service, outcome: Outcome, reason: Reason | None, day: str | None
+) -> Marking:
+    """What the bank says happened on a day is booked at that day's start."""
+    if day is None:
+        return Marking(outcome, reason)
+    async with moment_of(service) as moment:
+        return Marking(outcome, reason, moment.calendar.start_of(parse_day(day, "date")))
+
+
+async def close(service: Service, clerk: Clerk, period: Period) -> Closing:
+    moments = partial(moment_of, service)
+    return await close_period(service.books, moments, period, actor=clerk.actor, by=clerk.name)
+
+
+def rendered(make: Maker, form: Format) -> Writer:
+    async def write(moment: Moment) -> AsyncIterator[str]:
+        async for piece in RENDERERS[form](await make(moment)):
+            yield piece
+
+    return write
+
+
+async def produce(service: Service, write: Writer, progress: Progress | None = None) -> IO[bytes]:
+    """The whole text in a temporary file, which the caller closes.
+
+    So a slow reader holds no snapshot open, and a report that fails half-way is never half sent.
+    """
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(SpooledTemporaryFile(_KEPT_IN_MEMORY_BYTES))
+        async with moment_of(service, progress) as moment:
+            async for piece in write(moment):
+                file.write(piece.encode())
+        file.seek(0)
+        on_failure.pop_all()
+    return file

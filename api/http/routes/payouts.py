@@ -1,0 +1,247 @@
+"""Payouts for merchants; beneficiaries, batches and the bank's answers for the platform."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import Path, Query, Request, Response
+from pydantic import BaseModel, Field, model_validator
+
+from api import finance
+from api.http.fields import (
+    IDEMPOTENCY_KEY,
+    Amount,
+    CurrencyCode,
+    Input,
+    Listing,
+    PageQuery,
+    Text,
+    Token,
+    idempotency_key,
+    listing,
+)
+from api.http.guard import caller_of, guarded_router, json_response, service_of
+from domain.ids import book_of, derive_id, is_id
+from domain.payouts.batches import MAX_BATCH_LINES, MAX_BATCH_NUMBER, BatchStage
+from domain.payouts.payout import PAYOUT, CancelPayout, Hold, Outcome, Reason, RequestPayout, Stage
+from domain.refusals import not_found
+from infra.beneficiaries import BankDetails
+from projections import payouts
+from projections.payouts import batch_document, payout_document, reply_document
+from reconciliation.payouts import Clerk, PayoutOffice, marks_document
+
+own = guarded_router("Payouts", "merchant")
+reading = guarded_router("Payouts", "finance", "admin")
+# A merchant's key cannot say where its money goes, so a stolen one cannot redirect it.
+acting = guarded_router("Payouts", "admin")
+routers = [own, reading, acting]
+
+BatchNumber = Annotated[int, Path(ge=1, le=MAX_BATCH_NUMBER)]
+
+
+class NewPayout(Input):
+    amount: Amount
+    currency: CurrencyCode
+
+
+class Payout(BaseModel):
+    id: str
+    amount: int
+    currency: str
+    status: Literal["pending", "succeeded", "failed"]
+    stage: Stage
+    held_for: Hold | None = Field(description="Why it cannot go to the bank yet.")
+    reason: Reason | None = Field(description="Why it failed or came back.")
+    created_at: datetime
+
+
+class PayoutQuery(PageQuery):
+    stage: Stage | None = None
+
+
+class Signed(Input):
+    by: Text = Field(description="The name of the person who does this.")
+
+
+class NewBeneficiary(Signed):
+    account: BankDetails | None = Field(description="`null` stops payouts in this currency.")
+
+
+class Account(BaseModel):
+    name: str | None = Field(description="`null` if the details were erased.")
+    account_ends_in: str | None
+    given_by: str
+    given_at: datetime
+
+
+class Beneficiary(Account):
+    currency: str
+
+
+class Batch(BaseModel):
+    number: int
+    stage: BatchStage
+    currency: str
+    total: int
+    payouts: int
+    made_by: str
+    approved_by: str | None
+
+
+class Line(Account):
+    payout_id: str
+    merchant_id: str
+    amount: int
+
+
+class ReviewedBatch(Batch):
+    lines: list[Line]
+
+
+class Outcomes(Signed):
+    outcome: Outcome
+    payout_ids: list[Token] | None = Field(default=None, min_length=1, max_length=MAX_BATCH_LINES)
+    batch: int | None = Field(
+        default=None, ge=1, le=MAX_BATCH_NUMBER, description="Its payouts that have no outcome yet."
+    )
+    reason: Reason | None = None
+    date: Token | None = Field(default=None, description="The bank's day, as YYYY-MM-DD.")
+
+    @model_validator(mode="after")
+    def _names_payouts_one_way(self) -> Self:
+        if (self.payout_ids is None) == (self.batch is None):
+            raise ValueError("give either payout_ids or batch")
+        return self
+
+
+class Refused(BaseModel):
+    id: str
+    code: str
+    detail: str
+
+
+class Marks(BaseModel):
+    marked: list[Payout]
+    refused: list[Refused]
+
+
+def clerk_of(request: Request, body: Signed) -> Clerk:
+    return Clerk(caller_of(request).key_id, body.by)
+
+
+def _office(request: Request) -> PayoutOffice:
+    return finance.payout_office(service_of(request))
+
+
+def _own(request: Request, payout_id: str) -> str:
+    if not is_id(payout_id, PAYOUT) or book_of(payout_id) != caller_of(request).book:
+        raise not_found("payout")
+    return payout_id
+
+
+@own.post("/v1/payouts", response_model=Payout, status_code=201, openapi_extra=IDEMPOTENCY_KEY)
+async def request_payout(request: Request, body: NewPayout) -> Response:
+    """Moves the amount from available to reserved, where it stays until the bank has paid it."""
+    caller = caller_of(request)
+    payout_id = derive_id(PAYOUT, caller.book, idempotency_key(request), callers_key=True)
+    command = RequestPayout(
+        actor=caller.key_id, payout_id=payout_id, amount=body.amount, currency=body.currency
+    )
+    reply = await service_of(request).books.submit(command)
+    return json_response(reply_document(reply), 201, replayed=reply.replayed)
+
+
+@own.get("/v1/payouts", response_model=Listing[Payout])
+async def list_payouts(request: Request, query: Annotated[PayoutQuery, Query()]) -> Any:
+    """Your payouts."""
+    book = caller_of(request).book
+    async with service_of(request).reads.fresh() as connection:
+        page = await payouts.payouts(connection, book, query.stage, query.page)
+    return json_response(listing(page, payout_document))
+
+
+@own.get("/v1/payouts/{payout_id}", response_model=Payout)
+async def get_payout(request: Request, payout_id: str) -> Any:
+    """One of your payouts."""
+    ids = [_own(request, payout_id)]
+    async with service_of(request).reads.fresh() as connection:
+        rows = await payouts.payouts_by_id(connection, ids)
+    if not rows:
+        raise not_found("payout")
+    return json_response(payout_document(rows[0]))
+
+
+@own.post("/v1/payouts/{payout_id}/cancel", response_model=Payout)
+async def cancel_payout(request: Request, payout_id: str) -> Any:
+    """Until it is in a batch. Safe to repeat."""
+    command = CancelPayout(actor=caller_of(request).key_id, payout_id=_own(request, payout_id))
+    return json_response(reply_document(await service_of(request).books.submit(command)))
+
+
+@reading.get("/v1/merchants/{merchant_id}/beneficiaries", response_model=Listing[Beneficiary])
+async def list_beneficiaries(request: Request, merchant_id: str) -> Any:
+    """Where the merchant is paid, in each currency."""
+    return {"data": await _office(request).beneficiaries(merchant_id), "next_cursor": None}
+
+
+@acting.put(
+    "/v1/merchants/{merchant_id}/beneficiaries/{currency}", response_model=Listing[Beneficiary]
+)
+async def set_beneficiary(
+    request: Request, merchant_id: str, currency: CurrencyCode, body: NewBeneficiary
+) -> Any:
+    """Payouts that are already in a batch keep the details that they were batched with."""
+    clerk = clerk_of(request, body)
+    await _office(request).set_beneficiary(clerk, merchant_id, currency, body.account)
+    return await list_beneficiaries(request, merchant_id)
+
+
+@acting.post("/v1/payout-batches", response_model=Listing[Batch])
+async def make_payout_batches(request: Request, body: Signed) -> Any:
+    """Batches every payout that is not held back, and lists the batches that this made."""
+    made = [batch_document(b) async for b in _office(request).gather(clerk_of(request, body))]
+    return {"data": made[::-1], "next_cursor": None}
+
+
+@reading.get("/v1/payout-batches", response_model=Listing[Batch])
+async def list_payout_batches(request: Request, query: Annotated[PageQuery, Query()]) -> Any:
+    """Every batch."""
+    async with service_of(request).reads.fresh() as connection:
+        page = await payouts.batches(connection, query.page)
+    return listing(page, lambda row: batch_document(payouts.batch_from(row)))
+
+
+@reading.get("/v1/payout-batches/{number}", response_model=ReviewedBatch)
+async def get_payout_batch(request: Request, number: BatchNumber) -> Any:
+    """With who gets how much, and who gave those bank details when."""
+    return await _office(request).review(number)
+
+
+@acting.post("/v1/payout-batches/{number}/approve", response_model=Batch)
+async def approve_payout_batch(request: Request, number: BatchNumber, body: Signed) -> Any:
+    """By somebody other than its maker. Safe to repeat."""
+    return batch_document(await _office(request).approve(clerk_of(request, body), number))
+
+
+@acting.post(
+    "/v1/payout-batches/{number}/export",
+    response_class=Response,
+    responses={200: {"content": {"text/csv": {}}}},
+)
+async def export_payout_batch(request: Request, number: BatchNumber, body: Signed) -> Response:
+    """The file for the bank. Every call after the first has `Idempotent-Replayed: true`."""
+    file, first = await _office(request).export(clerk_of(request, body), number)
+    headers = {
+        "Content-Disposition": f'attachment; filename="{file.name}"',
+        "Cache-Control": "no-store",
+        **({} if first else {"Idempotent-Replayed": "true"}),
+    }
+    return Response(file.text, headers=headers, media_type="text/csv")
+
+
+@acting.post("/v1/payout-outcomes", response_model=Marks)
+async def mark_payouts(request: Request, body: Outcomes) -> Any:
+    """Books what the bank did. One payout's refusal does not stop the others. Safe to repeat."""
+    marking = await finance.marking(service_of(request), body.outcome, body.reason, body.date)
+    office = _office(request)
+    ids = body.payout_ids or await office.unanswered(body.batch or 0)
+    return json_response(marks_document(await office.mark(clerk_of(request, body), ids, marking)))

@@ -1,0 +1,229 @@
+"""Reports and closed periods."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import datetime
+from functools import partial
+from typing import IO, Annotated, Any, Literal, Self
+from weakref import WeakValueDictionary
+
+from fastapi import Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field, model_validator
+
+from api import finance
+from api.http import fields
+from api.http.fields import Time, Token
+from api.http.guard import caller_of, guarded_router, service_of
+from api.http.problems import problem
+from api.http.routes.payouts import Signed, clerk_of
+from domain.ids import HOUSE
+from domain.payouts.payout import Stage
+from orchestration.books import UnavailableError
+from reconciliation import closing
+from reconciliation.reports import balances, beancount, costs, journal, payouts, settlement
+from reconciliation.reports.calendar import Span, parse_period, parse_span
+from reconciliation.reports.formats import Format
+from reconciliation.reports.report import Maker
+
+own = guarded_router("Reports", "merchant")
+reading = guarded_router("Reports", "finance", "admin")
+acting = guarded_router("Reports", "admin")
+routers = [own, reading, acting]
+
+_MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
+_REPORT: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"content": {"application/json": {}, "text/csv": {}, "text/plain": {}}}},
+}
+_PLACES = 2
+_WAIT_SECONDS = 30.0
+_CHUNK_BYTES = 256 * 1024
+_PERIOD = "A day as YYYY-MM-DD or a month as YYYY-MM, in the configured time zone."
+
+
+class Formatted(fields.Query):
+    format: Format = "json"
+
+
+class Spanned(fields.Query):
+    first: Token | None = Field(default=None, alias="from", description=_PERIOD)
+    last: Token | None = Field(default=None, alias="to", description="Likewise, and included.")
+
+    @property
+    def span(self) -> Span:
+        return parse_span(self.first, self.last)
+
+
+class SpanQuery(Spanned, Formatted):
+    pass
+
+
+class StatementQuery(SpanQuery):
+    merchant_id: Token
+
+
+class FailoverQuery(SpanQuery):
+    merchant_id: Token | None = None
+
+
+class PayoutsQuery(Formatted):
+    merchant_id: Token | None = None
+    stage: Stage | None = None
+
+
+class JournalQuery(Spanned):
+    format: Literal["json", "csv", "beancount"] = "json"
+
+
+class TrialBalanceQuery(Formatted):
+    at: Time | None = Field(default=None, description="Count what is booked by this time.")
+    period: Token | None = Field(default=None, description=f"Or by this one's end. {_PERIOD}")
+
+    @model_validator(mode="after")
+    def _one_time(self) -> Self:
+        if self.at is not None and self.period is not None:
+            raise ValueError("give at or period, not both")
+        return self
+
+
+class NewClose(Signed):
+    period: Token = Field(description=_PERIOD)
+
+
+class ClosedPeriod(BaseModel):
+    period: str
+    time_zone: str
+    ends_at: datetime
+    closed_by: str
+
+
+# Each lives for as long as a request holds or awaits it.
+_turnstiles: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+
+@asynccontextmanager
+async def _turn(book: str) -> AsyncIterator[None]:
+    """A report takes a connection and real work. Merchants cannot crowd out finance, and one
+    merchant cannot crowd out the others."""
+    limits = {HOUSE: _PLACES} if book == HOUSE else {book: 1, "merchants": _PLACES}
+    async with AsyncExitStack() as places:
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                for name, limit in limits.items():
+                    turnstile = _turnstiles.setdefault(name, asyncio.Semaphore(limit))
+                    await places.enter_async_context(turnstile)
+        except TimeoutError:
+            raise UnavailableError("Too many reports are being made.") from None
+        yield
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+async def _send(request: Request, write: finance.Writer, form: str) -> Response:
+    async with _turn(caller_of(request).book):
+        file = await finance.produce(service_of(request), write)
+    # With its length known, a download that is cut short cannot pass for a whole report.
+    headers = {"Content-Length": str(file.seek(0, os.SEEK_END)), "Cache-Control": "no-store"}
+    file.seek(0)
+    return StreamingResponse(_chunks(file), 200, headers, _MEDIA_TYPES.get(form, "text/plain"))
+
+
+async def _report(request: Request, make: Maker, form: Format) -> Response:
+    return await _send(request, finance.rendered(make, form), form)
+
+
+@own.get("/v1/statement", **_REPORT)
+async def own_statement(request: Request, query: Annotated[SpanQuery, Query()]) -> Response:
+    """Your opening balances, every movement, and your closing balances."""
+    make = partial(balances.statement, book=caller_of(request).book, span=query.span)
+    return await _report(request, make, query.format)
+
+
+@reading.get("/v1/reports/statement", **_REPORT)
+async def statement(request: Request, query: Annotated[StatementQuery, Query()]) -> Response:
+    """As the merchant sees it."""
+    make = partial(balances.statement, book=query.merchant_id, span=query.span)
+    return await _report(request, make, query.format)
+
+
+@reading.get("/v1/reports/trial-balance", **_REPORT)
+async def trial_balance(request: Request, query: Annotated[TrialBalanceQuery, Query()]) -> Response:
+    """Every account's balance over all books. Without a time, of everything."""
+    when = parse_period(query.period, "period").last_day if query.period else query.at
+    return await _report(request, partial(balances.trial_balance, when=when), query.format)
+
+
+@reading.get("/v1/reports/reconciliation", **_REPORT)
+async def reconciliation_report(request: Request, query: Annotated[SpanQuery, Query()]) -> Response:
+    """By provider and day, with reconciled and unreconciled amounts apart."""
+    return await _report(request, partial(settlement.reconciliation, span=query.span), query.format)
+
+
+@reading.get("/v1/reports/cash-forecast", **_REPORT)
+async def cash_forecast(request: Request, query: Annotated[Formatted, Query()]) -> Response:
+    """What each provider should pay into the bank, and when."""
+    return await _report(request, settlement.cash_forecast, query.format)
+
+
+@reading.get("/v1/reports/providers", **_REPORT)
+async def provider_report(request: Request, query: Annotated[SpanQuery, Query()]) -> Response:
+    """Approval rate, and cost per approved payment."""
+    return await _report(request, partial(costs.providers, span=query.span), query.format)
+
+
+@reading.get("/v1/reports/failover", **_REPORT)
+async def failover_report(request: Request, query: Annotated[FailoverQuery, Query()]) -> Response:
+    """The extra fees that failovers caused, and who bore them."""
+    make = partial(costs.failover, span=query.span, book=query.merchant_id)
+    return await _report(request, make, query.format)
+
+
+@reading.get("/v1/reports/payouts", **_REPORT)
+async def payout_report(request: Request, query: Annotated[PayoutsQuery, Query()]) -> Response:
+    """Where each payout stands, and why those that are held back are."""
+    make = partial(payouts.payouts, book=query.merchant_id, stage=query.stage)
+    return await _report(request, make, query.format)
+
+
+@reading.get("/v1/reports/journal", **_REPORT)
+async def export_journal(request: Request, query: Annotated[JournalQuery, Query()]) -> Response:
+    """Every posting."""
+    if query.format == "beancount":
+        return await _send(request, partial(beancount.beancount, span=query.span), query.format)
+    return await _report(request, partial(journal.postings, span=query.span), query.format)
+
+
+@reading.get("/v1/periods", **_REPORT)
+async def list_closed_periods(request: Request, query: Annotated[Formatted, Query()]) -> Response:
+    """In the order that they were closed."""
+    return await _report(request, closing.closed_periods, query.format)
+
+
+@reading.get("/v1/periods/{period}", **_REPORT)
+async def frozen_trial_balance(
+    request: Request, period: str, query: Annotated[Formatted, Query()]
+) -> Response:
+    """The trial balance that its close froze."""
+    make = partial(closing.frozen_trial_balance, period=parse_period(period, "period"))
+    return await _report(request, make, query.format)
+
+
+@acting.post("/v1/periods", response_model=ClosedPeriod)
+async def close_period(request: Request, body: NewClose) -> Any:
+    """Closes a day or month. A 409 `close_blocked` lists its `blockers`. Safe to repeat."""
+    period = parse_period(body.period, "period")
+    async with _turn(HOUSE):
+        closed, blockers, count = await finance.close(
+            service_of(request), clerk_of(request, body), period
+        )
+    if closed:
+        return closing.close_document(closed)
+    detail = f"{period.name} is held open by {count:,} unknown attempts or unexplained cases."
+    listed = [blocker._asdict() for blocker in blockers]
+    return problem(409, "close_blocked", detail, blockers=listed, blocker_count=count)

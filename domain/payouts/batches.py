@@ -1,0 +1,246 @@
+"""A batch of payouts in one currency, kept in the house book.
+
+Its payouts are in other books, and no transaction spans two. So a batch is first drafted with the
+payouts that it will ask, each of them then answers once in its own book, and the batch is sealed
+with those answers. Whoever finds a draft can finish it, and all who do so seal it alike.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from domain.approvals import Thresholds, person, second_approver
+from domain.decision import Command, Decision
+from domain.events import Change, Opening
+from domain.ids import HOUSE, derive_id
+from domain.refusals import conflict, invalid, not_found
+
+MAX_BATCH_LINES = 1_000
+"""So that a draft, at about 130 bytes a line, fits in one event."""
+
+MAX_BATCH_NUMBER = 999_999_999
+
+BatchStage = Literal["drafted", "awaiting_approval", "ready", "exported", "empty"]
+
+
+class BatchLine(NamedTuple):
+    payout_id: str
+    amount: int
+    beneficiary: str
+    """The keyed hash of the bank details that this line is paid to, whatever changes later."""
+
+
+class PayoutBatch(NamedTuple):
+    number: int
+    currency: str
+    made_by: str
+    lines: tuple[BatchLine, ...]
+    sealed: bool = False
+    needs_approval: bool = False
+    approved_by: str | None = None
+    file_digest: str | None = None
+    ticket: str | None = None
+    delivered: bool = False
+
+    @property
+    def total(self) -> int:
+        return sum(line.amount for line in self.lines)
+
+    @property
+    def stage(self) -> BatchStage:
+        if not self.sealed:
+            return "drafted"
+        if not self.lines:
+            return "empty"
+        if self.file_digest:
+            return "exported"
+        return "awaiting_approval" if self.needs_approval and not self.approved_by else "ready"
+
+    def without(self, payout_ids: tuple[str, ...]) -> "PayoutBatch":
+        gone = set(payout_ids)
+        return self._replace(lines=tuple(x for x in self.lines if x.payout_id not in gone))
+
+
+class BatchDrafted(Opening[PayoutBatch]):
+    topic = "payout_batch.drafted.v1"
+
+    number: int
+    currency: str
+    by: str
+    lines: tuple[BatchLine, ...]
+
+    def open(self, stream: str) -> PayoutBatch:
+        return PayoutBatch(self.number, self.currency, self.by, self.lines)
+
+
+class BatchSealed(Change[PayoutBatch]):
+    topic = "payout_batch.sealed.v1"
+
+    left_out: tuple[str, ...]
+    needs_approval: bool
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        kept = batch.without(self.left_out)
+        return kept._replace(sealed=True, needs_approval=self.needs_approval)
+
+
+class PayoutsStruck(Change[PayoutBatch]):
+    """They are taken out before there is a file, and then fail in their own books."""
+
+    topic = "payout_batch.payouts_struck.v1"
+
+    payout_ids: tuple[str, ...]
+    by: str
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        return batch.without(self.payout_ids)
+
+
+class BatchApproved(Change[PayoutBatch]):
+    topic = "payout_batch.approved.v1"
+
+    by: str
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        return batch._replace(approved_by=self.by)
+
+
+class BatchExported(Change[PayoutBatch]):
+    """Recorded before any byte of the file leaves. From here on its lines never change."""
+
+    topic = "payout_batch.exported.v1"
+
+    file_digest: str
+    ticket: str
+    """Drawn by the run that exported it, so that this run alone hands the file over."""
+    by: str
+
+    def claim(self, stream: str) -> str:
+        return f"batch_exported:{stream}"
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        return batch._replace(file_digest=self.file_digest, ticket=self.ticket)
+
+
+class BatchDelivered(Change[PayoutBatch]):
+    """Its file is known to have been handed over."""
+
+    topic = "payout_batch.delivered.v1"
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        return batch._replace(delivered=True)
+
+
+def batch_id(number: int) -> str:
+    return derive_id("pbt", HOUSE, str(number))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnBatch(Command[PayoutBatch]):
+    number: int
+
+    def streams(self) -> tuple[str, ...]:
+        return (batch_id(self.number),)
+
+    def batch(self, decision: Decision) -> PayoutBatch:
+        batch = decision.find(batch_id(self.number), PayoutBatch)
+        if batch is None:
+            raise not_found("batch")
+        return batch
+
+    def record(self, decision: Decision, event: Change[PayoutBatch]) -> PayoutBatch:
+        return decision.record(batch_id(self.number), event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftBatch(_OnBatch):
+    """If somebody else has taken this number, their batch is returned instead."""
+
+    currency: str
+    lines: tuple[BatchLine, ...]
+    by: str
+
+    def decide(self, decision: Decision) -> PayoutBatch:
+        if existing := decision.find(batch_id(self.number), PayoutBatch):
+            return existing
+        payouts = {line.payout_id for line in self.lines}
+        if not 0 < len(payouts) == len(self.lines) <= MAX_BATCH_LINES:
+            detail = f"A batch holds from 1 to {MAX_BATCH_LINES:,} different payouts."
+            raise invalid("invalid_request", detail)
+        drafted = BatchDrafted(
+            number=self.number, currency=self.currency, by=person(self.by), lines=self.lines
+        )
+        return decision.open(batch_id(self.number), drafted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SealBatch(_OnBatch):
+    left_out: tuple[str, ...]
+    thresholds: Thresholds
+
+    def decide(self, decision: Decision) -> PayoutBatch:
+        batch = self.batch(decision)
+        if batch.sealed:
+            return batch
+        large = self.thresholds.need_second({batch.currency: batch.without(self.left_out).total})
+        return self.record(decision, BatchSealed(left_out=self.left_out, needs_approval=large))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrikePayouts(_OnBatch):
+    """An exported batch is returned as it is."""
+
+    payout_ids: tuple[str, ...]
+    by: str
+
+    def decide(self, decision: Decision) -> PayoutBatch:
+        batch, wanted = self.batch(decision), set(self.payout_ids)
+        struck = tuple(line.payout_id for line in batch.lines if line.payout_id in wanted)
+        if batch.file_digest or not struck:
+            return batch
+        return self.record(decision, PayoutsStruck(payout_ids=struck, by=person(self.by)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApproveBatch(_OnBatch):
+    by: str
+
+    def decide(self, decision: Decision) -> PayoutBatch:
+        batch = self.batch(decision)
+        approver = second_approver(batch.made_by, self.by)
+        if batch.approved_by:
+            return batch
+        if batch.stage != "awaiting_approval":
+            detail = f"Batch {batch.number} is {batch.stage}, and awaits no approval."
+            raise conflict("batch_not_approvable", detail)
+        return self.record(decision, BatchApproved(by=approver))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportBatch(_OnBatch):
+    line_count: int
+    """Of the file that the caller made. Lines only ever leave, so their count names them."""
+    file_digest: str
+    ticket: str
+    by: str
+
+    def decide(self, decision: Decision) -> PayoutBatch:
+        batch, by = self.batch(decision), person(self.by)
+        if batch.stage == "awaiting_approval":
+            detail = f"Batch {batch.number} needs the approval of somebody besides {batch.made_by}."
+            raise conflict("approval_needed", detail)
+        if batch.stage not in ("ready", "exported"):
+            raise conflict("batch_not_ready", f"Batch {batch.number} is {batch.stage}.")
+        if self.line_count != len(batch.lines):
+            raise conflict("batch_changed", f"Batch {batch.number} has just changed. Try again.")
+        if batch.file_digest:
+            return batch
+        exported = BatchExported(file_digest=self.file_digest, ticket=self.ticket, by=by)
+        return self.record(decision, exported)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoteDelivery(_OnBatch):
+    def decide(self, decision: Decision) -> PayoutBatch:
+        batch = self.batch(decision)
+        due = batch.file_digest and not batch.delivered
+        return self.record(decision, BatchDelivered()) if due else batch

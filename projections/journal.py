@@ -1,0 +1,221 @@
+"""The journal by the time that its entries are booked at, which is what reports and closes go by.
+
+An entry is booked at its effective time, unless a close had already passed it by: then it is
+booked at the first instant that was still open. See `domain/periods.py`.
+
+`journal_days` sums each book's entries by day, so a query reads entries only where the time that
+it asks about, or a close's cut, falls inside such a day.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from itertools import count
+from typing import Any
+
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.ledger import EntryPosted
+from domain.periods import Cut
+from domain.values import DAY, Instant
+from projections.model import Batch, ReadModel, upsert
+
+END_OF_TIME: Instant = 2**62
+
+Totals = dict[tuple[str, str], int]
+"""Debits less credits, by account and currency."""
+
+# Days are counted in UTC, since rows must not depend on a setting. `recorded_day` keeps one late
+# entry from stretching an old day's run of sequences over everything since.
+_SCHEMA = """
+CREATE TABLE journal_days (
+    begins_at      bigint NOT NULL,
+    recorded_day   bigint NOT NULL,
+    first_sequence bigint NOT NULL,
+    last_sequence  bigint NOT NULL,
+    book           text COLLATE "C" NOT NULL,
+    postings       json NOT NULL,
+    PRIMARY KEY (book, begins_at, recorded_day)
+) WITH (fillfactor = 70);
+"""
+_KEY = ("book", "begins_at", "recorded_day")
+_ROWS_AT_ONCE = 500
+_cursor_numbers = count()
+
+
+class _Day:
+    __slots__ = ("first", "last", "sums")
+
+    def __init__(self, sequence: int) -> None:
+        self.first = self.last = sequence
+        self.sums: Counter[tuple[str, str]] = Counter()
+
+
+async def _project(batch: Batch) -> None:
+    days: dict[tuple[str, int, int], _Day] = {}
+    for _, book, sequence, recorded_at, _, _, entry in batch.events(EntryPosted):
+        key = (book, entry.effective_at // DAY * DAY, recorded_at // DAY)
+        day = days.get(key) or days.setdefault(key, _Day(sequence))
+        day.last = sequence
+        for account, currency, amount in entry.postings:
+            day.sums[account, currency] += amount
+    if not days:
+        return
+    cursor = await batch.connection.execute(
+        "SELECT book, begins_at, recorded_day, first_sequence, postings"
+        " FROM unnest(string_to_array(%s, ' '), string_to_array(%s, ' ')::bigint[],"
+        " string_to_array(%s, ' ')::bigint[]) AS wanted (b, e, r),"
+        " LATERAL (SELECT * FROM journal_days"
+        " WHERE book = b AND begins_at = e AND recorded_day = r LIMIT 1) AS known",
+        [" ".join(map(str, column)) for column in zip(*days, strict=True)],
+    )
+    for book, begins_at, recorded_day, first, postings in await cursor.fetchall():
+        day = days[book, begins_at, recorded_day]
+        day.first = first
+        for account, currency, amount in postings:
+            day.sums[account, currency] += int(amount)
+    rows = [
+        dict(zip(_KEY, key, strict=True))
+        | {
+            "first_sequence": day.first,
+            "last_sequence": day.last,
+            # As text, because a sum can pass 64 bits.
+            "postings": [(*held, str(amount)) for held, amount in sorted(day.sums.items())],
+        }
+        for key, day in days.items()
+    ]
+    await upsert(batch, "journal_days", rows, key=_KEY)
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+_OPEN_FROM = "(SELECT coalesce(max(ends_at), 0) FROM closes)"
+_BOOKED_AT = f"""greatest(e.effective_at, coalesce(
+    (SELECT floor FROM book_cuts WHERE book = e.book AND sequence >= e.sequence
+     ORDER BY sequence LIMIT 1), {_OPEN_FROM}))"""
+
+
+def _days(book: str | None, *times: str) -> str:
+    """SQL for the days before `until`, and for each time named, as `TIME_cut`, the last sequence
+    of their book that can be booked before it."""
+    only = "true" if book is None else "book = %(book)s"
+    cuts = ", ".join(
+        f"max(sequence) FILTER (WHERE floor < %({time})s) AS {time}_sequence" for time in times
+    )
+    bounds = ", ".join(
+        f"CASE WHEN %({time})s > {_OPEN_FROM} THEN last_sequence"
+        f" ELSE coalesce({time}_sequence, 0) END AS {time}_cut"
+        for time in times
+    )
+    return f"""
+        SELECT d.*, begins_at + {DAY} AS ends_at, {bounds} FROM journal_days AS d
+        LEFT JOIN (SELECT book, {cuts} FROM book_cuts WHERE {only} GROUP BY book) AS c USING (book)
+        WHERE {only} AND begins_at < %(until)s
+    """
+
+
+def _totals_query(book: str | None, by: str) -> str:
+    return f"""
+        WITH days AS (
+            SELECT *, ends_at <= %(until)s AND last_sequence <= until_cut AS whole
+            FROM ({_days(book, "until")}) AS days WHERE first_sequence <= until_cut
+        ), counted AS (
+            SELECT book, postings FROM days WHERE whole
+            UNION ALL
+            SELECT book, e.postings FROM days, LATERAL (
+                SELECT postings FROM entries WHERE book = days.book
+                AND sequence BETWEEN first_sequence AND least(last_sequence, until_cut)
+                AND effective_at >= begins_at AND effective_at < least(ends_at, %(until)s)
+                AND recorded_at / {DAY} = recorded_day OFFSET 0
+            ) AS e WHERE NOT whole
+        )
+        SELECT {by}, sum(amount) AS amount FROM counted, LATERAL (
+            SELECT (p->>0) COLLATE "C" AS account, p->>1 AS currency, (p->>2)::numeric AS amount
+            FROM json_array_elements(postings) AS p
+        ) AS posting GROUP BY {by} ORDER BY {by}
+    """
+
+
+async def totals(connection: AsyncConnection, until: Instant, book: str | None = None) -> Totals:
+    """Of what is booked before `until`, in one book or in all."""
+    query = _totals_query(book, "account, currency")
+    cursor = await connection.execute(query, {"until": until, "book": book}, prepare=False)
+    return {(name, currency): int(n) for name, currency, n in await cursor.fetchall()}
+
+
+def totals_by_book(
+    connection: AsyncConnection, until: Instant, book: str | None = None
+) -> AsyncIterator[dict[str, Any]]:
+    query = _totals_query(book, "book, account, currency")
+    return stream(connection, query, {"until": until, "book": book})
+
+
+def entries(
+    connection: AsyncConnection,
+    since: Instant,
+    until: Instant,
+    book: str | None = None,
+) -> AsyncIterator[dict[str, Any]]:
+    """Those booked from `since` and before `until`, in that order."""
+    query = f"""
+        WITH runs AS (
+            SELECT book, min(first_sequence) AS first, max(least(last_sequence, until_cut)) AS last
+            FROM ({_days(book, "since", "until")}) AS days
+            WHERE first_sequence <= until_cut AND (ends_at > %(since)s OR last_sequence > since_cut)
+            GROUP BY book
+        )
+        SELECT e.*, m.name AS merchant_name, count(*) OVER () AS out_of,
+            (SELECT reference FROM payments WHERE id = e.payment_id) AS reference
+        FROM runs
+        LEFT JOIN LATERAL (
+            SELECT profile->>'name' AS name FROM merchants WHERE id = runs.book OFFSET 0
+        ) AS m ON true
+        CROSS JOIN LATERAL (
+            SELECT *, {_BOOKED_AT} AS booked_at FROM entries AS e
+            WHERE book = runs.book AND sequence BETWEEN first AND last OFFSET 0
+        ) AS e
+        WHERE booked_at >= %(since)s AND booked_at < %(until)s
+        ORDER BY booked_at, e.book, sequence
+    """
+    return stream(connection, query, {"since": since, "until": until, "book": book})
+
+
+async def next_cuts(connection: AsyncConnection, until: Instant) -> tuple[Cut, ...]:
+    """Cuts that take in everything that is now effective before `until`."""
+    cursor = await connection.execute(
+        """
+        SELECT book, max(last_sequence) FROM journal_days AS d WHERE begins_at < %s GROUP BY book
+        HAVING max(last_sequence)
+            > (SELECT coalesce(max(sequence), 0) FROM book_cuts WHERE book = d.book)
+        ORDER BY book
+        """,
+        [until],
+    )
+    return tuple(map(Cut._make, await cursor.fetchall()))
+
+
+def movements(connection: AsyncConnection, ends: list[Instant]) -> AsyncIterator[dict[str, Any]]:
+    """Sums by `span`, the index of the first of the sorted `ends` that an entry is booked before.
+
+    It reads every entry and no sum of a day, so it can check what was computed from those.
+    """
+    query = f"""
+        SELECT width_bucket(booked_at, %(ends)s::bigint[]) AS span,
+               p->>0 AS account, p->>1 AS currency, sum((p->>2)::numeric) AS amount
+        FROM (SELECT postings, {_BOOKED_AT} AS booked_at FROM entries AS e OFFSET 0) AS e,
+             json_array_elements(postings) AS p
+        GROUP BY 1, 2, 3
+    """
+    return stream(connection, query, {"ends": ends})
+
+
+async def stream(
+    connection: AsyncConnection, query: str, values: Mapping[str, Any]
+) -> AsyncIterator[dict[str, Any]]:
+    """A query's rows, a few at a time. It needs a transaction, whose end closes the cursor."""
+    cursor = connection.cursor(f"rows_{next(_cursor_numbers)}", row_factory=dict_row)
+    await cursor.execute(query, values)
+    while rows := await cursor.fetchmany(_ROWS_AT_ONCE):
+        for row in rows:
+            yield row
+    await cursor.close()

@@ -1,0 +1,228 @@
+"""Payouts, the batches that carry them, and which bank details are in force."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.ids import book_of
+from domain.ledger import AVAILABLE, PENDING
+from domain.payouts.batches import BatchDrafted, BatchLine, PayoutBatch, PayoutsStruck, batch_id
+from domain.payouts.beneficiaries import BeneficiaryChanged
+from domain.payouts.payout import STATUS, Payout, PayoutReply, PayoutRequested, hold
+from domain.values import rfc3339
+from projections.journal import stream
+from projections.model import Batch, ReadModel, insert, upsert
+from projections.paging import Page, PageRequest, fetch_page
+
+_SCHEMA = """
+CREATE TABLE payouts (
+    sequence   bigint NOT NULL,
+    created_at bigint NOT NULL,
+    amount     bigint NOT NULL,
+    batch      bigint,
+    id         text COLLATE "C" PRIMARY KEY,
+    book       text COLLATE "C" NOT NULL,
+    currency   text COLLATE "C" NOT NULL,
+    stage      text NOT NULL,
+    reason     text
+);
+CREATE INDEX ON payouts (book, sequence);
+CREATE INDEX ON payouts (batch, id) WHERE batch IS NOT NULL;
+CREATE INDEX ON payouts (currency, id) WHERE stage = 'requested';
+
+CREATE TABLE payout_batches (
+    number         bigint PRIMARY KEY,
+    created_at     bigint NOT NULL,
+    sealed         boolean NOT NULL,
+    needs_approval boolean NOT NULL,
+    delivered      boolean NOT NULL,
+    stage          text NOT NULL,
+    currency       text NOT NULL,
+    made_by        text NOT NULL,
+    approved_by    text,
+    file_digest    text,
+    ticket         text,
+    lines          json NOT NULL
+);
+
+CREATE TABLE struck_payouts (id text COLLATE "C" PRIMARY KEY, struck_by text NOT NULL);
+
+CREATE TABLE beneficiary_changes (
+    sequence   bigint NOT NULL,
+    changed_at bigint NOT NULL,
+    book       text COLLATE "C" NOT NULL,
+    currency   text COLLATE "C" NOT NULL,
+    digest     text COLLATE "C",
+    changed_by text NOT NULL,
+    actor      text NOT NULL,
+    PRIMARY KEY (book, currency, sequence)
+);
+"""
+_PAYOUT_FIELDS = ("id", "created_at", "amount", "currency", "stage", "batch", "reason")
+
+
+async def _project(batch: Batch) -> None:
+    requested = {logged.stream: logged.sequence for logged in batch.events(PayoutRequested)}
+    payouts = [
+        {
+            "sequence": requested.get(payout.id, 0),
+            "book": book_of(payout.id),
+            **{name: getattr(payout, name) for name in _PAYOUT_FIELDS},
+        }
+        for payout in batch.changed(Payout).values()
+    ]
+    await upsert(batch, "payouts", payouts, first_only=("sequence",))
+
+    drafted = {logged.stream: logged.recorded_at for logged in batch.events(BatchDrafted)}
+    batches = [
+        each._asdict()
+        | {
+            "created_at": drafted.get(batch_id(each.number), 0),
+            "stage": each.stage,
+            "lines": [tuple(line) for line in each.lines],
+        }
+        for each in batch.changed(PayoutBatch).values()
+    ]
+    await upsert(batch, "payout_batches", batches, key=("number",), first_only=("created_at",))
+    struck = [
+        {"id": payout_id, "struck_by": logged.event.by}
+        for logged in batch.events(PayoutsStruck)
+        for payout_id in logged.event.payout_ids
+    ]
+    await insert(batch, "struck_payouts", struck, "ON CONFLICT DO NOTHING")
+
+    changes = [
+        {
+            "book": logged.book,
+            "currency": logged.event.currency,
+            "sequence": logged.sequence,
+            "changed_at": logged.recorded_at,
+            "digest": logged.event.digest,
+            "changed_by": logged.event.by,
+            "actor": logged.actor,
+        }
+        for logged in batch.events(BeneficiaryChanged)
+    ]
+    await insert(batch, "beneficiary_changes", changes)
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+
+def payout_document(row: Mapping[str, Any]) -> dict[str, Any]:
+    """As its merchant sees it."""
+    shown = {
+        name: row[name] for name in ("id", "amount", "currency", "stage", "held_for", "reason")
+    }
+    return shown | {"status": STATUS[row["stage"]], "created_at": rfc3339(row["created_at"])}
+
+
+def reply_document(reply: PayoutReply) -> dict[str, Any]:
+    return payout_document(reply.payout._asdict() | {"held_for": reply.held_for})
+
+
+def batch_document(batch: PayoutBatch) -> dict[str, Any]:
+    fields = ("number", "stage", "currency", "total", "made_by", "approved_by")
+    return {name: getattr(batch, name) for name in fields} | {"payouts": len(batch.lines)}
+
+
+_PAYOUTS = f"""
+SELECT *,
+    (SELECT digest FROM beneficiary_changes WHERE book = p.book AND currency = p.currency
+     ORDER BY sequence DESC LIMIT 1) AS beneficiary,
+    (SELECT -sum(amount) FROM account_totals WHERE book = p.book AND currency = p.currency
+     AND account IN ('{PENDING}', '{AVAILABLE}')) AS unreserved
+FROM payouts AS p
+"""
+
+
+def _with_hold(row: dict[str, Any]) -> dict[str, Any]:
+    waits = row["stage"] == "requested"
+    held_for = hold(row["beneficiary"], unreserved=int(row["unreserved"])) if waits else None
+    return row | {"held_for": held_for}
+
+
+async def _rows(connection: AsyncConnection, query: str, *values: Any) -> list[dict[str, Any]]:
+    cursor = await connection.cursor(row_factory=dict_row).execute(query, values)
+    return await cursor.fetchall()
+
+
+async def payouts(
+    connection: AsyncConnection, book: str, stage: str | None, page: PageRequest
+) -> Page:
+    conditions = {"book = %s": book, "stage = %s": stage}
+    rows, cursor = await fetch_page(connection, _PAYOUTS, conditions, ("sequence",), page)
+    return Page([_with_hold(row) for row in rows], cursor)
+
+
+async def unanswered(connection: AsyncConnection, batch: int) -> list[str]:
+    query = "SELECT id FROM payouts WHERE batch = %s AND stage = 'batched' ORDER BY id"
+    return [row["id"] for row in await _rows(connection, query, batch)]
+
+
+async def every_payout(
+    connection: AsyncConnection, book: str | None, stage: str | None
+) -> AsyncIterator[dict[str, Any]]:
+    filters = {"book": book, "stage": stage}
+    where = " AND ".join(f"{name} = %({name})s" for name, value in filters.items() if value)
+    query = f"{_PAYOUTS} WHERE {where or 'true'} ORDER BY created_at, book, sequence"
+    async for row in stream(connection, query, filters):
+        yield _with_hold(row)
+
+
+async def payouts_by_id(connection: AsyncConnection, ids: list[str]) -> list[dict[str, Any]]:
+    rows = await _rows(connection, f"{_PAYOUTS} WHERE id = ANY(%s) ORDER BY id", ids)
+    return [_with_hold(row) for row in rows]
+
+
+async def waiting(
+    connection: AsyncConnection, after: tuple[str, str], limit: int
+) -> list[dict[str, Any]]:
+    """Payouts that are in no batch, by currency and id, from past `after`."""
+    where = "stage = 'requested' AND (currency, id) > (%s, %s)"
+    query = f"{_PAYOUTS} WHERE {where} ORDER BY currency, id LIMIT %s"
+    return [_with_hold(row) for row in await _rows(connection, query, *after, limit)]
+
+
+async def struck(connection: AsyncConnection) -> dict[str, str]:
+    """Each payout that was taken out of its batch, and by whom."""
+    cursor = await connection.execute("SELECT id, struck_by FROM struck_payouts")
+    return dict(await cursor.fetchall())
+
+
+def batch_from(row: dict[str, Any]) -> PayoutBatch:
+    batch = PayoutBatch._make(row[field] for field in PayoutBatch._fields)
+    return batch._replace(lines=tuple(map(BatchLine._make, row["lines"])))
+
+
+async def batches(connection: AsyncConnection, page: PageRequest, only: int | None = None) -> Page:
+    select = "SELECT * FROM payout_batches"
+    return await fetch_page(connection, select, {"number = %s": only}, ("number",), page)
+
+
+async def undelivered(connection: AsyncConnection) -> list[int]:
+    where = "NOT delivered AND stage NOT IN ('drafted', 'empty')"
+    query = f"SELECT number FROM payout_batches WHERE {where} ORDER BY number"
+    return [row["number"] for row in await _rows(connection, query)]
+
+
+async def beneficiaries(connection: AsyncConnection, book: str) -> list[dict[str, Any]]:
+    """The latest change in each currency, unless that removed the details."""
+    latest = (
+        "SELECT DISTINCT ON (currency) * FROM beneficiary_changes WHERE book = %s"
+        " ORDER BY currency, sequence DESC"
+    )
+    return [row for row in await _rows(connection, latest, book) if row["digest"]]
+
+
+async def changes_for(connection: AsyncConnection, batch: PayoutBatch) -> list[dict[str, Any]]:
+    """Every change to the details of a batch's merchants in its currency, oldest first."""
+    return await _rows(
+        connection,
+        "SELECT * FROM beneficiary_changes WHERE book = ANY(%s) AND currency = %s"
+        " ORDER BY sequence",
+        [book_of(line.payout_id) for line in batch.lines],
+        batch.currency,
+    )

@@ -1,0 +1,349 @@
+"""Getting payouts to the bank: batching, approval, the file, and the bank's answers.
+
+Every step is one command in one book and is safe to repeat, so any run can be killed, repeated,
+or race another.
+"""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from psycopg import AsyncConnection
+
+from domain.approvals import Thresholds, person
+from domain.events import BrokenInvariantError
+from domain.ids import book_of, is_id, is_merchant_id
+from domain.payouts import batches
+from domain.payouts.batches import BatchLine, PayoutBatch
+from domain.payouts.beneficiaries import ChangeBeneficiary
+from domain.payouts.payout import PAYOUT, MarkPayout, OfferBatch, Outcome, PayoutReply, Reason
+from domain.refusals import RefusalError, not_found
+from domain.values import Instant, rfc3339
+from infra.beneficiaries import BankDetails, BeneficiaryStore
+from infra.reading.reads import Reads
+from infra.reading.replay import Progress
+from infra.routing import place_of
+from orchestration.books import Books
+from projections import merchants, payouts
+from projections.paging import PageRequest
+from reconciliation.bank_files import BankFile, Delivery, bank_file, file_name
+
+Item = TypeVar("Item")
+
+_AT_ONCE = 100
+
+
+class Clerk(NamedTuple):
+    actor: str
+    name: str
+
+
+class Marking(NamedTuple):
+    outcome: Outcome
+    reason: Reason | None = None
+    effective_at: Instant | None = None
+
+
+def _beneficiaries_of(batch: PayoutBatch) -> set[tuple[str, str]]:
+    return {(book_of(line.payout_id), line.beneficiary) for line in batch.lines}
+
+
+async def _each(items: Sequence[Item], work: Callable[[Item], Awaitable[Any]]) -> list[Any]:
+    """A few at a time, so that payments are not crowded out of the writer's queue."""
+    results: list[Any] = []
+    for start in range(0, len(items), _AT_ONCE):
+        results += await asyncio.gather(*map(work, items[start : start + _AT_ONCE]))
+    return results
+
+
+class PayoutOffice:
+    def __init__(
+        self, books: Books, shards: Sequence[Reads], store: BeneficiaryStore, thresholds: Thresholds
+    ) -> None:
+        self._books = books
+        self._shards = shards
+        self._house = shards[0]
+        self._store = store
+        self._thresholds = thresholds
+
+    async def set_beneficiary(
+        self, clerk: Clerk, book: str, currency: str, details: BankDetails | None
+    ) -> bool:
+        """Says whether anything changed. Payouts that are in a batch keep the details they have."""
+        by = person(clerk.name)
+        await self._known_merchant(book)
+        digest = await self._store.keep(book, details) if details else None
+        return await self._books.submit(
+            ChangeBeneficiary(actor=clerk.actor, book=book, currency=currency, digest=digest, by=by)
+        )
+
+    async def beneficiaries(self, book: str) -> list[dict[str, Any]]:
+        await self._known_merchant(book)
+        async with place_of(book, self._shards).fresh() as connection:
+            changes = await payouts.beneficiaries(connection, book)
+        found = await self._store.find([(book, change["digest"]) for change in changes])
+        return [
+            {"currency": change["currency"]} | _shown(change, found.get((book, change["digest"])))
+            for change in changes
+        ]
+
+    async def gather(self, clerk: Clerk) -> AsyncIterator[PayoutBatch]:
+        """Finish what an earlier run left, then batch every payout that is not held back."""
+        person(clerk.name)
+        await self._fail_struck(clerk)
+        after = ("", "")
+        while True:
+            async with self._house.fresh() as connection:
+                rows = (await payouts.batches(connection, PageRequest(1))).rows
+            latest = payouts.batch_from(rows[0]) if rows else None
+            if latest and not latest.sealed:
+                yield await self._seal(clerk, latest)
+                continue
+            # Read after the batches, so it holds no payout that one of those has taken.
+            most = batches.MAX_BATCH_LINES
+            waiting = await self._everywhere(partial(payouts.waiting, after=after, limit=most))
+            waiting = sorted(waiting, key=itemgetter("currency", "id"))[:most]
+            if not waiting:
+                return
+            waiting = [row for row in waiting if row["currency"] == waiting[0]["currency"]]
+            currency = waiting[0]["currency"]
+            if lines := tuple(
+                BatchLine(row["id"], row["amount"], row["beneficiary"])
+                for row in waiting
+                if not row["held_for"]
+            ):
+                draft = batches.DraftBatch(
+                    actor=clerk.actor,
+                    number=latest.number + 1 if latest else 1,
+                    currency=currency,
+                    lines=lines,
+                    by=clerk.name,
+                )
+                batch = await self._books.submit(draft)
+                yield await self._seal(clerk, batch)
+                if batch.lines != lines:
+                    # Another run took the number, for other payouts.
+                    continue
+            after = (currency, waiting[-1]["id"])
+
+    async def batch(self, number: int) -> PayoutBatch:
+        async with self._house.fresh() as connection:
+            rows = (await payouts.batches(connection, PageRequest(1), number)).rows
+        if not rows:
+            raise not_found("batch")
+        return payouts.batch_from(rows[0])
+
+    async def review(self, number: int) -> dict[str, Any]:
+        """What an approver needs: who gets how much, and who gave those details when."""
+        batch = await self.batch(number)
+        history = await self._everywhere(partial(payouts.changes_for, batch=batch))
+        changes = {(change["book"], change["digest"]): change for change in history}
+        found = await self._store.find(_beneficiaries_of(batch))
+        lines = [
+            {"payout_id": payout_id, "merchant_id": book_of(payout_id), "amount": amount}
+            | _shown(changes[book_of(payout_id), digest], found.get((book_of(payout_id), digest)))
+            for payout_id, amount, digest in batch.lines
+        ]
+        return payouts.batch_document(batch) | {"lines": lines}
+
+    async def holds(self) -> dict[str, int]:
+        """How many payouts are held back, by why."""
+        holds: Counter[str] = Counter()
+        for shard in self._shards:
+            async with shard.fresh(None) as connection, connection.transaction():
+                async for row in payouts.every_payout(connection, None, "requested"):
+                    holds[row["held_for"]] += 1
+        return {why: count for why, count in holds.items() if why}
+
+    async def unanswered(self, number: int) -> list[str]:
+        """The payouts of a batch that have no outcome yet."""
+        await self.batch(number)
+        return await self._everywhere(partial(payouts.unanswered, batch=number))
+
+    async def approve(self, clerk: Clerk, number: int) -> PayoutBatch:
+        approval = batches.ApproveBatch(actor=clerk.actor, number=number, by=clerk.name)
+        return await self._books.submit(approval)
+
+    async def export(self, clerk: Clerk, number: int) -> tuple[BankFile, bool]:
+        """The file, and whether this call was the first. Every call gives the same bytes."""
+        file = await self._prepare(await self.batch(number))
+        first = await self._record_export(clerk, file, secrets.token_hex(8))
+        await self._books.submit(batches.NoteDelivery(actor=clerk.actor, number=number))
+        return file, first
+
+    async def pay_run(self, clerk: Clerk, folder: Path, progress: Progress) -> list[dict[str, Any]]:
+        """Gather, deliver what is ready, and say what became of each batch that was still due."""
+        made = 0
+        async for _ in self.gather(clerk):
+            progress(0, made := made + 1)
+        async with self._house.fresh() as connection:
+            numbers = await payouts.undelivered(connection)
+        results = []
+        for done, number in enumerate(numbers, 1):
+            batch, problem = await self.batch(number), None
+            if batch.delivered:
+                continue
+            result: str = batch.stage
+            if batch.stage != "awaiting_approval":
+                try:
+                    result = await self.deliver(clerk, batch, folder)
+                except RefusalError as refusal:
+                    result, problem = "refused", refusal.detail
+            path = folder / file_name(batch) if result in ("written", "already_there") else None
+            outcome = {"result": result, "file": path and str(path), "problem": problem}
+            results.append(payouts.batch_document(await self.batch(number)) | outcome)
+            progress(done, len(numbers))
+        return results
+
+    async def deliver(self, clerk: Clerk, batch: PayoutBatch, folder: Path) -> Delivery:
+        """Make a batch's file appear in a folder once, whatever is killed or runs beside this.
+
+        The file is first written under a hidden name with a ticket in it. The log then takes one
+        ticket, and that one file is renamed, by whoever gets there first.
+        """
+        file = await self._prepare(batch)
+        if batch.ticket is None:
+            ticket = secrets.token_hex(8)
+            file.stage(folder, ticket)
+            try:
+                await self._record_export(clerk, file, ticket)
+            except RefusalError:
+                file.discard(folder, ticket)
+                raise
+            batch = await self.batch(batch.number)
+        delivery = file.publish(folder, batch.ticket or "")
+        if delivery != "not_here":
+            await self._books.submit(batches.NoteDelivery(actor=clerk.actor, number=batch.number))
+        return delivery
+
+    async def mark(
+        self, clerk: Clerk, payout_ids: Iterable[str], marking: Marking
+    ) -> dict[str, PayoutReply | RefusalError]:
+        """One payout's refusal does not stop the others."""
+        person(clerk.name)
+        wanted = list(dict.fromkeys(payout_ids))
+        well_formed = [each for each in wanted if is_id(each, PAYOUT)]
+        rows = await self._everywhere(partial(payouts.payouts_by_id, ids=well_formed))
+        numbers: dict[str, int | None] = {row["id"]: row["batch"] for row in rows}
+        exported = set()
+        for number in {number for number in numbers.values() if number is not None}:
+            if marking.outcome == "failed":
+                # First out of the batch, or its money could be both given back and paid.
+                ids = tuple(each for each in numbers if numbers[each] == number)
+                batch = await self._books.submit(
+                    batches.StrikePayouts(
+                        actor=clerk.actor, number=number, payout_ids=ids, by=clerk.name
+                    )
+                )
+            else:
+                batch = await self.batch(number)
+            if batch.stage == "exported":
+                exported |= {(number, line.payout_id) for line in batch.lines}
+
+        async def mark_one(payout_id: str) -> PayoutReply | RefusalError:
+            if payout_id not in numbers:
+                return not_found("payout")
+            command = MarkPayout(
+                actor=clerk.actor,
+                payout_id=payout_id,
+                by=clerk.name,
+                batch=numbers[payout_id],
+                exported=(numbers[payout_id], payout_id) in exported,
+                **marking._asdict(),
+            )
+            try:
+                return await self._books.submit(command)
+            except RefusalError as refusal:
+                return refusal
+
+        return dict(zip(wanted, await _each(wanted, mark_one), strict=True))
+
+    async def _everywhere(
+        self, query: Callable[[AsyncConnection], Awaitable[list[Item]]]
+    ) -> list[Item]:
+        found = []
+        for shard in self._shards:
+            async with shard.fresh() as connection:
+                found += await query(connection)
+        return found
+
+    async def _known_merchant(self, book: str) -> None:
+        if is_merchant_id(book):
+            async with place_of(book, self._shards).fresh() as connection:
+                if await merchants.merchant(connection, book):
+                    return
+        raise not_found("merchant")
+
+    async def _prepare(self, batch: PayoutBatch) -> BankFile:
+        return bank_file(batch, await self._store.all_of(_beneficiaries_of(batch)))
+
+    async def _record_export(self, clerk: Clerk, file: BankFile, ticket: str) -> bool:
+        export = batches.ExportBatch(
+            actor=clerk.actor,
+            number=file.batch.number,
+            line_count=len(file.batch.lines),
+            file_digest=self._store.digest(file.text),
+            ticket=ticket,
+            by=clerk.name,
+        )
+        batch = await self._books.submit(export)
+        if batch.file_digest != export.file_digest:
+            raise BrokenInvariantError(f"the file of batch {batch.number} differs from its first")
+        return batch.ticket == ticket
+
+    async def _seal(self, clerk: Clerk, batch: PayoutBatch) -> PayoutBatch:
+        if batch.sealed:
+            return batch
+
+        async def offer(line: BatchLine) -> PayoutReply:
+            command = OfferBatch(
+                actor=clerk.actor,
+                payout_id=line.payout_id,
+                batch=batch.number,
+                beneficiary=line.beneficiary,
+            )
+            return await self._books.submit(command)
+
+        answers = [reply.payout for reply in await _each(batch.lines, offer)]
+        seal = batches.SealBatch(
+            actor=clerk.actor,
+            number=batch.number,
+            left_out=tuple(payout.id for payout in answers if payout.batch != batch.number),
+            thresholds=self._thresholds,
+        )
+        return await self._books.submit(seal)
+
+    async def _fail_struck(self, clerk: Clerk) -> None:
+        async with self._house.fresh() as connection:
+            struck = await payouts.struck(connection)
+        rows = await self._everywhere(partial(payouts.payouts_by_id, ids=list(struck)))
+        left = [row["id"] for row in rows if row["stage"] == "batched"]
+        for name in {struck[each] for each in left}:
+            ids = [each for each in left if struck[each] == name]
+            await self.mark(Clerk(clerk.actor, name), ids, Marking("failed", "withheld"))
+
+
+def _shown(change: Mapping[str, Any], details: BankDetails | None) -> dict[str, Any]:
+    """No more of an account than is needed to recognize it."""
+    return {
+        "name": details.name if details else None,
+        "account_ends_in": details.ends_in if details else None,
+        "given_by": change["changed_by"],
+        "given_at": rfc3339(change["changed_at"]),
+    }
+
+
+def marks_document(marks: Mapping[str, PayoutReply | RefusalError]) -> dict[str, Any]:
+    return {
+        "marked": [payouts.reply_document(m) for m in marks.values() if isinstance(m, PayoutReply)],
+        "refused": [
+            {"id": payout_id, "code": mark.code, "detail": mark.detail}
+            for payout_id, mark in marks.items()
+            if isinstance(mark, RefusalError)
+        ],
+    }

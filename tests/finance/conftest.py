@@ -1,0 +1,53 @@
+import uuid
+
+import pytest
+import tomlkit
+
+from api.service import open_service
+from domain.payments.desk import Errand
+from infra.installation import SETTINGS_FILE, Installation, keep_secret, write_privately
+from tests.finance.support import Clock, Firm
+from tests.memory import Switchboard
+from tests.site import free_port
+
+FEES = {"a": ("2.2", 10), "b": ("2.9", 30), "c": ("3.5", 40)}
+
+
+@pytest.fixture
+def settings():
+    """Sections to put in the settings. A test may parametrize it."""
+    return {}
+
+
+@pytest.fixture
+async def firm(postgres, tmp_path, monkeypatch, settings):
+    """Two shards. Nothing is served, so no provider is called: the test gives their answers."""
+    folder = tmp_path / "installation"
+    account = {
+        "protocol": "stripe",
+        "url": f"http://127.0.0.1:{free_port()}",
+        "api_key": keep_secret(folder, "key", "sk_test_unused"),
+    }
+    document = {
+        "installation": "firm",
+        "secret": keep_secret(folder, "installation", uuid.uuid4().hex),
+        "database": {
+            "url": keep_secret(folder, "url", postgres),
+            "schema_name": f"s{uuid.uuid4().hex[:12]}",
+            "more_shards": [{}],
+        },
+        "routing": {"warm_percent": 0},
+        "providers": {
+            name: account | {"fee": {"percent": percent, "fixed": {"*": fixed}}}
+            for name, (percent, fixed) in FEES.items()
+        },
+    }
+    write_privately(folder / SETTINGS_FILE, tomlkit.dumps(document | settings))
+
+    clock, traffic, errands = Clock(), Switchboard(), {}
+    monkeypatch.setattr("api.service.system_clock", clock)
+    monkeypatch.setattr("api.service.NoTraffic", lambda: traffic)
+    async with open_service(Installation.load(folder), serving=False) as service:
+        for each in service.shards:
+            each.shard.handle(Errand, lambda out: errands.update({out.attempt.payment_id: out}))
+        yield Firm(service, clock, traffic, errands)
