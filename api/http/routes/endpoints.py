@@ -1,0 +1,248 @@
+"""A merchant's webhook endpoints, their secrets, and what was delivered to them."""
+
+import secrets
+from datetime import datetime
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import Query, Request
+from pydantic import AfterValidator, BaseModel, Field
+
+from api.http.fields import (
+    IDEMPOTENCY_KEY,
+    Input,
+    Listing,
+    PageQuery,
+    Token,
+    idempotency_key,
+    listing,
+)
+from api.http.guard import caller_of, guarded_router, json_response, service_of
+from domain import endpoints as rules
+from domain.ids import book_of, derive_id, is_id
+from domain.refusals import conflict, invalid, not_found
+from domain.values import SECOND, rfc3339
+from infra.notifications import delivery_log
+from infra.notifications.addresses import url_fault
+from infra.notifications.signing import Signer
+from infra.settings.base import duration
+from orchestration.notifications.deliveries import Status, Trouble
+from projections import endpoints
+from projections.notices import FILTERS, notice
+
+router = guarded_router("Endpoints", "merchant")
+routers = [router]
+
+_OPTIONAL_KEY = {"parameters": [IDEMPOTENCY_KEY["parameters"][0] | {"required": False}]}
+
+
+def _known_filter(text: str) -> str:
+    if text not in FILTERS:
+        raise ValueError(f"must be one of {', '.join(FILTERS)}")
+    return text
+
+
+Url = Annotated[str, Field(min_length=1, max_length=2048, examples=["https://shop.example/hooks"])]
+Filter = Annotated[
+    str, AfterValidator(_known_filter), Field(json_schema_extra={"enum": [*FILTERS]})
+]
+Filters = Annotated[list[Filter], Field(min_length=1, max_length=len(FILTERS))]
+
+
+class NewEndpoint(Input):
+    url: Url
+    types: Filters = ["*"]
+    enabled: bool = True
+
+
+class EndpointChange(Input):
+    url: Url | None = None
+    types: Filters | None = None
+    enabled: bool | None = None
+
+
+class Rotation(Input):
+    overlap_seconds: int = Field(
+        default=86_400, ge=0, le=7 * 86_400, description="How long earlier secrets still sign."
+    )
+
+
+class Redelivery(Input):
+    event_id: Token
+
+
+class DeliveryQuery(PageQuery):
+    status: Status | None = None
+
+
+class Endpoint(BaseModel):
+    id: str
+    url: str
+    types: list[str]
+    enabled: bool
+    created_at: datetime
+    earlier_secrets_until: datetime | None = Field(description="Set during a rotation.")
+
+
+class EndpointWithSecret(Endpoint):
+    secret: str
+
+
+class DeletedEndpoint(BaseModel):
+    id: str
+    deleted: bool
+
+
+class DeliveryAttempt(BaseModel):
+    at: datetime
+    duration_ms: int
+    status_code: int | None
+    error: Trouble | None
+
+
+class Delivery(BaseModel):
+    event_id: str
+    status: Status
+    next_attempt_at: datetime | None
+    attempts: list[DeliveryAttempt] = Field(description="Newest first.")
+
+
+def _own(request: Request, endpoint_id: str) -> str:
+    if not is_id(endpoint_id, rules.ENDPOINT) or book_of(endpoint_id) != caller_of(request).book:
+        raise not_found("endpoint")
+    return endpoint_id
+
+
+def _sealed(request: Request, url: str) -> str:
+    service = service_of(request)
+    allow_private = service.settings.notifications.allow_private_addresses
+    if fault := url_fault(url, allow_private=allow_private):
+        raise invalid("invalid_request", f"url: {fault}", "url")
+    return service.sealer.seal(url)
+
+
+def _endpoint(request: Request, row: dict[str, Any]) -> dict[str, Any]:
+    service = service_of(request)
+    until = max(until or 0 for _, until in row["secrets"])
+    return {name: row[name] for name in ("id", "types", "enabled")} | {
+        "url": service.sealer.unseal(row["sealed_url"]),
+        "created_at": rfc3339(row["created_at"]),
+        "earlier_secrets_until": rfc3339(until) if until > service.clock() else None,
+    }
+
+
+def _with_secret(request: Request, endpoint: rules.Endpoint) -> dict[str, Any]:
+    signer = Signer.of(service_of(request).installation)
+    secret = signer.secret(endpoint.id, endpoint.secrets[0].salt)
+    return _endpoint(request, endpoints.endpoint_row(endpoint)) | {"secret": secret}
+
+
+def _delivery(row: dict[str, Any]) -> dict[str, Any]:
+    next_at = rfc3339(row["at"]) if row["status"] == "pending" else None
+    shown = {name: row[name] for name in ("event_id", "status", "attempts")}
+    return shown | {"next_attempt_at": next_at}
+
+
+@router.post(
+    "/v1/endpoints", status_code=201, response_model=EndpointWithSecret, openapi_extra=_OPTIONAL_KEY
+)
+async def add_endpoint(request: Request, body: NewEndpoint) -> Any:
+    """It is sent the events that happen from now on."""
+    service, caller, salt = service_of(request), caller_of(request), secrets.token_hex(16)
+    key = idempotency_key(request) if "idempotency-key" in request.headers else salt
+    terms = rules.Terms(
+        sealed_url=_sealed(request, body.url), types=tuple(body.types), enabled=body.enabled
+    )
+    command = rules.AddEndpoint(
+        actor=caller.key_id,
+        endpoint_id=derive_id(rules.ENDPOINT, caller.book, key, callers_key=True),
+        terms=terms,
+        salt=salt,
+        fingerprint=Signer.of(service.installation).fingerprint(body.model_dump_json()),
+    )
+    endpoint = await service.books.submit(command)
+    replayed = endpoint.secrets[0].salt != salt
+    return json_response(_with_secret(request, endpoint), 201, replayed=replayed)
+
+
+@router.get("/v1/endpoints", response_model=Listing[Endpoint])
+async def list_endpoints(request: Request, query: Annotated[PageQuery, Query()]) -> Any:
+    """A secret is shown only when it is made."""
+    async with service_of(request).reads.fresh() as connection:
+        page = await endpoints.endpoints(connection, caller_of(request).book, query.page)
+    return listing(page, partial(_endpoint, request))
+
+
+@router.get("/v1/endpoints/{endpoint_id}", response_model=Endpoint)
+async def read_endpoint(request: Request, endpoint_id: str) -> Any:
+    """Without its secret."""
+    book = book_of(_own(request, endpoint_id))
+    async with service_of(request).reads.fresh() as connection:
+        return _endpoint(request, await endpoints.endpoint(connection, book, endpoint_id))
+
+
+@router.patch("/v1/endpoints/{endpoint_id}", response_model=Endpoint)
+async def change_endpoint(request: Request, endpoint_id: str, body: EndpointChange) -> Any:
+    """Pending deliveries follow a new URL, and wait while the endpoint is disabled."""
+    command = rules.ChangeEndpoint(
+        actor=caller_of(request).key_id,
+        endpoint_id=_own(request, endpoint_id),
+        sealed_url=body.url and _sealed(request, body.url),
+        filters=tuple(body.types) if body.types else None,
+        enabled=body.enabled,
+    )
+    endpoint = await service_of(request).books.submit(command)
+    return _endpoint(request, endpoints.endpoint_row(endpoint))
+
+
+@router.delete("/v1/endpoints/{endpoint_id}", response_model=DeletedEndpoint)
+async def delete_endpoint(request: Request, endpoint_id: str) -> Any:
+    """Its pending deliveries are not sent."""
+    actor = caller_of(request).key_id
+    command = rules.RemoveEndpoint(actor=actor, endpoint_id=_own(request, endpoint_id))
+    endpoint = await service_of(request).books.submit(command)
+    return {"id": endpoint.id, "deleted": endpoint.removed}
+
+
+@router.post(
+    "/v1/endpoints/{endpoint_id}/secrets", status_code=201, response_model=EndpointWithSecret
+)
+async def rotate_secret(request: Request, endpoint_id: str, body: Rotation | None = None) -> Any:
+    """Makes a new secret. For a while each webhook is signed with the earlier ones too."""
+    command = rules.RotateSecret(
+        actor=caller_of(request).key_id,
+        endpoint_id=_own(request, endpoint_id),
+        salt=secrets.token_hex(16),
+        overlap=(body or Rotation()).overlap_seconds * SECOND,
+    )
+    return _with_secret(request, await service_of(request).books.submit(command))
+
+
+@router.get("/v1/endpoints/{endpoint_id}/deliveries", response_model=Listing[Delivery])
+async def list_deliveries(
+    request: Request, endpoint_id: str, query: Annotated[DeliveryQuery, Query()]
+) -> Any:
+    """One entry for each event that was queued for it, with the attempts made."""
+    book = book_of(_own(request, endpoint_id))
+    async with service_of(request).reads.fresh() as connection:
+        await endpoints.endpoint(connection, book, endpoint_id)
+        page = await delivery_log.deliveries(connection, endpoint_id, query.status, query.page)
+    return listing(page, _delivery)
+
+
+@router.post("/v1/endpoints/{endpoint_id}/deliveries", status_code=202, response_model=Delivery)
+async def redeliver(request: Request, endpoint_id: str, body: Redelivery) -> Any:
+    """Sends any of your events now, whatever the filter, and retries it as if it were new."""
+    service, book = service_of(request), book_of(_own(request, endpoint_id))
+    async with service.reads.fresh() as connection:
+        if not (await endpoints.endpoint(connection, book, endpoint_id))["enabled"]:
+            raise conflict("endpoint_disabled", "This endpoint is disabled. Enable it first.")
+        event = await notice(connection, book, body.event_id)
+        if event is None:
+            raise not_found("event")
+        now = service.clock()
+        give_up_at = now + duration(service.settings.notifications.retry_for_seconds)
+        queued = await delivery_log.redeliver(
+            connection, endpoint_id, event, now=now, give_up_at=give_up_at
+        )
+    return _delivery(queued)

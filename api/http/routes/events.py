@@ -1,0 +1,86 @@
+"""What a merchant is told, for those who poll."""
+
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from fastapi import Query, Request
+from pydantic import BaseModel, Field, model_validator
+
+from api.http.fields import PageQuery, Token, listing
+from api.http.guard import caller_of, guarded_router, json_response, service_of
+from domain.refusals import invalid, not_found
+from projections.notices import NoticeType, newest_notices, notice, notice_document, notices_after
+
+router = guarded_router("Events", "merchant")
+routers = [router]
+
+_START = "start"
+
+
+class EventQuery(PageQuery):
+    after: Token | None = Field(
+        default=None, description="An event's id, or `start`. Lists what follows, oldest first."
+    )
+
+    @model_validator(mode="after")
+    def _one_direction(self) -> Self:
+        if self.after is not None and self.cursor is not None:
+            raise ValueError("give `after` to go forward or `cursor` to go back, not both")
+        return self
+
+
+class EventData(BaseModel):
+    id: str = Field(description="Of the payment, capture, refund, dispute or payout.")
+    payment_id: str | None
+    reference: str | None
+    order_id: str | None
+    amount: int
+    currency: str
+    status: str | None = Field(description="A dispute's.")
+    reason: str | None
+    respond_by: datetime | None
+    after_success: bool = Field(description="What failed had succeeded, and is reversed.")
+
+
+class MerchantEvent(BaseModel):
+    id: str
+    type: NoticeType
+    timestamp: datetime
+    merchant_id: str
+    data: EventData
+
+
+class EventListing(BaseModel):
+    data: list[MerchantEvent] = Field(description="Newest first; with `after`, oldest first.")
+    next_cursor: str | None = Field(description="Always null with `after`.")
+    next_after: str | None = Field(default=None, description="With `after`: its next value.")
+
+
+@router.get("/v1/events", response_model=EventListing)
+async def list_events(request: Request, query: Annotated[EventQuery, Query()]) -> Any:
+    """The same events, with the same ids, that webhooks carry."""
+    book, sequence = caller_of(request).book, 0
+    async with service_of(request).reads.fresh() as connection:
+        if query.after is None:
+            page = await newest_notices(connection, book, query.page)
+            return json_response(listing(page, notice_document))
+        if query.after != _START:
+            last = await notice(connection, book, query.after)
+            if last is None:
+                detail = "after: is not one of your events. Go on from an earlier one, or `start`."
+                raise invalid("unknown_event", detail, "after")
+            sequence = last["sequence"]
+        rows = await notices_after(connection, book, sequence, query.limit)
+    events = list(map(notice_document, rows))
+    next_after = events[-1]["id"] if events else query.after
+    return json_response({"data": events, "next_cursor": None, "next_after": next_after})
+
+
+@router.get("/v1/events/{event_id}", response_model=MerchantEvent)
+async def read_event(request: Request, event_id: str) -> Any:
+    """Exactly as a webhook carries it."""
+    async with service_of(request).reads.fresh() as connection:
+        row = await notice(connection, caller_of(request).book, event_id)
+    if row is None:
+        raise not_found("event")
+    return json_response(notice_document(row))

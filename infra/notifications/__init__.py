@@ -1,0 +1,1 @@
+"""Webhooks to merchants: their queue, their signatures, and the way out."""

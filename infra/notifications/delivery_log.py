@@ -1,0 +1,87 @@
+"""The delivery log as merchants use it, and its upkeep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.endpoints import Progress
+from domain.values import Instant
+from infra.database import Database
+from projections.paging import Page, PageRequest, fetch_page
+
+_MAX_OWED = 200
+_ROWS_PER_STATEMENT = 5_000
+
+_PROGRESS = """
+SELECT id, c.through, coalesce(p.through, sequence), coalesce(p.owed, '{}'), ARRAY(
+    SELECT d.sequence FROM deliveries d
+    WHERE d.endpoint_id = id AND status = 'pending' AND d.sequence <= c.through ORDER BY 1 LIMIT %s
+) FROM endpoints
+JOIN delivery_cursors c ON c.endpoint_id = id AND c.epoch = (SELECT epoch FROM shard)
+LEFT JOIN endpoint_progress p ON p.endpoint_id = id
+"""
+_GIVE_UP = """
+UPDATE deliveries SET status = 'failed', at = %(now)s WHERE status = 'pending' AND ctid = ANY(ARRAY(
+    SELECT ctid FROM deliveries WHERE status = 'pending' AND give_up_at < %(now)s AND (
+        endpoint_id = ANY(%(down)s) OR endpoint_id NOT IN (SELECT id FROM endpoints WHERE enabled)
+    ) LIMIT %(most)s
+))
+"""
+_PURGE = """
+DELETE FROM deliveries WHERE status <> 'pending' AND ctid = ANY(ARRAY(
+    SELECT ctid FROM deliveries WHERE status <> 'pending' AND at < %(before)s LIMIT %(most)s
+))
+"""
+
+
+async def deliveries(
+    connection: AsyncConnection, endpoint_id: str, status: str | None, page: PageRequest
+) -> Page:
+    conditions = {"endpoint_id = %s": endpoint_id, "status = %s": status}
+    return await fetch_page(connection, "SELECT * FROM deliveries", conditions, ["sequence"], page)
+
+
+async def redeliver(
+    connection: AsyncConnection,
+    endpoint_id: str,
+    notice: Mapping[str, Any],
+    *,
+    now: Instant,
+    give_up_at: Instant,
+) -> dict[str, Any]:
+    cursor = await connection.cursor(row_factory=dict_row).execute(
+        "INSERT INTO deliveries (endpoint_id, sequence, event_id, at, give_up_at)"
+        " VALUES (%s, %s, %s, %s, %s) ON CONFLICT (endpoint_id, sequence) DO UPDATE"
+        " SET status = 'pending', failures = 0, at = excluded.at, event_id = excluded.event_id,"
+        " give_up_at = excluded.give_up_at RETURNING *",
+        [endpoint_id, notice["sequence"], notice["id"], now, give_up_at],
+    )
+    (row,) = await cursor.fetchall()
+    return row
+
+
+async def unnoted_progress(connection: AsyncConnection) -> list[Progress]:
+    """For each endpoint that has moved since the log last heard of it."""
+    cursor = await connection.execute(_PROGRESS, [_MAX_OWED + 1])
+    moved = []
+    for endpoint_id, through, noted_through, noted_owed, owed in await cursor.fetchall():
+        if len(owed) > _MAX_OWED:
+            through = owed.pop() - 1
+        if (through, owed) != (noted_through, noted_owed):
+            moved.append(Progress(endpoint_id, through, tuple(owed)))
+    return moved
+
+
+async def tidy(database: Database, down: list[str], *, now: Instant, before: Instant) -> None:
+    """Ends what is out of time at endpoints that take nothing, and purges what ended long ago.
+
+    Any other delivery ends only by being tried, so an outage of ours drops none.
+    """
+    values = {"now": now, "before": before, "down": down, "most": _ROWS_PER_STATEMENT}
+    for statement in (_GIVE_UP, _PURGE):
+        rows = _ROWS_PER_STATEMENT
+        while rows == _ROWS_PER_STATEMENT:
+            async with database.pooled(60) as connection:
+                rows = (await connection.execute(statement, values)).rowcount

@@ -1,0 +1,188 @@
+"""The queue of deliveries. It is filled from the read models, so only with released events."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import orjson
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.endpoints import SigningSecret
+from domain.values import MINUTE, Duration, Instant, rfc3339
+from infra.database import Database
+from orchestration.notifications.deliveries import Delivery, Tried
+from projections.notices import notice_document
+
+_EVENTS_PER_FILL = 5_000
+_ATTEMPTS_KEPT = 50
+# A swap of the read models can put them behind what was seen of them, with no event to say so.
+_LOOK_AT_ALL_EVERY = MINUTE
+
+_ENDPOINTS = """
+SELECT id, NOT EXISTS (
+    SELECT FROM delivery_cursors WHERE endpoint_id = id AND epoch = (SELECT epoch FROM shard)
+) FROM endpoints
+"""
+_WITH_NEWS = """
+WHERE EXISTS (SELECT FROM endpoints)
+  AND book = ANY(ARRAY(SELECT DISTINCT book FROM events WHERE position > %s AND position <= %s))
+"""
+
+_FORGET_LOST_EVENTS = """
+DELETE FROM deliveries d USING endpoints e
+WHERE e.id = ANY(%(ids)s) AND d.endpoint_id = e.id AND d.event_id IS DISTINCT FROM
+    (SELECT id FROM notices WHERE book = e.book AND sequence = d.sequence)
+"""
+_TAKE_UP = """
+WITH noted AS (
+    SELECT id, book, coalesce(through, sequence) AS through, owed
+    FROM endpoints LEFT JOIN endpoint_progress ON endpoint_id = id WHERE id = ANY(%(ids)s)
+), queued AS (
+    INSERT INTO deliveries (endpoint_id, sequence, event_id, at, give_up_at)
+    SELECT noted.id, n.sequence, n.id, %(now)s, %(give_up_at)s
+    FROM noted JOIN notices n ON n.book = noted.book AND n.sequence = ANY(owed)
+    ON CONFLICT DO NOTHING
+)
+INSERT INTO delivery_cursors SELECT through, (SELECT epoch FROM shard), id FROM noted
+ON CONFLICT (endpoint_id) DO UPDATE SET through = excluded.through, epoch = excluded.epoch
+"""
+_QUEUE = """
+WITH news AS (
+    SELECT endpoint_id, n.* FROM delivery_cursors JOIN endpoints e ON e.id = endpoint_id, LATERAL (
+        SELECT sequence, id, type FROM notices
+        WHERE book = e.book AND sequence > through ORDER BY sequence LIMIT %(most)s
+    ) n WHERE endpoint_id = ANY(%(ids)s)
+), queued AS (
+    INSERT INTO deliveries (endpoint_id, sequence, event_id, at, give_up_at)
+    SELECT endpoint_id, sequence, id, %(now)s, %(give_up_at)s FROM news
+    WHERE ARRAY['*', split_part(type, '.', 1) || '.*', type] && (
+        SELECT types FROM endpoint_filters f
+        WHERE f.endpoint_id = news.endpoint_id AND f.sequence < news.sequence
+        ORDER BY f.sequence DESC LIMIT 1
+    )
+    ON CONFLICT DO NOTHING
+)
+UPDATE delivery_cursors c SET through = last
+FROM (SELECT endpoint_id, max(sequence) AS last, count(*) AS events FROM news GROUP BY 1) seen
+WHERE c.endpoint_id = seen.endpoint_id RETURNING c.endpoint_id, events
+"""
+# Skips from endpoint to endpoint through the index, so the size of a backlog costs nothing.
+_WAITING = """
+WITH RECURSIVE heads AS (
+    (SELECT endpoint_id, at FROM deliveries WHERE status = 'pending' ORDER BY 1, 2 LIMIT 1)
+    UNION ALL
+    SELECT following.* FROM heads, LATERAL (
+        SELECT endpoint_id, at FROM deliveries
+        WHERE status = 'pending' AND endpoint_id > heads.endpoint_id ORDER BY 1, 2 LIMIT 1
+    ) following
+)
+SELECT endpoint_id FROM heads
+WHERE at <= %s AND (SELECT enabled FROM endpoints WHERE id = endpoint_id)
+"""
+_DUE = """
+SELECT share.id AS endpoint_id, sealed_url, secrets, d.at, give_up_at, failures, n.*
+FROM json_to_recordset(%s::json) AS share (id text, most integer, skip bigint[]), LATERAL (
+    SELECT * FROM endpoints WHERE id = share.id AND enabled LIMIT 1
+) e, LATERAL (
+    SELECT * FROM deliveries
+    WHERE endpoint_id = share.id AND status = 'pending' AND at <= %s AND sequence <> ALL(skip)
+    ORDER BY at, sequence LIMIT most
+) d, LATERAL (
+    SELECT * FROM notices WHERE book = e.book AND sequence = d.sequence AND id = event_id LIMIT 1
+) n
+"""
+# A redelivery that was asked for meanwhile has moved `at`, and stays due.
+_RECORD = f"""
+UPDATE deliveries d SET
+    attempts = jsonb_build_array(attempt) || (attempts - {_ATTEMPTS_KEPT - 1}),
+    status = CASE WHEN d.at = due_at THEN tried.status ELSE d.status END,
+    failures = CASE WHEN d.at = due_at THEN tried.failures ELSE d.failures END,
+    at = CASE WHEN d.at = due_at THEN tried.at ELSE d.at END
+FROM json_to_recordset(%s::json) AS tried (
+    endpoint_id text, sequence bigint, due_at bigint, at bigint, failures integer, status text,
+    attempt jsonb
+) WHERE d.endpoint_id = tried.endpoint_id AND d.sequence = tried.sequence
+"""
+
+
+class PostgresOutbox:
+    def __init__(self, database: Database, projected: Callable[[], int], patience: Duration):
+        self._database = database
+        self._projected = projected
+        self._patience = patience
+        self._seen = 0
+        self._look_at_all_at = 0
+        self._behind: set[str] = set()
+
+    async def fill(self, now: Instant) -> None:
+        position, everything = self._projected(), now >= self._look_at_all_at
+        if position <= self._seen and not everything and not self._behind:
+            return
+        times = {"now": now, "give_up_at": now + self._patience}
+        async with self._database.pooled(None if everything else 10) as connection:
+            if everything:
+                cursor = await connection.execute(_ENDPOINTS)
+                self._look_at_all_at = now + _LOOK_AT_ALL_EVERY
+            else:
+                cursor = await connection.execute(_ENDPOINTS + _WITH_NEWS, [self._seen, position])
+            endpoints = await cursor.fetchall()
+            if new := [endpoint_id for endpoint_id, lacks_cursor in endpoints if lacks_cursor]:
+                await connection.execute(_FORGET_LOST_EVENTS, {"ids": new})
+                await connection.execute(_TAKE_UP, {"ids": new, **times})
+            if ids := self._behind.union(endpoint_id for endpoint_id, _ in endpoints):
+                self._behind = await _queue(connection, list(ids), times)
+        self._seen = position
+
+    async def waiting(self, now: Instant) -> list[str]:
+        async with self._database.pooled() as connection:
+            cursor = await connection.execute(_WAITING, [now])
+            return [endpoint_id for (endpoint_id,) in await cursor.fetchall()]
+
+    async def due(
+        self, shares: Mapping[str, int], skip: Mapping[str, Collection[int]], now: Instant
+    ) -> list[Delivery]:
+        asked = [{"id": each, "most": n, "skip": list(skip[each])} for each, n in shares.items()]
+        async with self._database.pooled() as connection:
+            cursor = connection.cursor(row_factory=dict_row)
+            await cursor.execute(_DUE, [orjson.dumps(asked).decode(), now])
+            rows = await cursor.fetchall()
+        return [
+            Delivery(
+                endpoint_id=row["endpoint_id"],
+                sequence=row["sequence"],
+                event_id=row["id"],
+                due_at=row["at"],
+                give_up_at=row["give_up_at"],
+                failures=row["failures"],
+                sealed_url=row["sealed_url"],
+                secrets=tuple(map(SigningSecret._make, row["secrets"])),
+                body=orjson.dumps(notice_document(row)),
+            )
+            for row in rows
+        ]
+
+    async def record(self, results: Sequence[Tried]) -> None:
+        rows = [
+            {
+                "endpoint_id": tried.delivery.endpoint_id,
+                "sequence": tried.delivery.sequence,
+                "due_at": tried.delivery.due_at,
+                "at": tried.retry_at or tried.ended_at,
+                "failures": tried.delivery.failures + (not tried.reception.accepted),
+                "status": tried.status,
+                "attempt": {
+                    "at": rfc3339(tried.began_at),
+                    "duration_ms": (tried.ended_at - tried.began_at) // 1000,
+                    **tried.reception._asdict(),
+                },
+            }
+            for tried in results
+        ]
+        async with self._database.pooled() as connection:
+            await connection.execute(_RECORD, [orjson.dumps(rows).decode()])
+
+
+async def _queue(connection: AsyncConnection, ids: list[str], times: dict[str, int]) -> set[str]:
+    """Returns the endpoints that may have more."""
+    most = max(10, _EVENTS_PER_FILL // len(ids))
+    cursor = await connection.execute(_QUEUE, {"ids": ids, "most": most, **times})
+    return {endpoint_id for endpoint_id, events in await cursor.fetchall() if events == most}

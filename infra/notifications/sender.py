@@ -1,0 +1,82 @@
+"""One signed POST, bounded in time and size. Nothing that the endpoint says is kept or logged."""
+
+import asyncio
+from contextlib import suppress
+from typing import Self
+
+import aiohttp
+import structlog
+
+from infra.notifications.addresses import AddressGuard, AddressNotAllowedError, url_fault
+from infra.notifications.signing import Signer
+from orchestration.books import Clock, Sealer
+from orchestration.notifications.deliveries import Delivery, Reception, Trouble
+
+log = structlog.get_logger()
+
+# A short body is read only so that its connection can be used again.
+_BODY_BYTES = 4096
+_BODY_SECONDS = 0.1
+
+
+class Sender:
+    def __init__(
+        self, guard: AddressGuard, signer: Signer, sealer: Sealer, clock: Clock, seconds: float
+    ) -> None:
+        self._guard = guard
+        self._signer = signer
+        self._sealer = sealer
+        self._clock = clock
+        self._seconds = seconds
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                resolver=guard, socket_factory=guard.open_socket, limit=0, keepalive_timeout=4
+            ),
+            headers={"Content-Type": "application/json", "User-Agent": "Counterfoil"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            trust_env=False,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+        await self._guard.close()
+
+    async def send(self, delivery: Delivery) -> Reception:
+        try:
+            return await self._post(delivery)
+        except (aiohttp.ClientError, OSError) as error:
+            return Reception(error=_trouble(error))
+        except Exception as error:
+            # One endpoint must not stop the others. The error's text could quote its URL.
+            log.error("delivery_crashed", endpoint=delivery.endpoint_id, kind=type(error).__name__)
+            return Reception(error="internal")
+
+    async def _post(self, delivery: Delivery) -> Reception:
+        url = self._sealer.unseal(delivery.sealed_url)
+        # Checked again, since it may have been added under other settings.
+        if url_fault(url, allow_private=self._guard.allow_private):
+            raise AddressNotAllowedError
+        headers = self._signer.headers(delivery, self._clock())
+        async with asyncio.timeout(self._seconds):
+            response = await self._session.post(
+                url, data=delivery.body, headers=headers, allow_redirects=False
+            )
+        async with response:
+            with suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(_BODY_SECONDS):
+                    await response.content.read(_BODY_BYTES)
+        return Reception(response.status)
+
+
+def _trouble(error: Exception) -> Trouble:
+    if isinstance(getattr(error, "os_error", error), AddressNotAllowedError):
+        return "address_not_allowed"
+    if isinstance(error, TimeoutError):
+        return "timeout"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "dns"
+    return "tls" if isinstance(error, aiohttp.ClientSSLError) else "connection"

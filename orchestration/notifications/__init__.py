@@ -1,0 +1,1 @@
+"""Delivering webhooks to merchants: when, and how many at once."""

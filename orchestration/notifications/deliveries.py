@@ -1,0 +1,66 @@
+"""A delivery is one event on its way to one endpoint."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from domain.endpoints import SigningSecret
+from domain.ids import PPM, draw
+from domain.values import HOUR, Duration, Instant
+
+Status = Literal["pending", "succeeded", "failed"]
+Trouble = Literal["timeout", "address_not_allowed", "dns", "tls", "connection", "internal"]
+
+_LONGEST_WAIT = 6 * HOUR
+
+
+class Delivery(NamedTuple):
+    endpoint_id: str
+    sequence: int
+    event_id: str
+    due_at: Instant
+    give_up_at: Instant
+    failures: int
+    sealed_url: str
+    secrets: tuple[SigningSecret, ...]
+    body: bytes
+
+
+class Reception(NamedTuple):
+    """All that is kept of an endpoint's answer."""
+
+    status_code: int | None = None
+    error: Trouble | None = None
+
+    @property
+    def accepted(self) -> bool:
+        return self.status_code is not None and 200 <= self.status_code < 300
+
+
+class Tried(NamedTuple):
+    delivery: Delivery
+    reception: Reception
+    began_at: Instant
+    ended_at: Instant
+    retry_at: Instant | None
+
+    @property
+    def status(self) -> Status:
+        if self.reception.accepted:
+            return "succeeded"
+        return "failed" if self.retry_at is None else "pending"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeliveryRules:
+    retry_first: Duration
+    per_endpoint: int
+    per_merchant: int
+    overall: int
+
+    def retry_at(self, delivery: Delivery, now: Instant) -> Instant | None:
+        """After a failure. The last try falls on the very end of its time."""
+        if now >= delivery.give_up_at:
+            return None
+        wait = min(self.retry_first << delivery.failures, _LONGEST_WAIT)
+        jitter = draw(f"{delivery.endpoint_id}:{delivery.event_id}:{delivery.failures}")
+        return min(now + wait - wait * jitter // (4 * PPM), delivery.give_up_at)

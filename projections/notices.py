@@ -1,0 +1,222 @@
+"""What merchants are told: one small row for each event of their book that is news to them.
+
+A notice holds only what its event says and what never changes of its subject, so it reads the
+same whenever, and in whichever region, it is projected.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
+
+from psycopg import AsyncConnection
+from psycopg.rows import dict_row
+
+from domain.ids import book_of, is_id
+from domain.payments import attempt as attempts
+from domain.payments import payment as payments
+from domain.payments.attempt import Attempt
+from domain.payments.payment import Payment
+from domain.payouts.payout import STATUS, Payout, PayoutMarked
+from domain.values import rfc3339
+from projections.model import Batch, Logged, ReadModel, insert
+from projections.paging import Page, PageRequest, fetch_page
+
+NoticeType = Literal[
+    "payment.requires_action",
+    "payment.authorized",
+    "payment.captured",
+    "payment.canceled",
+    "payment.failed",
+    "payment.needs_attention",
+    "capture.failed",
+    "refund.succeeded",
+    "refund.failed",
+    "dispute.updated",
+    "dispute.funds_withdrawn",
+    "dispute.funds_reinstated",
+    "payout.succeeded",
+    "payout.failed",
+]
+TYPES: tuple[str, ...] = get_args(NoticeType)
+FILTERS = ("*", *dict.fromkeys(f"{each.partition('.')[0]}.*" for each in TYPES), *TYPES)
+
+_SCHEMA = """
+CREATE TABLE notices (
+    sequence    bigint NOT NULL,
+    recorded_at bigint NOT NULL,
+    book        text COLLATE "C" NOT NULL,
+    id          text COLLATE "C" NOT NULL,
+    type        text NOT NULL,
+    data        json NOT NULL,
+    PRIMARY KEY (book, sequence)
+);
+"""
+
+_OF_PAYMENTS = (
+    payments.PaymentAuthorized,
+    payments.PaymentCaptured,
+    payments.PaymentCanceled,
+    payments.PaymentFailed,
+    payments.PaymentParked,
+    payments.RefundSucceeded,
+    payments.RefundFailed,
+    payments.DisputeUpdated,
+    payments.DisputeFundsMoved,
+)
+_OF_ATTEMPTS = (
+    attempts.AttemptChallenged,
+    attempts.AttemptDeclined,
+    attempts.AttemptNotSent,
+    attempts.AttemptReversed,
+)
+_ENDINGS = {payments.PaymentCanceled.topic, payments.PaymentFailed.topic}
+_BLANK = dict.fromkeys(
+    ("id", "payment_id", "reference", "order_id", "amount", "currency", "status", "reason")
+) | {"respond_by": None, "after_success": False}
+
+News = tuple[NoticeType, dict[str, Any]]
+
+
+def _of_payment(event: Any, payment: Payment) -> News | None:
+    # By class, since `isinstance` on a pydantic model is slow and every payment passes here.
+    match type(event):
+        case payments.PaymentCaptured:
+            return "payment.captured", {"amount": event.amount}
+        case payments.PaymentAuthorized if payment.request.capture == "manual":
+            return "payment.authorized", {}
+        case payments.PaymentCanceled:
+            return "payment.canceled", {"reason": event.reason}
+        case payments.PaymentFailed:
+            return "payment.failed", {"reason": event.reason}
+        case payments.PaymentParked:
+            return "payment.needs_attention", {"reason": "retries_exhausted"}
+        case payments.RefundSucceeded:
+            return "refund.succeeded", {"id": event.refund_id, "amount": event.amount}
+        case payments.RefundFailed:
+            refund = {"id": event.refund_id, "amount": event.amount}
+            return "refund.failed", refund | {"after_success": event.after_success}
+        case payments.DisputeUpdated:
+            dispute = event.model_dump(include={"amount", "currency", "status", "reason"})
+            respond_by = event.respond_by and rfc3339(event.respond_by)
+            return "dispute.updated", dispute | {"id": event.dispute_id, "respond_by": respond_by}
+        case payments.DisputeFundsMoved if not event.surplus:
+            moved = {"id": event.dispute_id, "amount": abs(event.amount)}
+            if event.amount > 0:
+                return "dispute.funds_withdrawn", moved
+            return "dispute.funds_reinstated", moved
+    return None
+
+
+def _of_attempt(event: attempts.Heard, attempt: Attempt) -> News | None:
+    if event.status == "requires_action":
+        return ("payment.requires_action", {}) if attempt.action == "authorize" else None
+    if attempt.action != "capture":
+        return None
+    capture = {"id": attempt.id, "amount": attempt.amount, "reason": event.answer.code}
+    return "capture.failed", capture | {"after_success": event.status == "reversed"}
+
+
+async def _of_parking(batch: Batch, position: int, attempt: Attempt) -> News | None:
+    """Whether it held its payment up depends on how that stood then, which only the log says."""
+    cursor = await batch.connection.execute(
+        "SELECT topic FROM events WHERE stream = %s AND position + 0 < %s",
+        [attempt.payment_id, position],
+    )
+    before = [topic for (topic,) in await cursor.fetchall()]
+    is_captured = payments.PaymentCaptured.topic in before
+    if (is_captured and payments.CaptureReversed.topic not in before) or _ENDINGS & set(before):
+        return None
+    if payments.PaymentStopping.topic in before:
+        return "payment.needs_attention", {"reason": "undo_failed"}
+    if attempt.action == "capture":
+        return "payment.needs_attention", {"reason": "retries_exhausted"}
+    return None
+
+
+def _row(logged: Logged[Any], kind: str, data: dict[str, Any]) -> dict[str, Any]:
+    book, sequence, at = logged.book, logged.sequence, logged.recorded_at
+    return {
+        # The time tells it from an event that had this sequence in a tail that was lost.
+        "id": f"evt_{book[4:]}{sequence:012x}{at & 0xFFFF_FFFF:08x}",
+        "book": book,
+        "sequence": sequence,
+        "recorded_at": at,
+        "type": kind,
+        "data": {name: value for name, value in data.items() if value is not None},
+    }
+
+
+def _payment_row(logged: Logged[Any], payment: Payment, news: News) -> dict[str, Any]:
+    request = payment.request
+    data = {
+        "payment_id": payment.id,
+        "reference": request.reference,
+        "order_id": request.order_id,
+        "amount": request.amount,
+        "currency": request.currency,
+    }
+    return _row(logged, news[0], data | news[1])
+
+
+def _payout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
+    for logged in batch.events(PayoutMarked):
+        payout, marked = batch.changed(Payout)[logged.stream], logged.event
+        data = {"id": payout.id, "amount": payout.amount, "currency": payout.currency}
+        data |= {"reason": marked.reason, "after_success": marked.outcome == "returned"}
+        yield _row(logged, f"payout.{STATUS[marked.outcome]}", data)
+
+
+async def _project(batch: Batch) -> None:
+    rows = list(_payout_rows(batch))
+    changed, tried = batch.changed(Payment), batch.changed(Attempt)
+    for logged in batch.events(*_OF_PAYMENTS):
+        payment = changed[logged.stream]
+        if news := _of_payment(logged.event, payment):
+            rows.append(_payment_row(logged, payment, news))
+
+    heard: list[tuple[Logged[Any], News | None]] = [
+        (each, _of_attempt(each.event, tried[each.stream])) for each in batch.events(*_OF_ATTEMPTS)
+    ]
+    for parked in batch.events(attempts.AttemptParked):
+        heard.append((parked, await _of_parking(batch, parked.position, tried[parked.stream])))
+    told = [(each, tried[each.stream].payment_id, news) for each, news in heard if news]
+    owners = await batch.states({payment_id for _, payment_id, _ in told})
+    rows += [_payment_row(each, owners[payment_id], news) for each, payment_id, news in told]
+    await insert(batch, "notices", rows)
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+
+def notice_document(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for those who poll and in a webhook."""
+    data = row["data"]
+    return {
+        "id": row["id"],
+        "type": row["type"],
+        "timestamp": rfc3339(row["recorded_at"]),
+        "merchant_id": row["book"],
+        "data": _BLANK | {"id": data.get("payment_id")} | data,
+    }
+
+
+async def newest_notices(connection: AsyncConnection, book: str, page: PageRequest) -> Page:
+    select = "SELECT * FROM notices"
+    return await fetch_page(connection, select, {"book = %s": book}, ["sequence"], page)
+
+
+async def notices_after(
+    connection: AsyncConnection, book: str, sequence: int, limit: int
+) -> list[dict[str, Any]]:
+    """A book's rows commit in the order of its sequence, so none can appear behind a reader."""
+    cursor = await connection.cursor(row_factory=dict_row).execute(
+        "SELECT * FROM notices WHERE book = %s AND sequence > %s ORDER BY sequence LIMIT %s",
+        [book, sequence, limit],
+    )
+    return await cursor.fetchall()
+
+
+async def notice(connection: AsyncConnection, book: str, event_id: str) -> dict[str, Any] | None:
+    if not is_id(event_id, "evt") or book_of(event_id) != book:
+        return None
+    rows = await notices_after(connection, book, int(event_id[16:28], 16) - 1, 1)
+    return rows[0] if rows and rows[0]["id"] == event_id else None
