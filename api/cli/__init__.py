@@ -1,23 +1,43 @@
 """The `counterfoil` command. Each module here adds its own commands with `register(app)`."""
 
+import sys
+from importlib import import_module
+from pkgutil import iter_modules
+
 import typer
 
 from domain.modules import modules_of
 
+# Any other command lives in the module of its own name.
+_HOMES = {
+    **dict.fromkeys(("init", "serve", "sandbox"), "running"),
+    **{name: f"{name}s" for name in ("key", "provider", "report")},
+    "beneficiary": "payouts",
+    "dead-letters": "dead_letters",
+    "onboard": "onboarding",
+}
 
-def build_app() -> typer.Typer:
+
+def build_app(command: str = "") -> typer.Typer:
+    """Given a command, only its module is imported, which halves the time to start."""
     app = typer.Typer(
-        help="An event-sourced payment and ledger service.",
         no_args_is_help=True,
         add_completion=False,
         # The decorated kind prints local variables, and those can be keys.
         pretty_exceptions_enable=False,
     )
-    for module in modules_of(__name__):
+    app.callback(help="An event-sourced payment and ledger service.")(lambda: None)
+    home = _HOMES.get(command, command)
+    known = home.isidentifier() and home[0] != "_" and home in _module_names()
+    for module in [import_module(f"{__name__}.{home}")] if known else modules_of(__name__):
         if register := getattr(module, "register", None):
             register(app)
     return app
 
 
+def _module_names() -> set[str]:
+    return {module.name for module in iter_modules(__path__)}
+
+
 def main() -> None:
-    build_app()(prog_name="counterfoil")
+    build_app(*sys.argv[1:2])(prog_name="counterfoil")

@@ -32,6 +32,10 @@ DateOrderOption = Annotated[
 app = typer.Typer(no_args_is_help=True)
 
 
+def register(parent: typer.Typer) -> None:
+    parent.add_typer(app, name="settlement")
+
+
 @app.callback()
 def settlement() -> None:
     """Look at providers' settlement files."""
