@@ -94,13 +94,27 @@ async def link_to_sandbox(installation: Installation, own_url: str) -> None:
         ours = [provider for provider in listed if provider.name in settings.providers]
         if moved := [provider for provider in ours if _has_new_key(installation, provider)]:
             configure_providers(installation, moved)
-        for provider in ours:
-            endpoint = {
-                "name": settings.installation,
-                "url": f"{own_url}/webhooks/{provider.name}",
-                "types": registry.webhook_types(provider.protocol),
-            }
-            await control(settings.sandbox_url, "POST", f"{provider.name}/webhooks", endpoint)
+    except SettingsError as error:
+        log.warning("sandbox_not_linked", why=str(error))
+    else:
+        # In a pair, the region that holds the lease asks for them.
+        if not settings.region.is_paired:
+            await ask_for_webhooks(installation, own_url)
+
+
+async def ask_for_webhooks(installation: Installation, own_url: str) -> None:
+    settings = installation.settings
+    if settings.sandbox_url is None:
+        return
+    try:
+        for provider in await sandbox_providers(settings.sandbox_url):
+            if provider.name in settings.providers:
+                endpoint = {
+                    "name": settings.installation,
+                    "url": f"{own_url}/webhooks/{provider.name}",
+                    "types": registry.webhook_types(provider.protocol),
+                }
+                await control(settings.sandbox_url, "POST", f"{provider.name}/webhooks", endpoint)
     except SettingsError as error:
         log.warning("sandbox_not_linked", why=str(error))
 

@@ -5,12 +5,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn, cast
 
 import structlog
 
 from domain.modules import modules_of
 from domain.payments.desk import Errand
 from domain.policy import Policy
+from domain.refusals import conflict
 from infra.api_keys import KeyChecker
 from infra.clock import system_clock
 from infra.cluster import ClusterError
@@ -22,11 +25,20 @@ from infra.log.writer import WriterLimits
 from infra.migrations import migrate
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
+from infra.regions.freeze import PayoutsUnlessFrozen
+from infra.regions.leases import RegionalLeases
+from infra.regions.link import Link
+from infra.regions.outlook import Outlook
+from infra.regions.peer import Peer
+from infra.regions.providers import LeasedProvider
 from infra.routing import PatientBooks, ShardRouter, place_of
 from infra.sealing import AesSealer
 from infra.settings import Settings
-from infra.shard import Duty, Shard
-from orchestration.books import Books, Clock, Sealer
+from infra.settings.base import SettingsError
+from infra.shard import PROJECTIONS, Duty, Shard
+from infra.stream.feeds import check_clusters, events_relay
+from infra.stream.relay import Relay
+from orchestration.books import Books, Clock, Sealer, UnavailableError
 from orchestration.dispatch import Dispatcher
 from orchestration.providers import Provider
 from orchestration.traffic import NoTraffic, TrafficControl
@@ -47,6 +59,8 @@ class Service:
     shard: Shard
     follower: Follower
     reads: Reads
+    relay: Relay | None
+    """In a paired region there is none here: each term of the writer runs its own."""
 
     shards: list["Service"]
     installation: Installation
@@ -58,6 +72,8 @@ class Service:
     traffic: TrafficControl
     sealer: Sealer
     clock: Clock
+    region: Outlook | None
+    """None for a region that stands alone."""
 
     @property
     def settings(self) -> Settings:
@@ -79,6 +95,44 @@ async def open_database(installation: Installation, number: int = 0) -> AsyncIte
 
 
 @asynccontextmanager
+async def open_databases(installation: Installation) -> AsyncIterator[list[Database]]:
+    async with AsyncExitStack() as stack:
+        yield [
+            await stack.enter_async_context(open_database(installation, number))
+            for number in range(installation.settings.database.shard_count)
+        ]
+
+
+@asynccontextmanager
+async def open_links(
+    installation: Installation, databases: list[Database]
+) -> AsyncIterator[list[Link]]:
+    settings = installation.settings
+    if not (settings.region.is_paired and settings.kafka.servers):
+        raise SettingsError(
+            "A region with a standby needs `kafka.servers`, and `name`, `peer_url` and `witness` "
+            "under [region]."
+        )
+    check_clusters(installation)
+    peer = Peer(installation)
+    try:
+        yield [Link(installation, *numbered, peer) for numbered in enumerate(databases)]
+    finally:
+        await peer.close()
+
+
+@asynccontextmanager
+async def links_in(folder: Path) -> AsyncIterator[list[Link]]:
+    """A paired region's shards, without their leases."""
+    installation = Installation.load(folder)
+    async with (
+        open_databases(installation) as databases,
+        open_links(installation, databases) as links,
+    ):
+        yield links
+
+
+@asynccontextmanager
 async def open_service(installation: Installation, *, serving: bool) -> AsyncIterator[Service]:
     """A serving process calls providers and runs the workers. Any other only keeps the books."""
     settings = installation.settings
@@ -86,14 +140,18 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
         providers = {name: installation.connect_provider(name) for name in settings.providers}
         for provider in providers.values():
             stack.push_async_callback(provider.close)
-        databases = [
-            await stack.enter_async_context(open_database(installation, number))
-            for number in range(settings.database.shard_count)
-        ]
+        databases = await stack.enter_async_context(open_databases(installation))
+        region = None
+        if settings.region.is_paired:
+            region = Outlook(await stack.enter_async_context(open_links(installation, databases)))
+            await region.refresh()
+        if region and serving:
+            stack.push_async_callback(_stop, asyncio.create_task(region.run()))
+            providers = {name: _leased(each, region) for name, each in providers.items()}
         forwarder = Forwarder(installation.key("forwarding").hex())
         stack.push_async_callback(forwarder.close)
 
-        services = _assemble(installation, databases, providers, forwarder, serving=serving)
+        services = _assemble(installation, databases, providers, forwarder, region, serving=serving)
         for service in services:
             await _start(stack, service, serving=serving)
         house = services[0]
@@ -104,8 +162,29 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
             stack.push_async_callback(dispatcher.drain, _DRAIN_SECONDS)
             for service in services:
                 service.shard.handle(Errand, dispatcher.start)
-                stack.callback(service.shard.wind_down, keep=("projections",))
+                stack.callback(service.shard.wind_down, keep=(PROJECTIONS, "relay"))
+        elif region and region.role == "home":
+            stack.push_async_callback(_secure, services)
         yield house
+
+
+def _leased(provider: Provider, region: Outlook) -> Provider:
+    return cast(Provider, LeasedProvider(provider, lambda: region.holds_lease))
+
+
+async def _secure(services: list[Service]) -> None:
+    """What a command has written outside the log must not wait for the next service to start."""
+    try:
+        await asyncio.gather(*(service.shard.secure() for service in services))
+    except UnavailableError as error:
+        log.warning("changes_not_carried_yet", why=str(error))
+
+
+class _NotTheHome:
+    def submit(self, *_: Any) -> NoReturn:
+        raise conflict("not_the_home", "This region is not the home. Run the command there.")
+
+    submit_and_wait = submit
 
 
 def _assemble(
@@ -113,6 +192,7 @@ def _assemble(
     databases: list[Database],
     providers: dict[str, Provider],
     forwarder: Forwarder,
+    region: Outlook | None,
     *,
     serving: bool,
 ) -> list[Service]:
@@ -122,21 +202,26 @@ def _assemble(
         {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
     )
     lease = timedelta(seconds=settings.database.lease_seconds)
+    leases = [PostgresLeases(database, lease) for database in databases]
     shards = [
         Shard(
-            PostgresLeases(database, lease),
+            RegionalLeases(own, region.links[number]) if region else own,
             forwarder,
             policy=policy,
             traffic=traffic if serving else NoTraffic(),
             clock=system_clock,
             limits=WriterLimits(renew_seconds=lease.total_seconds() / 5),
+            has_standby=region is not None,
         )
-        for database in databases
+        for number, own in enumerate(leases)
     ]
     followers = [Follower(database) for database in databases]
     patience = settings.database.read_wait_seconds if serving else _COMMAND_LINE_READ_SECONDS
     reads = [Reads(*pair, patience) for pair in zip(databases, followers, strict=True)]
     books: Books = ShardRouter(shards) if len(shards) > 1 else shards[0]
+    books = PayoutsUnlessFrozen(books, databases)
+    if not serving:
+        books = _NotTheHome() if region and region.role != "home" else PatientBooks(books)
     keys, sealer = KeyChecker(reads), AesSealer(installation.key("sealing"))
 
     services: list[Service] = []
@@ -147,15 +232,17 @@ def _assemble(
             shard=shards[number],
             follower=followers[number],
             reads=reads[number],
+            relay=None if region else events_relay(installation, databases[number], number),
             shards=services,
             installation=installation,
-            books=books if serving else PatientBooks(books),
+            books=books,
             keys=keys,
             providers=providers,
             policy=policy,
             traffic=traffic,
             sealer=sealer,
             clock=system_clock,
+            region=region,
         )
         for number in range(len(databases))
     )
@@ -175,7 +262,7 @@ def _duties(service: Service) -> dict[str, Duty]:
 async def _start(stack: AsyncExitStack, service: Service, *, serving: bool) -> None:
     installation, settings = service.installation, service.settings.database
     service.shard.watch(service.follower.released)
-    duties = {"projections": service.follower.run, **(_duties(service) if serving else {})}
+    duties = {PROJECTIONS: service.follower.run, **(_duties(service) if serving else {})}
     fixed_port = serving and settings.forwarding_port
     address = await stack.enter_async_context(
         receive_commands(

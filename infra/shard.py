@@ -3,18 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import structlog
 
-from domain.decision import Command, Result
+from domain.decision import Command, Decision, Result
 from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.file import PaymentFile
 from domain.platform import OpenPlatform
 from domain.policy import Policy
 from domain.traffic import Traffic
 from domain.values import Duration
-from infra.log.store import HeldElsewhere, Leases, Tenure
+from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
 from orchestration.books import Clock, UnavailableError
 from orchestration.waiting import WaitingRoom
@@ -22,6 +23,8 @@ from orchestration.waiting import WaitingRoom
 log = structlog.get_logger()
 
 Duty = Callable[[], Coroutine[Any, Any, None]]
+
+PROJECTIONS = "projections"
 
 _POLL_SECONDS = 0.25
 _TAKEOVER_SECONDS = 1.0
@@ -31,6 +34,14 @@ class Forwards(Protocol):
     async def forward(
         self, address: str, command: Command[Any], patience: Duration | None
     ) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secure(Command[None]):
+    """It is a command only to find the shard's holder. No writer decides it."""
+
+    def decide(self, decision: Decision) -> None:
+        raise NotImplementedError
 
 
 class Shard:
@@ -43,7 +54,10 @@ class Shard:
         traffic: Traffic,
         clock: Clock,
         limits: WriterLimits,
+        has_standby: bool = False,
     ) -> None:
+        self._has_standby = has_standby
+        self._carrier: Carrier | None = None
         self._leases = leases
         self._forwarder = forwarder
         self._policy = policy
@@ -89,12 +103,19 @@ class Shard:
         reply: Reply = await self._route(command, patience)
         return reply
 
+    async def secure(self) -> None:
+        """Return once what is committed to tables outside the log would survive this region."""
+        if self._has_standby:
+            await self._route(Secure(), None)
+
     def decide_here(self, command: Command[Any], patience: Duration | None) -> Awaitable[Any]:
         """Never forwards, so that a command makes one hop at most."""
         if self._writer is None:
             raise UnavailableError("This process does not hold the lease.")
         if patience is not None and isinstance(command, PaymentCommand):
             return self._waiting_room.wait(self._writer.submit, command, patience)
+        if self._carrier and type(command) is Secure:
+            return self._carrier.secure()
         return self._writer.submit(command)
 
     async def _route(self, command: Command[Any], patience: Duration | None) -> Any:
@@ -124,6 +145,8 @@ class Shard:
                 if isinstance(lease, HeldElsewhere):
                     self._holder = lease.address
                     self._reachable.set()
+                elif isinstance(lease, Understudy):
+                    await self._stand_by(lease, duties)
                 else:
                     await self._hold(lease, duties)
             except Exception as error:
@@ -151,18 +174,34 @@ class Shard:
         opening = writer.submit(OpenPlatform())
         opening.add_done_callback(lambda done: done.exception())
         self._writer, self._holder = writer, None
+        self._carrier = tenure if isinstance(tenure, Carrier) else None
         self._reachable.set()
         log.info("lease_taken", epoch=tenure.epoch, position=tenure.position)
+        await self._work(writer.run(), duties, tenure.end)
+
+    async def _stand_by(self, understudy: Understudy, duties: Mapping[str, Duty]) -> None:
+        """Of the duties it keeps only the read models, so it calls no provider."""
+        self._holder = None
+        self._reachable.set()
+        copying = understudy.run(lambda position: self._released(position, ()))
+        await self._work(copying, {PROJECTIONS: duties[PROJECTIONS]}, understudy.end)
+
+    async def _work(
+        self, job: Awaitable[None], duties: Mapping[str, Duty], end: Callable[[], Awaitable[None]]
+    ) -> None:
         self._duties = {n: asyncio.create_task(self._keep_up(n, d)) for n, d in duties.items()}
         try:
-            await writer.run()
+            await job
         finally:
             self._writer = None
             self._reachable.clear()
             self.failing_duties.clear()
             self.wind_down()
-            await tenure.end()
+            await end()
             await asyncio.gather(*self._duties.values(), return_exceptions=True)
+            if self._has_standby:
+                # The next term may have a shorter log, as after rejoining in a fresh schema.
+                self._released(0, ())
 
     def wind_down(self, keep: Collection[str] = ()) -> None:
         """Stop the duties that would start new work."""

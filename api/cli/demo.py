@@ -1,11 +1,12 @@
 """`counterfoil demo`."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from api.cli.common import console, fail, run, until_signalled
+from api.cli.common import console, fail, print_json, run, until_signalled
 from api.cli.running import PortOption
 
 
@@ -16,6 +17,12 @@ def register(app: typer.Typer) -> None:
 def demo(
     exit_after: Annotated[bool, typer.Option("--exit", help="Do not keep serving.")] = False,
     port: PortOption = 0,
+    regions: Annotated[
+        bool, typer.Option("--regions", help="Instead run a home, a standby, a witness and Kafka.")
+    ] = False,
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="With --regions: a new folder to keep them in.")
+    ] = None,
 ) -> None:
     """Show the whole story on throwaway data, then keep serving."""
     from api.demo import story
@@ -30,7 +37,17 @@ def demo(
                 story.invite(stage)
                 await until_signalled()
 
+    async def two_regions() -> None:
+        from api.demo.regions import run_regions
+
+        async with run_regions(folder, port) as ready:
+            print_json(ready)
+            if not exit_after:
+                await until_signalled()
+
+    if folder and not regions:
+        fail("--dir goes with --regions. The story is told on throwaway data.")
     try:
-        run(work(), logging.ERROR)
+        run(two_regions() if regions else work(), logging.ERROR)
     except DemoError as error:
         fail(str(error), 1)

@@ -1,5 +1,6 @@
 """`init`, `serve` and `sandbox`."""
 
+import asyncio
 import logging
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from api.cli.common import (
     run,
     until_signalled,
 )
+from api.roles import serve_until
 from api.setup import install
 from infra.installation import Installation
 
@@ -70,10 +72,16 @@ async def _serve(folder: Path, host: str, port: int) -> None:
 
     installation = Installation.load(folder)
     with listen(host, port) as listener:
-        url = url_of(listener)
-        async with serving(installation, listener):
-            print(f"Serving on {url}", file=sys.stderr, flush=True)
-            await until_signalled()
+        url, signalled = url_of(listener), None
+        while True:
+            # The port stays open while a standby starts again with its home's new settings.
+            async with serving(installation, listener.dup()) as service:
+                print(f"Serving on {url}", file=sys.stderr, flush=True)
+                signalled = signalled or asyncio.create_task(until_signalled())
+                await serve_until(signalled, service, url)
+            if signalled.done():
+                return
+            installation = Installation.load(folder)
 
 
 def sandbox(port: PortOption = 8900) -> None:

@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from api.http.guard import SECURITY_SCHEME
 from api.http.problems import Problem, answer_errors_with_problems
+from api.http.regions import RegionLayer
 from api.service import Service
 from domain.modules import modules_of
 
@@ -46,6 +47,8 @@ def create_app(service: Service | None) -> FastAPI:
     )
     app.state.service = service
     answer_errors_with_problems(app)
+    if service and service.region:
+        app.add_middleware(RegionLayer, service=service, region=service.region)
     for module in sorted(modules_of("api.http.routes"), key=lambda m: m.__name__ not in _BUSIEST):
         for router in module.routers:
             app.include_router(router)

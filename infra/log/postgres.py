@@ -47,14 +47,16 @@ class PostgresLeases:
         self._database = database
         self._lease = lease
 
-    async def take(self, address: str, *, serving: bool) -> "PostgresTenure | HeldElsewhere":
+    async def take(
+        self, address: str, *, serving: bool, by_force: bool = False
+    ) -> "PostgresTenure | HeldElsewhere":
         async with self._database.pooled() as connection:
             cursor = await connection.execute(
                 f"SELECT term, holder, address, {_HOLDER_IS_LIVE} FROM shard", {"serving": serving}
             )
             ((term, last_holder, their_address, live),) = await cursor.fetchall()
         # Our own address there is a term of ours that ended with a commit of unclear outcome.
-        if live and their_address != address:
+        if live and their_address != address and not by_force:
             return HeldElsewhere(their_address)
 
         holder = f"counterfoil-writer-{secrets.token_hex(8)}"
@@ -89,6 +91,7 @@ class PostgresTenure:
         self.term = term
         self.epoch = epoch
         self.position = position
+        self._copying = False
 
     async def load(self, streams: Collection[str]) -> Loaded:
         loaded = Loaded([], [])
@@ -127,6 +130,28 @@ class PostgresTenure:
         await self._fenced(
             "UPDATE shard SET lease_until = clock_timestamp() + lease", "RETURNING 1"
         )
+
+    async def keep(self) -> None:
+        """Renew a standby's term. Unlike the rest, it may run beside an append."""
+        with bounded(self._connection):
+            cursor = await self._connection.execute(
+                "UPDATE shard SET lease_until = clock_timestamp() + lease WHERE term = %s",
+                [self.term],
+            )
+        if not cursor.rowcount:
+            raise FencedError("The lease term is stale.")
+
+    async def copy_under(self, epoch: int) -> None:
+        """Let a standby append the home's events of this epoch."""
+        if self._copying and epoch == self.epoch:
+            return
+        if not await self._fetch(
+            "UPDATE shard SET epoch = %s, copying_term = term"
+            " WHERE term = %s AND role = 'standby' RETURNING 1",
+            [epoch, self.term],
+        ):
+            raise FencedError("The lease term is stale.")
+        self.epoch, self._copying = epoch, True
 
     async def save_snapshots(self, snapshots: Sequence[StoredEvent]) -> None:
         with bounded(self._connection):

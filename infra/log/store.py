@@ -1,7 +1,7 @@
 """What the writer needs of a store. PostgreSQL is the one that ships."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from eventsourcing.persistence import StoredEvent
 
@@ -50,10 +50,26 @@ class Tenure(Protocol):
         """Give the lease back, if it is still ours. Never raises."""
 
 
+@runtime_checkable
+class Understudy(Protocol):
+    """One term of a shard's lease at a standby, which copies the log and decides nothing."""
+
+    async def run(self, on_position: Callable[[int], None]) -> None: ...
+
+    async def end(self) -> None: ...
+
+
+@runtime_checkable
+class Carrier(Protocol):
+    """A tenure that also carries the tables outside the log to a standby."""
+
+    async def secure(self) -> None: ...
+
+
 class HeldElsewhere(NamedTuple):
     address: str
 
 
 class Leases(Protocol):
-    async def take(self, address: str, *, serving: bool) -> Tenure | HeldElsewhere:
+    async def take(self, address: str, *, serving: bool) -> Tenure | Understudy | HeldElsewhere:
         """Commit a higher term, unless a live holder has the lease."""

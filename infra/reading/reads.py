@@ -11,6 +11,7 @@ from domain.platform import Platform
 from domain.values import Instant
 from infra.database import STATEMENT_SECONDS, Database
 from infra.reading.follower import Follower
+from infra.regions.freeze import InheritedWork
 from orchestration.books import UnavailableError
 from orchestration.recovery import Ask
 from projections import merchants, payment_queries
@@ -97,6 +98,7 @@ class ProjectedWork:
     def __init__(self, database: Database, reads: Reads) -> None:
         self._database = database
         self._reads = reads
+        self._inherited = InheritedWork()
 
     async def platform(self) -> Platform:
         async with self._reads.fresh() as connection:
@@ -104,4 +106,5 @@ class ProjectedWork:
 
     async def due(self, asks: Sequence[Ask], now: Instant, skip: Collection[str]) -> list[str]:
         async with self._database.pooled() as connection:
+            skip = [*skip, *await self._inherited.frozen(connection)]
             return await payment_queries.due_payments(connection, asks, now, skip)

@@ -1,11 +1,36 @@
-"""`[region]`: this region's place in its residency domain."""
+"""`[region]`: this region's place in its residency domain. Without a witness it stands alone."""
 
-from pydantic import Field
+from typing import Literal, Self
 
-from infra.settings.base import Section
+from pydantic import Field, model_validator
+
+from infra.settings.base import Seconds, Secret, Section
 
 NAME = r"^[a-z][a-z0-9-]{0,19}$"
 
 
 class RegionSettings(Section):
     domain: str = Field(default="default", pattern=NAME)
+    name: str | None = Field(default=None, pattern=NAME)
+    """What the witness knows this region by. The two of a pair must differ."""
+    peer_url: str | None = Field(default=None, pattern=r"^https?://[^\s/@]+(/[^\s?#]*[^\s?#/])?$")
+    """The API of the domain's other region."""
+    witness: Secret | None = None
+    """The URL of a PostgreSQL database in a third place."""
+    mode: Literal["protected", "async"] = "protected"
+    lease_seconds: float = Field(default=5, ge=0.5, le=300)
+    stream_wait_seconds: Seconds = 2
+    """How long a batch waits for Kafka before the home records that it is exposed."""
+    peer_wait_seconds: Seconds = 2
+    """How long the other region or the witness may stay silent before it counts as down."""
+    compare_every_seconds: Seconds = 3600
+
+    @property
+    def is_paired(self) -> bool:
+        return self.witness is not None
+
+    @model_validator(mode="after")
+    def _all_or_none(self) -> Self:
+        if self.is_paired != (self.peer_url is not None) or (self.is_paired and not self.name):
+            raise ValueError("a region with a standby needs all of name, peer_url and witness")
+        return self

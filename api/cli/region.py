@@ -1,0 +1,247 @@
+"""`counterfoil region`: a home, its standby, and changing which is which."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    fail,
+    print_json,
+    progress_bar,
+    run,
+)
+from api.cli.webhooks import SinceOption
+from api.service import links_in, open_databases
+from api.thawing import check_and_thaw
+from domain.refusals import conflict
+from domain.values import rfc3339
+from infra.clock import system_clock
+from infra.installation import Installation
+from infra.regions import comparison, pairing, rejoining
+from infra.regions import freeze as freezing
+from infra.regions.promotion import Loss, Promotion, one_at_a_time
+from infra.regions.standing import standing_of
+from infra.regions.status import status as survey
+
+_WHY = {
+    "exposed": "the home was acknowledging what Kafka did not have",
+    "gap": "this standby lacks something that Kafka no longer holds",
+    "stream_unreachable": "Kafka cannot be read",
+    "no_witness": "the witness knows nothing of the old home",
+}
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="A home region and its standby.", no_args_is_help=True)
+    for command in (pair, status, promote, rejoin, compare, freeze, thaw):
+        group.command()(command)
+    app.add_typer(group, name="region")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _finish(document: Any, text: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        print(text)
+
+
+def pair(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Enter this region at the witness as the home. Repeat it for a new witness or shard."""
+
+    async def work() -> int:
+        async with links_in(folder) as links:
+            return await pairing.pair(links)
+
+    epoch = run(work())
+    _finish({"epoch": epoch}, f"This region is the home, at epoch {epoch}.", as_json=as_json)
+
+
+def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Roles, epochs, lag, lease and the standby's fitness. Exits with 1 on any problem."""
+
+    async def work() -> dict[str, Any]:
+        async with links_in(folder) as links:
+            return await survey(links)
+
+    found = run(work())
+    _finish(found, "\n".join(_status_lines(found)), as_json=as_json)
+    raise typer.Exit(0 if found["ok"] else 1)
+
+
+def _status_lines(found: dict[str, Any]) -> list[str]:
+    def shown(value: object) -> object:
+        words = {"None": "unknown", "True": "yes", "False": "no"}
+        return words.get(str(value), value)
+
+    def fields(document: dict[str, Any]) -> str:
+        return ", ".join(
+            f"{name.replace('_', ' ')} {f'({fields(v)})' if isinstance(v, dict) else shown(v)}"
+            for name, v in document.items()
+            if not isinstance(v, list)
+        )
+
+    role = "{name} is {role} at epoch {epoch}"
+    return [
+        f"{role.format(**found)}, in domain {found['domain']}.",
+        f"{role.format(**found['other'])}." if found["other"] else "The other region is unknown.",
+        f"Mode: {found['mode']}. Protected: {shown(found['protected'])}.",
+        *(f"{fields(shard).capitalize()}." for shard in found["shards"]),
+        *([f"Standby: {fields(found['standby'])}."] if found["standby"] else []),
+        *map(_tail_line, found["tails"]),
+        *(f"PROBLEM: {problem}" for problem in found["problems"]),
+    ]
+
+
+def promote(
+    folder: DirOption = DEFAULT_DIR,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on even if acknowledged writes may be lost.")
+    ] = False,
+    home_is_off: Annotated[
+        bool,
+        typer.Option("--home-is-off", help="With a new witness: you have stopped the old home."),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Make this standby the home. With the home in reach, it is a switchover that loses nothing."""
+
+    def accept(losses: list[Loss], otherwise: str) -> None:
+        for loss in losses:
+            _say(_loss_line(loss))
+        if losses and not accept_loss:
+            if as_json:
+                print_json({"promoted": False, "loss": list(map(_loss_document, losses))})
+            fail(f"{otherwise} Bring the old home or Kafka back, or give --accept-loss.", 1)
+
+    async def work() -> tuple[int, list[Loss]]:
+        async with links_in(folder) as links, one_at_a_time(links[0]):
+            promotion = Promotion(links, actor(), _say)
+            if not await promotion.prepare():
+                return promotion.epoch, []
+            foreseen = await promotion.foresee(home_is_off=home_is_off)
+            accept(foreseen, "Nothing has been changed.")
+            if not foreseen:
+                _say("Nothing that was acknowledged will be lost.")
+            if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+                typer.confirm(f"Make {links[0].name} the home?", abort=True, err=True)
+            fenced = "The old home is fenced, so no region takes writes now."
+            return promotion.epoch, await promotion.carry_out(lambda found: accept(found, fenced))
+
+    epoch, losses = run(work())
+    if losses:
+        _say("Inherited work and payouts are frozen until `counterfoil region thaw`.")
+    document = {"epoch": epoch, **({"loss": list(map(_loss_document, losses))} if losses else {})}
+    _finish(document, f"This region is the home, at epoch {epoch}.", as_json=as_json)
+
+
+def _loss_line(loss: Loss) -> str:
+    return (
+        f"Shard {loss.shard} may lose what was written after position {loss.last_position:,}: at "
+        f"most all from {rfc3339(loss.since)} to {rfc3339(loss.until)}, and at least "
+        f"{loss.events_at_least:,} events. Why: {'; '.join(_WHY[each] for each in loss.why)}."
+    )
+
+
+def _loss_document(loss: Loss) -> dict[str, Any]:
+    return loss._asdict() | {"since": rfc3339(loss.since), "until": rfc3339(loss.until)}
+
+
+def rejoin(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Turn a replaced home into the standby, as `serve` does by itself, and state its tail."""
+
+    async def work() -> list[rejoining.Tail]:
+        async with links_in(folder) as links:
+            for link in links:
+                await rejoining.rejoin(link)
+            return [tail for link in links for tail in await rejoining.tails(link.database)]
+
+    found = run(work())
+    text = "\n".join(map(_tail_line, found)) or "Nothing is kept aside."
+    _finish({"tails": found}, text, as_json=as_json)
+
+
+def _tail_line(tail: rejoining.Tail) -> str:
+    told = "may have been" if tail["may_have_been_acknowledged"] else "were never"
+    return (
+        f"Shard {tail['shard']} keeps {tail['events']:,} void events of epoch {tail['epoch']} in "
+        f"the schema {tail['schema']}, after position {tail['after_position']:,}. They {told} "
+        "acknowledged."
+    )
+
+
+def compare(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """At the standby, compare the whole log with the home's. Exits with 1 if they differ."""
+
+    async def work() -> list[comparison.Comparison]:
+        async with links_in(folder) as links:
+            if (await standing_of(links[0].database)).role != "standby":
+                raise conflict("not_a_standby", "Run this at the standby.")
+            with progress_bar("Comparing") as report:
+                return [
+                    await comparison.compare(link, everything=True, progress=report)
+                    for link in links
+                ]
+
+    found = run(work())
+    events = sum(each.until for each in found)
+    differences = [difference for each in found for difference in each.differences]
+    lines = [
+        f"{d.book} differs in the hour from {d.hour}: {d.events_here:,} events here, "
+        f"{d.events_there:,} at the home."
+        for d in differences
+    ]
+    document = {"events": events, "differences": [each._asdict() for each in differences]}
+    _finish(document, "\n".join(lines) or f"All {events:,} events agree.", as_json=as_json)
+    raise typer.Exit(1 if differences else 0)
+
+
+def freeze(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
+    """After restoring a backup made at --since, and before serving: hold old work and payouts."""
+
+    async def work() -> None:
+        now = system_clock()
+        if since > now:
+            fail("--since is the time of the backup, which cannot be in the future.")
+        async with open_databases(Installation.load(folder)) as databases:
+            for database in databases:
+                await freezing.freeze(database, since, now, actor())
+
+    run(work())
+    print("Inherited work and payouts are frozen until `counterfoil region thaw`.")
+
+
+def thaw(
+    folder: DirOption = DEFAULT_DIR,
+    checked: Annotated[
+        bool,
+        typer.Option(
+            "--checked",
+            help="You have compared payouts with the bank, and reconciled the providers that "
+            "cannot be listed.",
+        ),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a loss against the providers, and then let inherited work and payouts go on."""
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            with progress_bar("Checking the providers") as report:
+                return await check_and_thaw(service, actor(), report, confirmed=checked)
+
+    found = run(work())
+    text = found["left_to_do"] or "Nothing is frozen."
+    _finish(
+        found, f"Checked {found['listed']:,} of the providers' objects. {text}", as_json=as_json
+    )
+    raise typer.Exit(1 if found["frozen"] else 0)

@@ -1,0 +1,125 @@
+"""What one region asks of the other, at `POST /region/NAME`. None of it is for clients."""
+
+import asyncio
+import base64
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from pydantic import TypeAdapter
+
+from api.service import Service
+from domain.losses import LostWrite, NoteTail
+from domain.refusals import conflict, not_found
+from domain.regions import Renewal, standby_renews
+from domain.values import MINUTE
+from infra.inbox.store import PostgresInbox
+from infra.log.feed import feed_position
+from infra.reading.batches import whole_commits
+from infra.regions.comparison import digests, last_comparison
+from infra.regions.link import Link
+from infra.regions.outlook import POLL_SECONDS, Outlook
+from infra.regions.peer import Grant, PeerState, dump
+from infra.regions.readiness import readiness
+from infra.regions.standing import depose, standing, standing_of
+from infra.regions.tables import dump_tables, pack, read_parcels
+from orchestration.providers import Notice
+
+_RENEWAL = TypeAdapter(Renewal)
+# Small enough that requests on the same event loop are not kept waiting.
+_EVENTS_AT_ONCE = 2_000
+_PARCELS_AT_ONCE = 200
+# For the difference between two regions' clocks.
+_OVERLAP = 10 * MINUTE
+
+
+class RegionCalls:
+    def __init__(self, service: Service, region: Outlook) -> None:
+        self._service = service
+        self._region = region
+
+    async def answer(self, name: str, arguments: dict[str, Any]) -> Response:
+        call = getattr(self, f"on_{name}", None)
+        if call is None:
+            raise not_found("call")
+        if "shard" in arguments:
+            if not 0 <= arguments["shard"] < len(self._region.links):
+                raise conflict("other_shards", "The two regions have different numbers of shards.")
+            arguments["shard"] = self._region.links[arguments["shard"]]
+        result = await call(**arguments)
+        return result if isinstance(result, Response) else Response(dump(result))
+
+    async def on_state(self) -> PeerState:
+        links = self._region.links
+        standings = await asyncio.gather(*(standing_of(link.database) for link in links))
+        return PeerState(links[0].name, standings)
+
+    async def on_renew(self, shard: Link, renewal: object) -> Grant:
+        asked = _RENEWAL.validate_python(renewal)
+        async with shard.database.pooled() as connection:
+            # Before the reading, so that a promotion which this grant precedes waits it out.
+            await connection.execute(
+                "UPDATE region SET longest_lease = %(lease)s WHERE longest_lease < %(lease)s",
+                {"lease": asked.lease},
+            )
+            own = await standing(connection)
+        return Grant(own.role == "standby" and standby_renews(own.epoch, own.promised, asked), own)
+
+    async def on_step_down(self, epoch: int) -> PeerState:
+        for link in self._region.links:
+            await depose(link.database, epoch)
+            if (await standing_of(link.database)).role == "deposed":
+                link.lease.give_up()
+                await pack(link.database)
+        # The region's other processes learn of it within this time.
+        await asyncio.sleep(POLL_SECONDS)
+        return await self.on_state()
+
+    async def on_events(self, shard: Link, after: int) -> object:
+        async with shard.database.pooled() as connection:
+            until = await feed_position(connection)
+            # The caller holds the first, which ends a commit and so would be a batch by itself.
+            held = await whole_commits(connection, after, min(after + 1, until), 1)
+            return held + await whole_commits(connection, after + len(held), until, _EVENTS_AT_ONCE)
+
+    async def on_parcels(self, shard: Link, after: int) -> object:
+        return await read_parcels(shard.database, after, _PARCELS_AT_ONCE)
+
+    async def on_tables(self, shard: Link) -> Response:
+        return StreamingResponse(dump_tables(shard.database))
+
+    async def on_digests(self, shard: Link, after: int, until: int) -> object:
+        return await digests(shard.database, after, until)
+
+    async def on_comparisons(self) -> object:
+        return [await last_comparison(link.database) for link in self._region.links]
+
+    async def on_readiness(self, ask_providers: bool) -> object:
+        return await readiness(self._service.installation, ask_providers=ask_providers)
+
+    async def on_cut(self, shard: Link, epoch: int) -> object:
+        async with shard.database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT position, lossless FROM cuts WHERE epoch > %s ORDER BY epoch LIMIT 1",
+                [epoch],
+            )
+            return await cursor.fetchone()
+
+    async def on_lost_since(self) -> int:
+        async with self._service.database.pooled() as connection:
+            cursor = await connection.execute("SELECT coalesce(min(since), 0) FROM losses")
+            ((since,),) = await cursor.fetchall()
+        return int(since) - _OVERLAP
+
+    async def on_tail(self, epoch: int, kept_in: str, released: bool, writes: list[Any]) -> None:
+        lost = tuple(map(LostWrite._make, writes))
+        note = NoteTail(epoch=epoch, kept_in=kept_in, released=released, writes=lost)
+        await self._service.books.submit(note)
+
+    async def on_webhooks(self, letters: list[list[str]]) -> None:
+        notices = [
+            (provider, Notice(notice_id, kind, subject, base64.b64decode(payload)))
+            for provider, notice_id, kind, subject, payload in letters
+        ]
+        await PostgresInbox(self._service.database).store_all(notices, self._service.clock())
+        await self._service.shard.secure()

@@ -1,0 +1,215 @@
+"""In a paired region, what happens to a request before the application sees it.
+
+The home answers, but only while it holds the lease. The other region answers reads from its copy
+and forwards the rest, once. A region that stands alone has no such layer.
+"""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+from typing import TypeVar
+
+import aiohttp
+import orjson
+from fastapi import Request
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from yarl import URL
+
+from api.http.problems import ProblemError, problem_for
+from api.http.region_calls import RegionCalls
+from api.service import Service
+from domain.refusals import RefusalError
+from infra.regions.outlook import Outlook
+from infra.regions.peer import DOMAIN_HEADER, KEY_HEADER, OTHER_DOMAIN
+from orchestration.books import UnavailableError
+
+Result = TypeVar("Result")
+
+LAG_HEADER = b"counterfoil-lag-seconds"
+ORIGIN_HEADER = "counterfoil-region-origin"
+
+_KEY = KEY_HEADER.encode()
+_CALLS = "/region/"
+_OF_THIS_PROCESS = frozenset({"/healthz", "/readyz", "/metrics", "/openapi.json"})
+# It tells of breakers, which only the home has.
+_OF_THE_HOME = frozenset({"/v1/status"})
+_READING = frozenset({"GET", "HEAD"})
+_ONE_HOP = frozenset(
+    f"connection date expect host keep-alive te transfer-encoding upgrade "
+    f"{KEY_HEADER} {DOMAIN_HEADER} {ORIGIN_HEADER}".encode().split()
+)
+_CATCH_UP_SECONDS = 0.5
+_LONGEST_SILENCE_SECONDS = 300
+_NO_HOME = "The home region cannot be reached, and this one has not been promoted."
+
+
+class RegionLayer:
+    def __init__(self, app: ASGIApp, service: Service, region: Outlook) -> None:
+        self._app = app
+        self._service = service
+        self._region = region
+        self._calls = RegionCalls(service, region)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _OF_THIS_PROCESS:
+            return await self._app(scope, receive, send)
+        try:
+            await self._handle(scope, receive, send)
+        except (UnavailableError, ProblemError, RefusalError, ClientDisconnect) as error:
+            await problem_for(error)(scope, receive, send)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        region = self._region
+        if scope["path"].startswith(_CALLS):
+            self._admit(Headers(scope=scope))
+            arguments = orjson.loads(await Request(scope, receive).body())
+            response = await self._calls.answer(scope["path"].removeprefix(_CALLS), arguments)
+            return await response(scope, receive, send)
+        if forwarded := any(name == _KEY for name, _ in scope["headers"]):
+            self._restore_origin(scope)
+        if not (region.role == "home" and region.holds_lease) and region.home_lost.done():
+            await region.refresh()
+        if region.role == "home" and region.holds_lease:
+            return await self._at_home(scope, receive, send)
+        if region.role == "home" or forwarded:
+            raise UnavailableError("This region does not hold its domain's lease.")
+        if scope["method"] in _READING and region.role == "standby":
+            return await self._read(scope, receive, send)
+        return await self._forward(scope, receive, send)
+
+    def _admit(self, headers: Headers) -> None:
+        offered = headers.get(KEY_HEADER, "").encode(errors="replace")
+        if not hmac.compare_digest(offered, self._region.peer.key.encode()):
+            raise ProblemError(403, "other_secret", "The installation's secret is not the same.")
+        domain = self._service.settings.region.domain
+        if headers.get(DOMAIN_HEADER) != domain:
+            detail = f"Its residency domain is {domain!r}, and a standby has to be in the same."
+            raise ProblemError(403, OTHER_DOMAIN, detail)
+
+    def _restore_origin(self, scope: Scope) -> None:
+        """So that `webhook_sources`, and whatever else looks, judges the real sender."""
+        headers = Headers(scope=scope)
+        self._admit(headers)
+        if origin := headers.get(ORIGIN_HEADER):
+            address, scope["scheme"], host = orjson.loads(origin)
+            scope["client"] = (address, 0)
+            others = [pair for pair in scope["headers"] if pair[0] != b"host"]
+            scope["headers"] = [(b"host", host.encode()), *others]
+
+    async def _at_home(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        # A payment is in the log and nowhere else, and the writer has seen to the log.
+        if scope["method"] in _READING or path.startswith("/v1/payments"):
+            return await self._app(scope, receive, send)
+        shards = self._service.shards[: 1 if path.startswith("/webhooks/") else None]
+        withheld = False
+
+        async def once_secure(message: Message) -> None:
+            nonlocal withheld
+            if message["type"] == "http.response.start" and message["status"] < 400:
+                try:
+                    await asyncio.gather(*(each.shard.secure() for each in shards))
+                except UnavailableError as error:
+                    withheld = True
+                    await problem_for(error)(scope, receive, send)
+            if not withheld:
+                await send(message)
+
+        return await self._app(scope, receive, once_secure)
+
+    async def _read(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """With the home in reach, a read holds all that was acknowledged before it began."""
+        region, home, lag = self._region, None, None
+        if not region.home_is_silent:
+            home = await self._unless_home_is_lost(region.ask_home())
+        if home is None:
+            lag = region.lag_seconds
+        elif scope["path"].startswith("/v1/") and scope["path"] not in _OF_THE_HOME:
+            lag = 0 if await region.holds_all_of(home, _CATCH_UP_SECONDS) else None
+
+        async def with_lag(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (LAG_HEADER, b"%g" % round(lag or 0, 3))]
+            await send(message)
+
+        await (self._forward if lag is None else self._app)(scope, receive, with_lag)
+
+    async def _unless_home_is_lost(self, work: Awaitable[Result]) -> Result | None:
+        """A frozen home would keep a caller waiting for ever. The heartbeat notices for all."""
+        lost = self._region.home_lost
+        if lost.done():
+            return await work
+        task = asyncio.ensure_future(work)
+
+        def give_up(_: object) -> None:
+            task.cancel()
+
+        lost.add_done_callback(give_up)
+        try:
+            await asyncio.wait([task])
+        finally:
+            lost.remove_done_callback(give_up)
+            task.cancel()
+        return None if task.cancelled() else task.result()
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        region, response = self._region, None
+        if region.home_lost.done() and not region.home_is_silent:
+            await region.ask_home()
+        if not region.home_lost.done():
+            with suppress(aiohttp.ClientError, TimeoutError):
+                response = await self._unless_home_is_lost(self._send_on(scope, receive))
+        if response is None:
+            raise UnavailableError(_NO_HOME)
+        async with response:
+            headers = [pair for pair in response.raw_headers if pair[0].lower() not in _ONE_HOP]
+            await send(
+                {"type": "http.response.start", "status": response.status, "headers": headers}
+            )
+            # If the home goes silent half-way, the connection is dropped with the body unfinished.
+            while (chunk := await self._next_chunk(response)) is not None:
+                more = not response.content.at_eof()
+                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+                if not more:
+                    return
+
+    async def _next_chunk(self, response: aiohttp.ClientResponse) -> bytes | None:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            if response.content.is_eof():
+                return response.content.read_nowait()
+            if not self._region.home_lost.done():
+                return await self._unless_home_is_lost(response.content.readany())
+        return None
+
+    async def _send_on(self, scope: Scope, receive: Receive) -> aiohttp.ClientResponse:
+        peer, first = self._region.peer, await receive()
+        if first["type"] != "http.request":
+            raise ClientDisconnect
+
+        async def body() -> AsyncIterator[bytes]:
+            yield first["body"]
+            async for chunk in Request(scope, receive).stream():
+                yield chunk
+
+        client = scope["client"][0] if scope.get("client") else ""
+        origin = [client, scope["scheme"], Headers(scope=scope).get("host", "")]
+        headers = [
+            (name.decode("latin-1"), value.decode(errors="replace"))
+            for name, value in scope["headers"]
+            if name not in _ONE_HOP
+        ]
+        headers += [*peer.credentials.items(), (ORIGIN_HEADER, orjson.dumps(origin).decode())]
+        target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
+        if not target.startswith(b"/"):
+            raise ProblemError(404, "not_found", "There is no such path.")
+        return await peer.session.request(
+            scope["method"],
+            URL(f"{peer.url}{target.decode('latin-1')}", encoded=True),
+            headers=headers,
+            data=body() if first.get("more_body") else first["body"] or None,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(sock_read=_LONGEST_SILENCE_SECONDS),
+        )

@@ -1,0 +1,82 @@
+"""What a serving process of a paired region does as its role changes."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from api.sandbox_link import ask_for_webhooks
+from api.service import Service
+from infra.regions import shared_settings
+from infra.regions.outlook import POLL_SECONDS, Outlook
+from infra.regions.peer import OTHER_DOMAIN
+from infra.regions.rejoining import rejoin
+from infra.settings.base import SettingsError
+from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
+
+
+async def serve_until(signalled: asyncio.Task[None], service: Service, url: str) -> None:
+    """Returns early if the service has to start again with new settings."""
+    if service.region is None:
+        await signalled
+        return
+    following = asyncio.create_task(_Roles(service, service.region, url).follow())
+    try:
+        await asyncio.wait([signalled, following], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        following.cancel()
+        with suppress(asyncio.CancelledError):
+            await following
+
+
+class _Roles:
+    def __init__(self, service: Service, region: Outlook, url: str) -> None:
+        self._service = service
+        self._region = region
+        self._url = url
+        self._settings = shared_settings.shared_part(service.installation)
+        self._announced = False
+        self._trouble: str | None = None
+
+    async def follow(self) -> None:
+        region = self._region
+        while True:
+            if region.role == "standby" and region.refusal and region.refusal.code == OTHER_DOMAIN:
+                raise SettingsError(str(region.refusal))
+            try:
+                if region.role == "home" and region.holds_lease:
+                    await self._as_home()
+                elif region.role == "deposed" and not region.home_lost.done():
+                    await self._rejoin()
+                elif region.role == "standby" and await self._as_standby():
+                    return
+            except (UnavailableError, SettingsError) as error:
+                if str(error) != self._trouble:
+                    log.warning("region_trouble", role=region.role, why=str(error))
+                self._trouble = str(error)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _as_home(self) -> None:
+        if not self._announced:
+            await ask_for_webhooks(self._service.installation, self._url)
+            await shared_settings.offer(self._service.database, self._settings)
+            self._announced = True
+
+    async def _rejoin(self) -> None:
+        for link in self._region.links:
+            await rejoin(link)
+        await self._region.refresh()
+        log.info("region_rejoined")
+
+    async def _as_standby(self) -> bool:
+        self._announced = False
+        if refusal := self._region.refusal:
+            raise refusal
+        offered = await shared_settings.offered(self._service.database)
+        if offered is None or offered == self._settings:
+            return False
+        await shared_settings.adopt(self._service.installation, offered)
+        log.info("settings_adopted")
+        return True

@@ -1,0 +1,81 @@
+"""Checking a loss against the providers, so that what it froze may go on."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from api.duties.webhooks import sweeper_for
+from api.service import Service
+from domain.refusals import conflict
+from domain.values import MINUTE, SECOND, Instant
+from infra.regions.freeze import thaw, unchecked_losses
+from orchestration.books import UnavailableError
+from orchestration.providers import ProviderUnreachableError
+from orchestration.webhooks.inbox import COMPARISON
+from orchestration.webhooks.sweeps import Kind, slices
+
+# For the difference between a provider's clock and ours.
+_OVERLAP = 10 * MINUTE
+_PATIENCE = 30 * SECOND
+# Its objects show what was made in the window; its events, what befell older ones.
+_SWEEPS: tuple[Kind, ...] = ("comparison", "backfill")
+
+
+async def check_and_thaw(
+    service: Service, actor: str, progress: Callable[[int, int], None], *, confirmed: bool
+) -> dict[str, Any]:
+    if service.region and service.region.role != "home":
+        raise conflict("not_the_home", "This region is not the home. Run the command there.")
+    databases = [each.database for each in service.shards]
+    losses = await unchecked_losses(databases)
+    if not losses:
+        return {"frozen": False, "listed": 0, "left_to_do": None}
+    since, until = min(loss[0] for loss in losses), max(loss[1] for loss in losses)
+    listed = await _sweep(
+        service, since - _OVERLAP, min(until + _OVERLAP, service.clock()), progress
+    )
+    left_to_do = None
+    if waiting := await _still_unread(service):
+        left_to_do = (
+            f"{waiting:,} of the providers' reports have yet to be taken in. See that `counterfoil "
+            "serve` is running, look at `counterfoil webhooks status`, and run this again."
+        )
+    elif not confirmed:
+        unlisted = [name for name, each in service.providers.items() if not each.has_lookup]
+        files = f", reconcile the files of {', '.join(unlisted)}" if unlisted else ""
+        left_to_do = f"Compare payouts with the bank's statement{files}, and give --checked."
+    else:
+        for database in databases:
+            await thaw(database, until, service.clock(), actor)
+    return {"frozen": left_to_do is not None, "listed": listed, "left_to_do": left_to_do}
+
+
+async def _sweep(
+    service: Service, since: Instant, until: Instant, progress: Callable[[int, int], None]
+) -> int:
+    names = [name for name, provider in service.providers.items() if provider.has_lookup]
+    steps = [(n, kind, part) for n in names for kind in _SWEEPS for part in slices(since, until)]
+    listed = 0
+    for done, (name, kind, part) in enumerate(steps, 1):
+        try:
+            listed += (await sweeper_for(service, name).sweep(kind, *part)).listed
+        except ProviderUnreachableError as error:
+            raise UnavailableError(f"{name} cannot be listed: {error}.") from None
+        progress(done, len(steps))
+    return listed
+
+
+async def _still_unread(service: Service) -> int:
+    """Letters that have had no try. One that fails is retried, or waits as a dead letter."""
+    give_up_at = service.clock() + _PATIENCE
+    while True:
+        async with service.database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT count(*) FROM inbox WHERE due_at IS NOT NULL AND state = 'waiting'"
+                " AND received_at < %s AND (tries = 0 OR (type = %s AND tries < 3))",
+                [give_up_at - _PATIENCE, COMPARISON],
+            )
+            ((waiting,),) = await cursor.fetchall()
+        if not waiting or service.clock() > give_up_at:
+            return int(waiting)
+        await asyncio.sleep(0.2)

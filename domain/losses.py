@@ -1,0 +1,151 @@
+"""What a lost region did that the log lacks: telling of it, and bringing its charges back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain.cases import CaseOpened, case_id, close_case, open_case
+from domain.decision import Command, Decision
+from domain.ids import HOUSE, book_of, is_id
+from domain.merchants import Merchant
+from domain.money import MAX_AMOUNT
+from domain.payments.advance import advance
+from domain.payments.answers import hear
+from domain.payments.attempt import OPEN, Attempt, Source, StrayChargeFound
+from domain.payments.desk import Desk, payment_streams
+from domain.payments.payment import AttemptAdded, Payment, PaymentRequested
+from domain.payments.request import PaymentRequest
+from domain.platform import PLATFORM_ID
+from domain.providers import Answer, Instruction
+from domain.settlement.recalled import AttemptRecalled
+
+VOID_WRITE = "void_write"
+
+
+class LostWrite(NamedTuple):
+    """One object's events in a replaced home's tail."""
+
+    subject: str
+    events: int
+    first_position: int
+    last_position: int
+    last_topic: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoteTail(Command[None]):
+    """The cases go in the house book, since even the merchant may be among what was lost."""
+
+    epoch: int
+    kept_in: str
+    released: bool
+    writes: tuple[LostWrite, ...]
+
+    def streams(self) -> tuple[str]:
+        return (PLATFORM_ID,)
+
+    def decide(self, decision: Decision) -> None:
+        decision.need(case_id(HOUSE, VOID_WRITE, self._subject(each)) for each in self.writes)
+        for write in self.writes:
+            summary = (
+                f"The old home wrote {write.events} events of {write.subject} that are not in the "
+                f"log, the last a {write.last_topic}. They are in {self.kept_in}, from position "
+                f"{write.first_position} to {write.last_position}."
+            )
+            opened = CaseOpened(
+                kind=VOID_WRITE,
+                subject=self._subject(write),
+                summary=summary,
+                at=decision.now,
+                evidence=self.kept_in,
+            )
+            case = open_case(decision, HOUSE, opened)
+            if not self.released:
+                why = "Nobody was told of them, and no provider was called for them."
+                close_case(decision, case.id, "never_released", why)
+
+    def _subject(self, write: LostWrite) -> str:
+        return f"{write.subject}@{self.epoch}"
+
+
+def names_an_authorization(reference: str | None, provider: str) -> bool:
+    """Whether this is the id that we give an authorization at this provider."""
+    parts = (reference or "").split("-")
+    named = len(parts) == 3 and parts[1] == provider and parts[2].isdecimal()
+    return named and is_id(reference or "", "pay")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecallCharge(Command[bool]):
+    """Put on record an approval that a lost home got. Says whether it was missing.
+
+    If the payment was charged again meanwhile, this one is a surplus, and is undone as any is.
+    """
+
+    attempt_id: str
+    provider: str
+    answer: Answer
+    amount: int
+    currency: str
+    source: Source
+
+    @property
+    def payment_id(self) -> str:
+        return self.attempt_id.partition("-")[0]
+
+    def streams(self) -> tuple[str, ...]:
+        return (*payment_streams(self.payment_id), self.attempt_id)
+
+    def decide(self, decision: Decision) -> bool:
+        merchant = decision.find(book_of(self.payment_id), Merchant)
+        terms, ref = decision.policy.providers.get(self.provider), self.answer.provider_ref
+        if not (merchant and terms and ref and 0 < self.amount <= MAX_AMOUNT):
+            return False
+        if decision.find(self.attempt_id, Attempt):
+            return False
+        payment = decision.find(self.payment_id, Payment)
+        if payment is None:
+            # A bare hold does not say whether the merchant wanted it captured.
+            if not self.answer.captured:
+                return False
+            payment = decision.open(self.payment_id, self._requested(decision, merchant))
+        desk = Desk(decision, payment)
+        instruction = Instruction(
+            action="authorize",
+            reference=self.attempt_id,
+            payment_id=self.payment_id,
+            amount=self.amount,
+            currency=self.currency,
+            endpoint=terms.endpoint,
+            account=merchant.profile.provider_accounts.get(self.provider, terms.account),
+            capture=bool(self.answer.captured),
+        )
+        opening: AttemptRecalled | StrayChargeFound
+        if self._is_wanted(desk):
+            opening = AttemptRecalled(
+                provider=self.provider, provider_ref=ref, instruction=instruction, at=desk.now
+            )
+        else:
+            opening = StrayChargeFound(provider=self.provider, instruction=instruction, at=desk.now)
+        listing = AttemptAdded(attempt_id=self.attempt_id)
+        hear(
+            desk,
+            desk.add(listing, decision.open(self.attempt_id, opening)),
+            self.answer,
+            self.source,
+        )
+        advance(desk)
+        return True
+
+    def _is_wanted(self, desk: Desk) -> bool:
+        payment = desk.payment
+        fits = (payment.request.amount, payment.request.currency) == (self.amount, self.currency)
+        busy = any(attempt.status in OPEN for attempt in desk.file.authorizations)
+        return fits and not (busy or payment.approval or payment.ending)
+
+    def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
+        return PaymentRequested(
+            request=PaymentRequest(amount=self.amount, currency=self.currency, tokens={}),
+            pricing=merchant.profile.pricing.only(self.currency),
+            at=decision.now,
+            expires_at=decision.now,
+        )

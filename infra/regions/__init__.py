@@ -1,0 +1,1 @@
+"""A home and its standby: the lease between them, copying, promotion and rejoining."""

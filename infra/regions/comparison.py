@@ -1,0 +1,126 @@
+"""Comparing a standby's log with the home's, by each merchant's count and hash for each hour."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import orjson
+import structlog
+from prometheus_client import Gauge
+
+from domain.values import HOUR, SECOND, Instant
+from infra.clock import system_clock
+from infra.database import Database
+from infra.regions.link import Link
+from infra.regions.peer import BULK_SECONDS
+from infra.regions.standing import standing_of
+from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
+
+PAGE_EVENTS = 50_000
+# Besides what is new, each pass goes over this much of the past, and so in time over all of it.
+_REVISITED_EVENTS = 20 * PAGE_EVENTS
+_RETRY_SECONDS = 10.0
+
+_DIFFERING = Gauge(
+    "counterfoil_region_differing_hours", "Merchants' hours that differ from the home's", ["shard"]
+)
+
+# Of the columns themselves: the stored hash would still match if only an event's body had changed.
+_DIGESTS = f"""
+SELECT book, recorded_at / {HOUR}, count(*), encode(sha256(string_agg(sha256(
+    convert_to(ROW(position, sequence, epoch, recorded_at, stream, version, topic, actor,
+                   ends_commit, claim)::text, 'UTF8') || state || hash
+), '' ORDER BY position)), 'hex')
+FROM events WHERE position > %s AND position <= %s GROUP BY 1, 2
+"""
+
+
+class Difference(NamedTuple):
+    book: str
+    hour: str
+    events_here: int
+    events_there: int
+    page: int
+
+
+class Comparison(NamedTuple):
+    at: Instant = 0
+    until: int = 0
+    revisit_from: int = 0
+    differences: tuple[Difference, ...] = ()
+
+
+async def digests(database: Database, after: int, until: int) -> list[tuple[str, int, int, str]]:
+    async with database.pooled(BULK_SECONDS) as connection:
+        cursor = await connection.execute(_DIGESTS, [after, min(until, after + PAGE_EVENTS)])
+        return await cursor.fetchall()
+
+
+async def last_comparison(database: Database) -> Comparison:
+    async with database.pooled() as connection:
+        cursor = await connection.execute("SELECT comparison FROM region")
+        ((stored,),) = await cursor.fetchall()
+    if stored is None:
+        return Comparison()
+    return Comparison(*stored[:3], differences=tuple(map(Difference._make, stored[3])))  # type: ignore[misc]
+
+
+async def compare(
+    link: Link, *, everything: bool, progress: Callable[[int, int], None] | None = None
+) -> Comparison:
+    last, own = await last_comparison(link.database), await standing_of(link.database)
+    until = min(own.position, (await link.peer.state()).shards[link.number].position)
+    first = 0 if everything else last.revisit_from
+    revisited = until if everything else min(until, first + _REVISITED_EVENTS)
+    pages = {
+        *range(first, revisited, PAGE_EVENTS),
+        *range(last.until - last.until % PAGE_EVENTS, until, PAGE_EVENTS),
+        *(difference.page for difference in last.differences),
+    }
+    differences = []
+    for done, page in enumerate(sorted(pages), 1):
+        differences += await _compare_page(link, page, until)
+        if progress:
+            progress(done, len(pages))
+    found = Comparison(system_clock(), until, revisited % max(until, 1), tuple(differences))
+    async with link.database.pooled() as connection:
+        stored = orjson.dumps(found, default=tuple).decode()
+        await connection.execute("UPDATE region SET comparison = %s", [stored])
+    return found
+
+
+async def _compare_page(link: Link, page: int, until: int) -> list[Difference]:
+    both = await asyncio.gather(
+        digests(link.database, page, until),
+        link.peer.call("digests", BULK_SECONDS, shard=link.number, after=page, until=until),
+    )
+    here, there = ({(book, hour): tuple(rest) for book, hour, *rest in each} for each in both)
+    return [
+        Difference(
+            book,
+            datetime.fromtimestamp(hour * HOUR // SECOND, UTC).strftime("%Y-%m-%dT%H:00:00Z"),
+            here.get((book, hour), (0,))[0],
+            there.get((book, hour), (0,))[0],
+            page,
+        )
+        for book, hour in sorted(here.keys() | there.keys())
+        if here.get((book, hour)) != there.get((book, hour))
+    ]
+
+
+async def keep_comparing(link: Link) -> None:
+    every = link.settings.compare_every_seconds
+    last = await last_comparison(link.database)
+    while True:
+        _DIFFERING.labels(link.number).set(len(last.differences))
+        due_in = every - (system_clock() - last.at) / SECOND
+        await asyncio.sleep(max(due_in, min(every, _RETRY_SECONDS)))
+        try:
+            last = await compare(link, everything=False)
+        except UnavailableError:
+            continue
+        for each in last.differences:
+            log.error("standby_differs", book=each.book, hour=each.hour)

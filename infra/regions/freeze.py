@@ -1,0 +1,91 @@
+"""After a loss, what the old home may already have done waits until somebody has checked.
+
+The log may lack a send or an export that did happen. To carry on from it could charge or pay twice.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from psycopg import AsyncConnection
+
+from domain.decision import Command
+from domain.payments.commands import PaymentCommand
+from domain.refusals import conflict
+from domain.values import Duration, Instant
+from infra.database import Database
+from orchestration.books import Books
+
+# A payout that looks unbatched may be at the bank, so it cannot be cancelled either.
+_FROZEN_COMMANDS = frozenset({"CancelPayout", "DraftBatch", "ExportBatch"})
+
+
+async def unchecked_loss(connection: AsyncConnection) -> tuple[Instant, Instant] | None:
+    cursor = await connection.execute(
+        "SELECT min(since), max(until) FROM losses WHERE checked_at IS NULL"
+    )
+    ((since, until),) = await cursor.fetchall()
+    return None if until is None else (since, until)
+
+
+async def unchecked_losses(databases: Sequence[Database]) -> list[tuple[Instant, Instant]]:
+    found = []
+    for database in databases:
+        async with database.pooled() as connection:
+            found.append(await unchecked_loss(connection))
+    return [loss for loss in found if loss]
+
+
+async def freeze(database: Database, since: Instant, until: Instant, actor: str) -> None:
+    async with database.pooled() as connection:
+        await connection.execute(
+            "INSERT INTO losses (until, since, actor) VALUES (%s, %s, %s)", [until, since, actor]
+        )
+
+
+async def thaw(database: Database, until: Instant, now: Instant, actor: str) -> None:
+    async with database.pooled() as connection:
+        await connection.execute(
+            "UPDATE losses SET checked_at = %s, checked_by = %s"
+            " WHERE checked_at IS NULL AND until <= %s",
+            [now, actor, until],
+        )
+
+
+class InheritedWork:
+    """The payments that had work waiting when the loss happened."""
+
+    def __init__(self) -> None:
+        self._known: tuple[Instant, list[str]] = (0, [])
+
+    async def frozen(self, connection: AsyncConnection) -> Collection[str]:
+        loss = await unchecked_loss(connection)
+        if loss is None:
+            return ()
+        if self._known[0] != loss[1]:
+            cursor = await connection.execute(
+                "SELECT DISTINCT id FROM due_work JOIN payments ON id = payment_id"
+                " WHERE created_at <= %s",
+                [loss[1]],
+            )
+            self._known = loss[1], [payment_id for (payment_id,) in await cursor.fetchall()]
+        return self._known[1]
+
+
+class PayoutsUnlessFrozen:
+    def __init__(self, books: Books, databases: Sequence[Database]) -> None:
+        self._books = books
+        self._databases = databases
+
+    def submit(self, command: Command[Any]) -> Any:
+        if type(command).__name__ in _FROZEN_COMMANDS:
+            return self._unless_frozen(command)
+        return self._books.submit(command)
+
+    def submit_and_wait(self, command: PaymentCommand, patience: Duration) -> Any:
+        return self._books.submit_and_wait(command, patience)
+
+    async def _unless_frozen(self, command: Command[Any]) -> Any:
+        if await unchecked_losses(self._databases):
+            detail = "Payouts are frozen after a loss of data, until `counterfoil region thaw`."
+            raise conflict("frozen_after_loss", detail)
+        return await self._books.submit(command)

@@ -1,0 +1,272 @@
+"""The home's term as a shard's writer: under the domain's lease, and behind the stream.
+
+The writer releases a batch when `append` or `check_fence` returns. Here those return only once the
+stream has the batch, or the witness knows that it has not, and the lease still holds afterwards.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import structlog
+from eventsourcing.persistence import StoredEvent
+from prometheus_client import Gauge
+
+from domain.regions import Cover, Mark, Renewal, renew_at_witness
+from infra.log.postgres import PostgresTenure
+from infra.log.rows import Head, Row
+from infra.log.store import FencedError, Loaded
+from infra.regions.link import Link
+from infra.regions.parcels import ParcelRelay
+from infra.regions.standing import depose, elapsed
+from infra.regions.tables import pack, set_triggers
+from infra.settings.base import duration
+from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
+
+_RENEWALS_PER_LEASE = 5
+_LONGEST_REST_SECONDS = 1.0
+_SECOND_OPINION_SECONDS = 0.3
+
+_EXPOSED = Gauge(
+    "counterfoil_region_exposed", "Whether the home releases what Kafka does not have", ["shard"]
+)
+
+
+class HomeTenure:
+    def __init__(self, inner: PostgresTenure, link: Link) -> None:
+        self._inner = inner
+        self._link = link
+        self._settings = link.settings
+        self.epoch, self.position = inner.epoch, inner.position
+        self._witness = link.witness()
+        self._relay = link.relay()
+        self._parcels = ParcelRelay(
+            link.database, link.publisher(), link.parcels_topic(self.epoch), link.sealer()
+        )
+        self._committed, self._released = inner.position, Mark()
+        self._cover = Cover(Mark(inner.position))
+        self._reporting = asyncio.Lock()
+        self._count = itertools.count(1)
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._granted = False
+        self._troubles: dict[str, str] = {}
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def begin(self) -> None:
+        """Raises unless this region is still the home, and its log is whole."""
+        database = self._link.database
+        async with database.pooled() as connection:
+            await set_triggers(connection, database.schema, at_home=True)
+        self._cover = Cover(Mark(self.position, await pack(database)))
+        first = [asyncio.create_task(self._ask(*each)) for each in self._grantors().items()]
+        self._tasks += first
+        # The other gets a moment too: it may know of a later epoch, or of a longer log.
+        await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(first, timeout=_SECOND_OPINION_SECONDS if self._granted else None)
+        known = [each for task in first if task.done() and (each := task.result()) is not None]
+        if self._ended.done():
+            raise FencedError(self._ended.result())
+        if not known:
+            raise FencedError(f"Nobody renews the lease: {' '.join(self._troubles.values())}")
+        if max(known) > self.position:
+            await self._give_up_lease()
+            raise FencedError(
+                f"The log ends at {self.position:,}, but {max(known):,} events were released: "
+                "this database was restored or has lost its end. Promote the standby."
+            )
+        work: list[Coroutine[Any, Any, None]] = [
+            self._relay.run(),
+            self._parcels.keep_packing(),
+            self._parcels.keep_publishing(),
+            self._watch_stream(),
+            *itertools.starmap(self._keep_asking, self._grantors().items()),
+        ]
+        self._tasks += map(asyncio.create_task, work)
+        for task in self._tasks:
+            task.add_done_callback(self._task_ended)
+
+    def load(self, streams: Collection[str]) -> Coroutine[Any, Any, Loaded]:
+        return self._inner.load(streams)
+
+    def heads(self, books: Collection[str]) -> Coroutine[Any, Any, dict[str, Head]]:
+        return self._inner.heads(books)
+
+    async def save_snapshots(self, snapshots: Sequence[StoredEvent]) -> None:
+        await self._inner.save_snapshots(snapshots)
+
+    async def append(self, rows: Sequence[Row]) -> None:
+        await self._inner.append(rows)
+        self._committed = rows[-1].position
+        self._relay.offer(rows)
+        await self._release(Mark(self._committed))
+
+    async def check_fence(self) -> None:
+        await self._inner.check_fence()
+        await self._release(Mark(self._committed))
+
+    async def renew(self) -> None:
+        await self._inner.renew()
+        self._check_lease()
+
+    async def secure(self) -> None:
+        """Release what has been committed to the tables outside the log."""
+        packed = self._parcels.packed()
+        either: list[asyncio.Future[Any]] = [packed, self._ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        self._check_lease()
+        await self._release(Mark(0, packed.result()))
+        # A planned switchover does not wait for the lease. It reads all that was packed before it.
+        async with self._link.database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT FROM shard WHERE term = %s", [self._inner.term]
+            )
+        if not cursor.rowcount:
+            raise FencedError("The lease term is stale.")
+
+    async def end(self) -> None:
+        self._end("The writer has lost its lease.")
+        for task in self._tasks:
+            task.cancel()
+        await self._inner.end()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._witness.aclose()
+
+    @property
+    def _streamed(self) -> Mark:
+        return Mark(self._relay.published, self._parcels.published)
+
+    async def _release(self, mark: Mark) -> None:
+        if not self._cover.may_release(mark, self._streamed):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.stream_wait_seconds):
+                    await self._relay.reached(mark.position)
+                    await self._parcels.reached(mark.parcel)
+        if not self._cover.may_release(mark, self._streamed):
+            self._check_lease()
+            await self._ask("witness", partial(self._report, needed=mark))
+            if not self._cover.may_release(mark, self._streamed):
+                raise UnavailableError("Neither Kafka nor the witness can be reached.")
+        self._check_lease()
+        self._cover = self._cover.releasing(mark)
+        self._released = self._released.join(mark)
+
+    def _check_lease(self) -> None:
+        if self._ended.done():
+            raise FencedError(self._ended.result())
+        if not self._link.lease.holds:
+            raise FencedError("This region's lease has lapsed.")
+
+    async def _watch_stream(self) -> None:
+        """Wait on the stream again once it is no more than a moment behind."""
+        while self._settings.mode == "protected":
+            owed, was_alone = self._cover.owed, self._cover.alone
+            await asyncio.sleep(0.2)
+            if was_alone and self._streamed.covers(owed):
+                async with self._reporting:
+                    self._cover = self._cover.waiting_again()
+                log.info("stream_caught_up")
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LONGEST_REST_SECONDS):
+                        await self._relay.reached(self._cover.owed.position)
+                        await self._parcels.reached(self._cover.owed.parcel)
+                await self._ask("witness", self._report)
+
+    def _grantors(self) -> dict[str, Callable[[], Awaitable[int]]]:
+        return {"witness": self._report, "standby": self._ask_standby}
+
+    async def _keep_asking(self, name: str, ask: Callable[[], Awaitable[int]]) -> None:
+        rest = min(self._settings.lease_seconds / _RENEWALS_PER_LEASE, _LONGEST_REST_SECONDS)
+        while True:
+            await asyncio.sleep(rest)
+            await self._ask(name, ask)
+
+    async def _ask(self, name: str, ask: Callable[[], Awaitable[int]]) -> int | None:
+        """If the lease is renewed, returns how long the grantor knows the log to be."""
+        try:
+            asked_at, asked_at_database = elapsed(), await self._database_time()
+            known = await ask()
+            await self._extend_lease(asked_at, asked_at_database)
+        except UnavailableError as error:
+            if name not in self._troubles and self._granted:
+                log.warning("lease_not_renewed", by=name, why=str(error))
+            self._troubles[name] = str(error)
+            return None
+        self._troubles.pop(name, None)
+        self._granted = True
+        return known
+
+    def _renewal(self) -> Renewal:
+        lease, stamp = duration(self._settings.lease_seconds), (self._inner.term, next(self._count))
+        return Renewal(self.epoch, self._link.name, lease, stamp, self._released)
+
+    async def _report(self, needed: Mark | None = None) -> int:
+        async with self._reporting:
+            stuck = needed is not None and not self._streamed.covers(needed)
+            alone = stuck or self._settings.mode == "async"
+            exposed = self._cover.exposure(self._streamed, wants_to_go_alone=alone)
+            renewal = self._renewal()._replace(exposed=exposed)
+            seat = await self._witness.change(partial(renew_at_witness, renewal=renewal))
+            if seat is None:
+                raise UnavailableError("The witness has no record: run `counterfoil region pair`.")
+            if not seat.is_of(renewal):
+                await self._yield_to(seat.epoch)
+                raise UnavailableError(f"The witness has {seat.home!r} at epoch {seat.epoch}.")
+            if stuck and not self._cover.alone:
+                log.warning("region_exposed", why=self._relay.trouble or "Kafka is slow.")
+            self._cover = self._cover.answered(renewal, seat)
+            recorded = seat.report_of(self.epoch)
+            _EXPOSED.labels(self._link.number).set(bool(recorded.exposed))
+            return recorded.released.position
+
+    async def _ask_standby(self) -> int:
+        granted, standing = await self._link.peer.renew(self._link.number, self._renewal())
+        if not granted:
+            await self._yield_to(standing.promised)
+            raise UnavailableError(f"The other region does not follow epoch {self.epoch}.")
+        self._parcels.delivered = standing.parcel or 0
+        return standing.position
+
+    async def _yield_to(self, epoch: int) -> None:
+        if epoch > self.epoch:
+            self._link.lease.give_up()
+            self._end(f"The other region has taken epoch {epoch}.")
+            await depose(self._link.database, epoch)
+            log.warning("region_deposed", epoch=epoch)
+
+    async def _database_time(self) -> datetime:
+        async with self._link.database.pooled() as connection:
+            ((now,),) = await (await connection.execute("SELECT clock_timestamp()")).fetchall()
+        moment: datetime = now
+        return moment
+
+    async def _extend_lease(self, asked_at: float, asked_at_database: datetime) -> None:
+        seconds = self._settings.lease_seconds
+        async with self._link.database.pooled() as connection:
+            cursor = await connection.execute(
+                "UPDATE shard SET region_until = greatest(region_until, %s + %s * interval '1s')"
+                " WHERE term = %s",
+                [asked_at_database, seconds, self._inner.term],
+            )
+        if cursor.rowcount and not self._ended.done():
+            self._link.lease.extend(asked_at, duration(seconds))
+
+    async def _give_up_lease(self) -> None:
+        self._link.lease.give_up()
+        async with self._link.database.pooled() as connection:
+            await connection.execute("UPDATE shard SET region_until = '-infinity'")
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, UnavailableError):
+                log.error("region_task_crashed", exc_info=error)
+            self._end(str(error))
+
+    def _end(self, why: str) -> None:
+        if not self._ended.done():
+            self._ended.set_result(why)

@@ -1,0 +1,54 @@
+"""Taking a shard in a paired region: as its writer at the home, and to copy it at the standby."""
+
+from collections.abc import Awaitable, Callable
+
+from infra.log.postgres import PostgresLeases, PostgresTenure
+from infra.log.store import FencedError, HeldElsewhere
+from infra.regions.home import HomeTenure
+from infra.regions.link import Link
+from infra.regions.replica import Replica
+from infra.regions.standing import standing_of
+
+_NOT_PAIRED = "This ledger has no record at the witness yet: run `counterfoil region pair`."
+
+
+class RegionalLeases:
+    def __init__(self, leases: PostgresLeases, link: Link) -> None:
+        self._leases = leases
+        self._link = link
+
+    async def take(self, address: str, *, serving: bool) -> HomeTenure | Replica | HeldElsewhere:
+        if await self._role() == "deposed" and serving:
+            raise FencedError("This region has been replaced as the home.")
+        tenure = await self._leases.take(address, serving=serving)
+        if isinstance(tenure, HeldElsewhere):
+            return tenure
+        end: Callable[[], Awaitable[None]] = tenure.end
+        try:
+            # Asked again: a change of role after this ends the term that we now have.
+            held = await self._hold(tenure, serving=serving)
+            end = held.end
+            await held.begin()
+        except BaseException:
+            await end()
+            raise
+        return held
+
+    async def _hold(self, tenure: PostgresTenure, *, serving: bool) -> HomeTenure | Replica:
+        role = await self._role()
+        if role == "home":
+            return HomeTenure(tenure, self._link)
+        return Replica(tenure, self._link, copying=serving and role == "standby")
+
+    async def _role(self) -> str:
+        own = await standing_of(self._link.database)
+        if own.role != "alone":
+            return own.role
+        if own.position:
+            raise FencedError(_NOT_PAIRED)
+        # An empty database must never begin a second ledger beside the home's.
+        async with self._link.database.pooled() as connection:
+            await connection.execute(
+                "UPDATE shard SET role = 'standby' WHERE role = 'alone' AND position = 0"
+            )
+        return (await standing_of(self._link.database)).role

@@ -1,0 +1,54 @@
+"""What one shard of a paired region is connected to."""
+
+from dataclasses import dataclass, field
+
+from infra.database import Database
+from infra.installation import Installation
+from infra.regions.peer import Peer
+from infra.regions.standing import Lease
+from infra.regions.witness import Witness
+from infra.sealing import AesSealer
+from infra.settings.region import RegionSettings
+from infra.stream.envelope import to_message
+from infra.stream.feeds import inbound, outbound, topics_of
+from infra.stream.publisher import KafkaPublisher
+from infra.stream.relay import EVENTS, Feed, Relay
+from infra.stream.subscriber import KafkaSubscriber
+
+
+@dataclass(frozen=True)
+class Link:
+    installation: Installation
+    number: int
+    database: Database
+    peer: Peer
+    lease: Lease = field(default_factory=Lease)
+
+    @property
+    def settings(self) -> RegionSettings:
+        return self.installation.settings.region
+
+    @property
+    def name(self) -> str:
+        return self.settings.name or ""
+
+    def witness(self) -> Witness:
+        return Witness(self.installation, self.number)
+
+    def sealer(self) -> AesSealer:
+        return AesSealer(self.installation.key("parcels"))
+
+    def events_topic(self, epoch: int) -> str:
+        return topics_of(self.installation.settings).events(self.number, epoch)
+
+    def parcels_topic(self, epoch: int) -> str:
+        return topics_of(self.installation.settings).inbox(self.number, epoch)
+
+    def publisher(self) -> KafkaPublisher:
+        return KafkaPublisher(outbound(self.installation))
+
+    def subscriber(self) -> KafkaSubscriber:
+        return KafkaSubscriber(inbound(self.installation))
+
+    def relay(self) -> Relay:
+        return Relay(self.database, self.publisher(), Feed(EVENTS, self.events_topic, to_message))

@@ -1,0 +1,139 @@
+"""What one process of a paired region knows: its role, its lease, and whether the home answers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from prometheus_client import Gauge
+
+from domain.regions import Role
+from domain.values import SECOND
+from infra.clock import system_clock
+from infra.regions.link import Link
+from infra.regions.peer import PeerRefusedError, PeerState
+from infra.regions.standing import Standing, elapsed, standing_of
+from orchestration.books import UnavailableError
+
+Answer = TypeVar("Answer")
+
+POLL_SECONDS = 0.2
+_CATCH_UP_POLL_SECONDS = 0.01
+
+_HOME = Gauge("counterfoil_region_is_home", "Whether this region is the home and holds the lease")
+_LAG = Gauge("counterfoil_region_lag_seconds", "Since the standby last held all that the home had")
+
+
+class Shared(Generic[Answer]):
+    """Callers that arrive together share one call, which begins after all of them."""
+
+    def __init__(self, call: Callable[[], Awaitable[Answer]]) -> None:
+        self._call = call
+        self._turn = asyncio.Lock()
+        self._next: asyncio.Task[Answer] | None = None
+
+    def __call__(self) -> Awaitable[Answer]:
+        if self._next is None:
+            self._next = asyncio.create_task(self._in_turn())
+            self._next.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return asyncio.shield(self._next)
+
+    async def _in_turn(self) -> Answer:
+        async with self._turn:
+            self._next = None
+            return await self._call()
+
+
+class Outlook:
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.links = links
+        self.peer = links[0].peer
+        self.standings: dict[int, Standing] = {}
+        self.refusal: PeerRefusedError | None = None
+        """Why the other region will have nothing to do with this one, if so."""
+        self.refresh = Shared(self._refresh)
+        self.ask_home = Shared(self._ask_home)
+        self.home_lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done while the other region is not known to answer as the home."""
+        self.home_lost.set_result(None)
+        self.home_is_silent = False
+        """It is not refusing connections, so to try it would be to wait."""
+
+    @property
+    def role(self) -> Role:
+        """A promotion gives the first shard its new role last."""
+        if any(own.role == "deposed" for own in self.standings.values()):
+            return "deposed"
+        return self.standings[0].role if 0 in self.standings else "standby"
+
+    @property
+    def holds_lease(self) -> bool:
+        """A promotion waits out every shard's, so any one shows that there is no other home."""
+        return any(link.lease.holds for link in self.links)
+
+    @property
+    def lag_seconds(self) -> float | None:
+        """None until a standby has once held all that the home had."""
+        times = [own.current_at or 0 for own in self.standings.values()]
+        if len(times) < len(self.links) or not all(times):
+            return None
+        return max(system_clock() - min(times), 0) / SECOND
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_looking(), self._keep_listening())
+
+    async def holds_all_of(self, home: PeerState, seconds: float) -> bool:
+        give_up_at = elapsed() + seconds
+        while not all(
+            number in self.standings and self.standings[number].mark.covers(theirs.mark)
+            for number, theirs in enumerate(home.shards)
+        ):
+            if elapsed() > give_up_at:
+                return False
+            await asyncio.sleep(_CATCH_UP_POLL_SECONDS)
+            await self.refresh()
+        return True
+
+    async def _refresh(self) -> None:
+        await asyncio.gather(*map(self._look_at, self.links))
+
+    async def _look_at(self, link: Link) -> None:
+        with suppress(UnavailableError):
+            asked_at = elapsed()
+            own = self.standings[link.number] = await standing_of(link.database)
+            if own.role == "home":
+                link.lease.extend(asked_at, own.lease_left)
+            else:
+                link.lease.give_up()
+
+    async def _ask_home(self) -> PeerState | None:
+        state, asked_at = None, elapsed()
+        try:
+            state, self.refusal = await self.peer.state(), None
+        except PeerRefusedError as refusal:
+            self.refusal = refusal
+        except UnavailableError:
+            pass
+        if state and state.is_home:
+            self.home_is_silent = False
+            if self.home_lost.done():
+                self.home_lost = asyncio.get_running_loop().create_future()
+            return state
+        self.home_is_silent = elapsed() - asked_at > self.links[0].settings.peer_wait_seconds / 2
+        if not self.home_lost.done():
+            self.home_lost.set_result(None)
+        return None
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await self.refresh()
+            _HOME.set(self.holds_lease)
+            lag = self.lag_seconds if self.role == "standby" else 0
+            _LAG.set(float("inf") if lag is None else lag)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _keep_listening(self) -> None:
+        while True:
+            if self.role != "home":
+                await self.ask_home()
+            await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,47 @@
+"""Entering a ledger at the witness, so that it can have a standby."""
+
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+
+from domain.refusals import conflict
+from domain.regions import Seat
+from infra.regions.link import Link
+from infra.regions.standing import NEW_TERM, standing_of
+from infra.regions.tables import set_triggers
+from orchestration.books import UnavailableError
+
+
+async def pair(links: Sequence[Link]) -> int:
+    """Also for a new witness, or a new shard. Returns the epoch."""
+    first = await standing_of(links[0].database)
+    if first.role in ("standby", "deposed") or not first.position:
+        detail = "Only the home is paired. A standby needs nothing but `counterfoil serve`."
+        raise conflict("not_the_home", detail)
+    epoch = max(first.epoch, 1)
+    with suppress(UnavailableError):
+        other = await links[0].peer.state()
+        if other.is_home or other.shards[0].promised > epoch:
+            raise conflict("not_the_home", f"{other.name!r} has taken over as the home.")
+    for link in reversed(links):
+        # A new witness cannot know what was released without the stream, until the home says.
+        async with aclosing(link.witness()) as witness:
+            seat = await witness.found(Seat(epoch, link.name))
+        if seat is None or (seat.epoch, seat.home) != (epoch, link.name):
+            raise conflict("not_the_home", "The witness has another home or epoch for this domain.")
+        await _make_home(link, epoch)
+    return epoch
+
+
+async def _make_home(link: Link, epoch: int) -> None:
+    async with link.database.pooled(None) as connection, connection.transaction():
+        cursor = await connection.execute(
+            f"UPDATE shard SET role = 'home', epoch = %s, {NEW_TERM}"
+            " WHERE role = 'alone' OR (role = 'standby' AND position = 0)",
+            [epoch],
+        )
+        if cursor.rowcount:
+            await connection.execute(
+                "UPDATE region SET epoch = %(epoch)s, promised = %(epoch)s, parcel = 0",
+                {"epoch": epoch},
+            )
+            await set_triggers(connection, link.database.schema, at_home=True)

@@ -1,0 +1,132 @@
+"""Parcels on the stream. They hold webhooks' payloads, so they travel sealed."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cryptography.exceptions import InvalidTag
+
+from infra.database import Database
+from infra.regions.standing import elapsed
+from infra.regions.tables import pack, read_parcels
+from infra.stream.ports import Message, Publisher, StreamDownError
+from orchestration.books import Sealer
+
+_PIECE_BYTES = 500_000
+_PARCELS_AT_ONCE = 50
+_PACK_SECONDS = 0.2
+_RETRY_SECONDS = 0.25
+_TIDY_SECONDS = 1.0
+# A standby that stays away for longer copies the tables afresh.
+_KEEP = "1 hour"
+
+
+def to_messages(number: int, lines: str, sealer: Sealer) -> list[Message]:
+    sealed = sealer.seal(lines).encode()
+    pieces = [sealed[at : at + _PIECE_BYTES] for at in range(0, len(sealed), _PIECE_BYTES)]
+    return [
+        Message(b"%d" % number, piece, {"piece": str(index), "pieces": str(len(pieces))})
+        for index, piece in enumerate(pieces)
+    ]
+
+
+def from_messages(pieces: Sequence[Message], sealer: Sealer) -> str:
+    """Empty if these are not all the pieces of one sending."""
+    try:
+        return sealer.unseal(b"".join(piece.value for piece in pieces).decode())
+    except (InvalidTag, ValueError):
+        return ""
+
+
+class ParcelRelay:
+    """Packs what has changed and publishes it, in order and at least once."""
+
+    def __init__(
+        self, database: Database, publisher: Publisher, topic: str, sealer: Sealer
+    ) -> None:
+        self._database = database
+        self._publisher = publisher
+        self._topic = topic
+        self._sealer = sealer
+        self._askers: list[asyncio.Future[int]] = []
+        self._asked, self._news, self._advanced = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._packed = 0
+        self.published = 0
+        self.delivered = 0
+        """The standby has said that it holds this many."""
+
+    def packed(self) -> asyncio.Future[int]:
+        """A parcel that includes all that is committed now. Callers share one statement."""
+        asker: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._askers.append(asker)
+        self._asked.set()
+        return asker
+
+    async def reached(self, number: int) -> None:
+        while self.published < number:
+            await self._advanced.wait()
+
+    async def keep_packing(self) -> None:
+        tidied_at = elapsed()
+        while True:
+            if not self._askers:
+                self._asked.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._asked.wait(), _PACK_SECONDS)
+            count = len(self._askers)
+            self._packed = await pack(self._database)
+            askers, self._askers = self._askers[:count], self._askers[count:]
+            for asker in askers:
+                if not asker.done():
+                    asker.set_result(self._packed)
+            self._news.set()
+            if elapsed() > tidied_at + _TIDY_SECONDS:
+                await self._tidy()
+                tidied_at = elapsed()
+
+    async def keep_publishing(self) -> None:
+        async with self._database.pooled() as connection:
+            cursor = await connection.execute("SELECT parcel_streamed FROM region")
+            ((streamed,),) = await cursor.fetchall()
+        self._advance(streamed)
+        try:
+            while True:
+                self._news.clear()
+                if self.published < self._packed:
+                    await self._publish()
+                else:
+                    await self._news.wait()
+        finally:
+            await self._publisher.close()
+
+    async def _publish(self) -> None:
+        # The newest is never tidied away. If older ones were, the standby sees the gap.
+        parcels = await read_parcels(self._database, self.published, _PARCELS_AT_ONCE)
+        messages = [m for parcel in parcels for m in to_messages(*parcel, self._sealer)]
+        try:
+            await self._publisher.publish(self._topic, messages)
+        except StreamDownError:
+            await asyncio.sleep(_RETRY_SECONDS)
+        else:
+            self._advance(parcels[-1][0])
+
+    def _advance(self, number: int) -> None:
+        self.published = number
+        self._advanced.set()
+        self._advanced.clear()
+
+    async def _tidy(self) -> None:
+        async with self._database.pooled() as connection:
+            await connection.execute(
+                "WITH saved AS (UPDATE region SET parcel_streamed = %(published)s"
+                " WHERE parcel_streamed < %(published)s)"
+                " DELETE FROM parcels WHERE number <= %(done)s OR number IN ("
+                " SELECT number FROM (SELECT * FROM parcels ORDER BY number LIMIT 1000) AS oldest"
+                " WHERE packed_at < now() - %(keep)s::interval AND number < %(spared)s)",
+                {
+                    "published": self.published,
+                    "done": min(self.published, self.delivered),
+                    "keep": _KEEP,
+                    "spared": max(self._packed, self.published + 1),
+                },
+            )

@@ -1,0 +1,122 @@
+"""Calls to the domain's other region, under a key derived from the installation's secret."""
+
+import base64
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+import aiohttp
+import orjson
+from pydantic import TypeAdapter
+
+from domain.regions import Renewal
+from infra.installation import Installation
+from infra.log.rows import Row
+from infra.regions.standing import Standing
+from orchestration.books import UnavailableError
+
+KEY_HEADER, DOMAIN_HEADER = "counterfoil-region-key", "counterfoil-region-domain"
+OTHER_DOMAIN = "other_domain"
+
+BULK_SECONDS = 30.0
+# A webhook of the greatest size, written out in hexadecimal, is one line of a table's copy.
+_LONGEST_LINE = 4 * 1024 * 1024
+
+
+class PeerRefusedError(UnavailableError):
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(f"The other region refused: {detail}")
+        self.code = code
+
+
+class PeerState(NamedTuple):
+    name: str
+    shards: list[Standing]
+
+    @property
+    def is_home(self) -> bool:
+        return self.shards[0].role == "home"
+
+
+class Grant(NamedTuple):
+    granted: bool
+    standing: Standing
+
+
+_STATE, _GRANT = TypeAdapter(PeerState), TypeAdapter(Grant)
+
+
+def dump(document: object) -> bytes:
+    return orjson.dumps(document, default=_plain)
+
+
+def _plain(value: Any) -> object:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else tuple(value)
+
+
+class Peer:
+    def __init__(self, installation: Installation) -> None:
+        region = installation.settings.region
+        self.url = region.peer_url
+        self.key = installation.key("regions").hex()
+        self.credentials = {KEY_HEADER: self.key, DOMAIN_HEADER: region.domain}
+        self._patience = region.peer_wait_seconds
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
+                # It carries many callers' requests, so it must remember nothing of any.
+                cookie_jar=aiohttp.DummyCookieJar(),
+                skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+                auto_decompress=False,
+            )
+        return self._session
+
+    async def state(self) -> PeerState:
+        return _STATE.validate_python(await self.call("state"))
+
+    async def renew(self, shard: int, renewal: Renewal) -> Grant:
+        return _GRANT.validate_python(await self.call("renew", shard=shard, renewal=renewal))
+
+    async def step_down(self, epoch: int) -> PeerState:
+        return _STATE.validate_python(await self.call("step_down", epoch=epoch))
+
+    async def events(self, shard: int, after: int) -> list[Row]:
+        rows = await self.call("events", BULK_SECONDS, shard=shard, after=after)
+        decode = base64.b64decode
+        return [Row._make([*fields, decode(state), decode(hash)]) for *fields, state, hash in rows]
+
+    async def call(self, name: str, seconds: float | None = None, **arguments: object) -> Any:
+        async with self.stream(name, seconds, **arguments) as content:
+            return orjson.loads(await content.read())
+
+    @asynccontextmanager
+    async def stream(
+        self, name: str, seconds: float | None = None, **arguments: object
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """`seconds` bounds each silence, not the whole."""
+        try:
+            async with self.session.post(
+                f"{self.url}/region/{name}",
+                data=dump(arguments),
+                headers=self.credentials,
+                timeout=aiohttp.ClientTimeout(
+                    connect=self._patience, sock_read=seconds or self._patience
+                ),
+                allow_redirects=False,
+                read_bufsize=_LONGEST_LINE,
+            ) as response:
+                if response.status in (403, 409):
+                    problem = await response.json(content_type=None)
+                    raise PeerRefusedError(problem["code"], problem["detail"])
+                response.raise_for_status()
+                yield response.content
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise UnavailableError("The other region cannot be reached.") from error
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()

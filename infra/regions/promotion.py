@@ -1,0 +1,265 @@
+"""Making a standby the home. Every step is safe to repeat, and none writes until the last."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+from domain.refusals import conflict
+from domain.regions import Doubt, Drained, Mark, Renewal, Seat, doubts, fencing_wait, raise_epoch
+from domain.values import SECOND, Duration, Instant
+from infra.clock import system_clock
+from infra.log.postgres import PostgresLeases, PostgresTenure
+from infra.log.store import FencedError
+from infra.regions.link import Link
+from infra.regions.replica import Replica
+from infra.regions.standing import NEW_TERM, Standing, elapsed, standing_of
+from infra.regions.tables import continue_sequences, set_triggers
+from infra.stream.ports import StreamDownError
+from orchestration.books import UnavailableError
+
+_TERM = timedelta(seconds=30)
+_SERVICE_SECONDS = 4.0
+
+
+class Loss(NamedTuple):
+    """What one shard may lose: whatever the old home wrote from `since` to `until`."""
+
+    shard: int
+    why: list[Doubt]
+    last_position: int
+    events_at_least: int
+    since: Instant
+    until: Instant
+
+
+class Promotion:
+    def __init__(self, links: Sequence[Link], actor: str, say: Callable[[str], None]) -> None:
+        self._links = links
+        self._actor = actor
+        self._say = say
+        self._waiting: list[Link] = []
+        self._following = 0
+
+    async def prepare(self) -> bool:
+        """Says whether anything is left to do."""
+        standings = [await standing_of(link.database) for link in self._links]
+        if any(own.role in ("alone", "deposed") or not own.epoch for own in standings):
+            detail = (
+                "Only a standby that has followed its home can be promoted. Run `counterfoil "
+                "serve` here while the home is up, and see `counterfoil region status`."
+            )
+            raise conflict("not_a_standby", detail)
+        # The first shard goes last: the region answers as the home only once all are.
+        self._waiting = [
+            link for link in reversed(self._links) if standings[link.number].role == "standby"
+        ]
+        self._following = standings[0].epoch - (standings[0].role == "home")
+        return bool(self._waiting)
+
+    @property
+    def epoch(self) -> int:
+        return self._following + 1
+
+    async def foresee(self, *, home_is_off: bool) -> list[Loss]:
+        """What looks set to be lost. It changes nothing, so the home can still carry on."""
+        foreseen = await asyncio.gather(
+            *(self._foresee(link, home_is_off) for link in self._waiting)
+        )
+        losses = [loss for loss in foreseen if loss]
+        if losses:
+            with suppress(UnavailableError):
+                home = await self._links[0].peer.state()
+                if all(self._is_old_home(each) for each in home.shards):
+                    return []
+        return losses
+
+    async def carry_out(self, accept: Callable[[list[Loss]], None]) -> list[Loss]:
+        """`accept` raises if the loss is not to be taken. The old home is fenced all the same."""
+        fenced = await asyncio.gather(*map(self._fence, self._waiting))
+        lease_ends_at = elapsed() + fencing_wait(max(lease for _, lease in fenced)) / SECOND
+        was_served = await self._is_served()
+        finals = await self._ask_to_step_down()
+        if finals is None:
+            await self._wait_out(lease_ends_at)
+        async with AsyncExitStack() as stack:
+            held = [await stack.enter_async_context(_seized(link)) for link in self._waiting]
+            drained = await self._drain([replica for _, replica in held], finals, lease_ends_at)
+            losses = [
+                await self._loss(link, last, found)
+                for link, (last, _), found in zip(self._waiting, fenced, drained, strict=True)
+            ]
+            if any(losses):
+                accept([loss for loss in losses if loss])
+            for link, (tenure, _), loss in zip(self._waiting, held, losses, strict=True):
+                await self._become_home(link, tenure.term, loss)
+        if was_served:
+            await self._wait_for_service()
+        return [loss for loss in losses if loss]
+
+    async def _foresee(self, link: Link, home_is_off: bool) -> Loss | None:
+        async with aclosing(link.witness()) as witness:
+            try:
+                seat = await witness.read()
+            except UnavailableError as error:
+                raise UnavailableError(
+                    f"{error}. If it is lost for good, point `region.witness` at a new database, "
+                    "make sure that the old home is off, and give --home-is-off."
+                ) from None
+        if seat is None and not home_is_off:
+            detail = (
+                "This witness has no record of the domain, so it cannot stop the old home. Make "
+                "sure that the old home is off and stays off, and give --home-is-off."
+            )
+            raise conflict("unknown_to_witness", detail)
+        last = seat and raise_epoch(seat, self._following, link.name).report_of(self._following)
+        subscriber, reached = link.subscriber(), True
+        try:
+            await subscriber.bounds(link.events_topic(self._following))
+        except StreamDownError:
+            reached = False
+        finally:
+            await subscriber.close()
+        own = await standing_of(link.database)
+        # Until the stream has been read, it is taken to hold whatever was released to it.
+        hoped = own.mark.join(last.released) if last and reached and not last.exposed else own.mark
+        return await self._loss(link, last, Drained(hoped, own.parcel is None, reached))
+
+    async def _fence(self, link: Link) -> tuple[Renewal, Duration]:
+        """Stop both from renewing. Returns the home's last report, and the longest lease given."""
+        following = self._following
+        async with aclosing(link.witness()) as witness:
+            raising = partial(raise_epoch, following=following, standby=link.name)
+            seat = await witness.change(raising)
+            if seat is None:
+                # A repeat must not take this new seat's silence for proof that nothing was lost.
+                unknown = Renewal(following, "", 0, exposed=True)
+                await witness.found(Seat(self.epoch, link.name, report=unknown))
+                seat = await witness.change(raising)
+        if seat is None:
+            raise UnavailableError("The witness did not keep its record.")
+        async with link.database.pooled() as connection:
+            cursor = await connection.execute(
+                "UPDATE region SET promised = greatest(promised, %s) RETURNING longest_lease",
+                [self.epoch],
+            )
+            ((granted,),) = await cursor.fetchall()
+        return seat.report_of(following), max(seat.lease, granted)
+
+    def _is_old_home(self, theirs: Standing) -> bool:
+        return theirs.role in ("home", "deposed") and theirs.epoch == self._following
+
+    async def _ask_to_step_down(self) -> list[Mark] | None:
+        with suppress(UnavailableError):
+            shards = (await self._links[0].peer.step_down(self.epoch)).shards
+            if all(each.role == "deposed" and self._is_old_home(each) for each in shards):
+                self._say("The old home has stepped down.")
+                return [shards[link.number].mark for link in self._waiting]
+        return None
+
+    async def _wait_out(self, lease_ends_at: float) -> None:
+        left = max(lease_ends_at - elapsed(), 0)
+        self._say(f"Waiting {left:.1f} s for the old home's lease to end.")
+        await asyncio.sleep(left)
+
+    async def _drain(
+        self, replicas: list[Replica], finals: list[Mark] | None, lease_ends_at: float
+    ) -> list[Drained]:
+        if finals is not None:
+            with suppress(UnavailableError):
+                return [await r.fetch_to(final) for r, final in zip(replicas, finals, strict=True)]
+            await self._wait_out(lease_ends_at)
+        return await asyncio.gather(*(replica.drain() for replica in replicas))
+
+    async def _loss(self, link: Link, last: Renewal | None, drained: Drained) -> Loss | None:
+        if not (why := doubts(last, drained)):
+            return None
+        async with link.database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT shard.position, greatest(current_at, recorded_at, 0)"
+                " FROM region, shard LEFT JOIN events ON events.position = shard.position"
+            )
+            ((position, since),) = await cursor.fetchall()
+        known = max(last.released.position - position, 0) if last else 0
+        return Loss(link.number, why, position, known, since, system_clock())
+
+    async def _become_home(self, link: Link, term: int, loss: Loss | None) -> None:
+        values = {"epoch": self.epoch, "term": term, "actor": self._actor, "now": system_clock()}
+        schema = link.database.schema
+        async with link.database.pooled(None) as connection, connection.transaction():
+            cursor = await connection.execute(
+                f"UPDATE shard SET role = 'home', epoch = %(epoch)s, {NEW_TERM}"
+                " WHERE term = %(term)s AND role = 'standby'",
+                values,
+            )
+            if not cursor.rowcount:
+                raise FencedError("Another process took the shard. Run the command again.")
+            await connection.execute(
+                "UPDATE region SET epoch = %(epoch)s, parcel = coalesce(parcel, 0),"
+                " parcel_streamed = coalesce(parcel, 0), current_at = NULL, comparison = NULL",
+                values,
+            )
+            await connection.execute(
+                "INSERT INTO cuts SELECT %(epoch)s, position, (SELECT coalesce("
+                " json_object_agg(book, sequence), '{}') FROM books), %(lossless)s, %(actor)s,"
+                " %(now)s FROM shard",
+                values | {"lossless": loss is None},
+            )
+            if loss:
+                await connection.execute(
+                    "INSERT INTO losses (until, since, actor) VALUES (%s, %s, %s)",
+                    [loss.until, loss.since, self._actor],
+                )
+            # Each relay goes on from where the old home's was known to be, so no reader misses any.
+            await connection.execute(
+                "UPDATE relays SET position = least(relays.position, shard.position) FROM shard"
+            )
+            await continue_sequences(connection, schema)
+            await set_triggers(connection, schema, at_home=True)
+
+    async def _is_served(self) -> bool:
+        async with self._links[0].database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT FROM shard WHERE serving AND holder IS NOT NULL"
+                " AND lease_until > clock_timestamp()"
+            )
+        return bool(cursor.rowcount)
+
+    async def _wait_for_service(self) -> None:
+        """So that a write which is sent as soon as the command ends is taken."""
+        give_up_at = elapsed() + _SERVICE_SECONDS
+        for link in self._waiting:
+            while elapsed() < give_up_at:
+                if (await standing_of(link.database)).lease_left:
+                    break
+                await asyncio.sleep(0.05)
+
+
+@asynccontextmanager
+async def _seized(link: Link) -> AsyncIterator[tuple[PostgresTenure, Replica]]:
+    """Take the shard from the standby's service, which takes it back once we let go."""
+    leases = PostgresLeases(link.database, _TERM)
+    tenure = None
+    while not isinstance(tenure, PostgresTenure):
+        with suppress(FencedError):
+            tenure = await leases.take("http://127.0.0.1:0", serving=True, by_force=True)
+    replica = Replica(tenure, link)
+    keeping = asyncio.create_task(replica.keep_term())
+    try:
+        await replica.begin()
+        yield tenure, replica
+    finally:
+        keeping.cancel()
+        await asyncio.gather(keeping, return_exceptions=True)
+        await replica.end()
+
+
+@asynccontextmanager
+async def one_at_a_time(link: Link) -> AsyncIterator[None]:
+    """For changes of role. It only spares them each other's errors: safety rests on the term."""
+    async with link.database.own_connection() as connection:
+        name = f"{link.database.schema}_role"
+        await connection.execute("SELECT pg_advisory_lock(hashtext(%s))", [name])
+        yield

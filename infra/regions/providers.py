@@ -1,0 +1,45 @@
+"""Keeping a region that has lost its lease away from the providers, even for a moment."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from domain.providers import Answer, Report
+from domain.values import Instant
+from orchestration.providers import Call, Notice, Provider, ProviderUnreachableError
+
+_LAPSED = "lease_lapsed"
+
+
+class LeasedProvider:
+    """A home that wakes from a pause has calls decided, and has yet to learn that it is no home."""
+
+    def __init__(self, provider: Provider, holds_lease: Callable[[], bool]) -> None:
+        self._provider = provider
+        self._holds_lease = holds_lease
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._provider, name)
+
+    async def send(self, call: Call) -> Answer:
+        if not self._holds_lease():
+            return Answer(outcome="not_processed", code=_LAPSED)
+        return await self._provider.send(call)
+
+    async def look_up(self, call: Call) -> Answer:
+        if not self._holds_lease():
+            return Answer(outcome="unknown", code=_LAPSED)
+        return await self._provider.look_up(call)
+
+    async def confirm(self, notice: Notice) -> Sequence[Report]:
+        return await self._for_reading().confirm(notice)
+
+    def notices(self, since: Instant, until: Instant) -> AsyncIterator[Notice]:
+        return self._for_reading().notices(since, until)
+
+    def reports(self, since: Instant, until: Instant) -> AsyncIterator[Report]:
+        return self._for_reading().reports(since, until)
+
+    def _for_reading(self) -> Provider:
+        if not self._holds_lease():
+            raise ProviderUnreachableError(_LAPSED)
+        return self._provider

@@ -1,0 +1,47 @@
+"""Whether a region could do the home's work: its keys, its settings and its credentials."""
+
+import asyncio
+import hmac
+from typing import Any
+
+import orjson
+
+from infra.installation import Installation
+from infra.regions.shared_settings import shared_part
+from infra.settings.base import SettingsError
+
+
+async def readiness(installation: Installation, *, ask_providers: bool) -> dict[str, Any]:
+    """Fingerprints under a key of the installation's, which tell nothing to anybody without it."""
+    key, settings = installation.key("fingerprints"), installation.settings
+
+    def fingerprint(value: object) -> str:
+        text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+        return hmac.new(key, text, "sha256").hexdigest()[:16]
+
+    def webhook_keys(name: str) -> str | None:
+        secrets = settings.providers[name].webhook_secrets
+        try:
+            return fingerprint(sorted(secret.read(installation.folder) for secret in secrets))
+        except SettingsError:
+            return None
+
+    names = list(settings.providers)
+    asked = names if ask_providers else []
+    faults = await asyncio.gather(*(_faults(installation, name) for name in asked))
+    return {
+        "settings": fingerprint(shared_part(installation)),
+        "webhook_keys": {name: webhook_keys(name) for name in names},
+        "provider_faults": dict(zip(asked, faults, strict=True)),
+    }
+
+
+async def _faults(installation: Installation, name: str) -> list[str]:
+    try:
+        provider = installation.connect_provider(name)
+    except SettingsError as error:
+        return [str(error)]
+    try:
+        return [f"{each.check}: {each.detail}" for each in await provider.check() if not each.ok]
+    finally:
+        await provider.close()

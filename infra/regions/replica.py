@@ -1,0 +1,246 @@
+"""The standby's term as a shard's holder: it reads the stream, and asks the home for any gap."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+
+from domain.regions import Drained, Mark
+from infra.clock import system_clock
+from infra.log.postgres import PostgresTenure
+from infra.log.store import FencedError
+from infra.regions.comparison import keep_comparing
+from infra.regions.link import Link
+from infra.regions.standing import Standing, standing
+from infra.regions.tables import set_triggers
+from infra.regions.tracks import DivergedError, EventTrack, ParcelTrack, Track
+from infra.stream.ports import GapError, Received, StreamDownError
+from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 0.25
+_GAP_RETRY_SECONDS = 1.0
+# Many of the home's batches share one of ours, since no client waits for the standby's commit.
+_GATHER_SECONDS = 0.02
+
+
+class Reader:
+    """One track's place in its topic."""
+
+    def __init__(self, link: Link, track: Track, epoch: int, offset: int) -> None:
+        self.track = track
+        self._topic = track.topic(epoch)
+        self._subscriber = link.subscriber()
+        self._next = offset
+        self._unapplied: list[Received] = []
+        self.has_gap = False
+        """The stream lacks something that it once had, or that went before what it has."""
+
+    @property
+    def offset(self) -> int:
+        """Where another reader would have to begin."""
+        return self._unapplied[0].offset if self._unapplied else self._next
+
+    async def end_offset(self) -> int:
+        return (await self._subscriber.bounds(self._topic)).end
+
+    async def step(self) -> None:
+        try:
+            received = await self._subscriber.read(self._topic, self._next, _TICK_SECONDS)
+        except GapError:
+            self.jump((await self._subscriber.bounds(self._topic)).first)
+            self.has_gap = True
+            return
+        if received:
+            # Offsets were skipped for nothing if what comes next follows on all the same.
+            self._next = received[-1].offset + 1
+            self._unapplied += received
+            done, self.has_gap = await self.track.take([each.message for each in self._unapplied])
+            del self._unapplied[:done]
+
+    def jump(self, offset: int) -> None:
+        self._next, self._unapplied, self.has_gap = offset, [], False
+
+    async def drain(self, patience: float) -> None:
+        """Read to where the topic ends now, or to a gap."""
+        end = await self.end_offset()
+        if self._next > end:
+            await self.step()
+        while self._next < end and not (self.has_gap and self._unapplied):
+            before = self._next
+            try:
+                async with asyncio.timeout(patience):
+                    while self._next == before:
+                        await self.step()
+            except TimeoutError:
+                raise StreamDownError("Kafka has stopped giving what it holds.") from None
+
+    async def close(self) -> None:
+        await self._subscriber.close()
+
+
+class Replica:
+    def __init__(self, tenure: PostgresTenure, link: Link, *, copying: bool = True) -> None:
+        self._tenure = tenure
+        self._link = link
+        self._copying = copying
+        self._epoch = 0
+        self._readers: list[Reader] = []
+        self._saved: list[int] = []
+
+    @property
+    def held(self) -> Mark:
+        return Mark(*(reader.track.held for reader in self._readers))
+
+    async def begin(self) -> None:
+        link, tenure = self._link, self._tenure
+        async with link.database.pooled() as connection:
+            tables = await set_triggers(connection, link.database.schema, at_home=False)
+            own = await standing(connection)
+            cursor = await connection.execute("SELECT events_offset, parcels_offset FROM region")
+            self._saved = list((await cursor.fetchall())[0])
+        self._epoch = own.epoch
+        tracks = (
+            EventTrack(link, tenure, own.position),
+            ParcelTrack(link, tenure, own.mark.parcel, tables),
+        )
+        self._readers = [
+            Reader(link, track, own.epoch, offset)
+            for track, offset in zip(tracks, self._saved, strict=True)
+        ]
+
+    async def run(self, on_position: Callable[[int], None]) -> None:
+        """Until the term ends, or the home's epoch changes."""
+        work = [self.keep_term(), self._keep_announcing(on_position)]
+        if self._copying:
+            work += [self._keep_current(), keep_comparing(self._link)]
+            work += [self._keep_reading(each, on_position) for each in self._readers if self._epoch]
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def fetch_to(self, final: Mark) -> Drained:
+        """Get the rest from an old home that has stepped down."""
+        await self._fetch(final)
+        return Drained(self.held, final=final)
+
+    async def drain(self) -> Drained:
+        patience = self._link.installation.settings.kafka.for_standby.timeout_seconds
+        outcomes = await asyncio.gather(
+            *(reader.drain(patience) for reader in self._readers), return_exceptions=True
+        )
+        for outcome in outcomes:
+            if outcome and not isinstance(outcome, StreamDownError):
+                raise outcome
+        gap = self.held.parcel < 0 or any(reader.has_gap for reader in self._readers)
+        return Drained(self.held, gap, stream_reached=not any(outcomes))
+
+    async def end(self) -> None:
+        await self._tenure.end()
+        await asyncio.gather(*(reader.close() for reader in self._readers))
+
+    async def keep_term(self) -> None:
+        while True:
+            await self._tenure.keep()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _keep_announcing(self, on_position: Callable[[int], None]) -> None:
+        while True:
+            on_position(self.held.position)
+            await asyncio.sleep(_TICK_SECONDS / 5)
+
+    async def _keep_reading(self, reader: Reader, on_position: Callable[[int], None]) -> None:
+        while True:
+            try:
+                await reader.step()
+                on_position(self.held.position)
+                await asyncio.sleep(_GATHER_SECONDS)
+                if reader.has_gap:
+                    await self._close_gap(reader)
+            except FencedError:
+                raise
+            except StreamDownError:
+                await asyncio.sleep(_TICK_SECONDS)
+
+    async def _close_gap(self, reader: Reader) -> None:
+        # Whatever the topic held when its end was read, the home had committed before that.
+        end = await reader.end_offset()
+        try:
+            await self._fetch((await self._ask_home()).mark, reader)
+        except FencedError:
+            raise
+        except UnavailableError:
+            # It is met again from here, rather than have all that follows pile up behind it.
+            reader.jump(reader.offset)
+            reader.has_gap = True
+            await asyncio.sleep(_GAP_RETRY_SECONDS)
+        else:
+            log.info("gap_closed", track=reader.track.name, held=reader.track.held)
+            reader.jump(end)
+
+    async def _keep_current(self) -> None:
+        """Note when we held all that the home had, and fetch what the stream is slow to bring."""
+        while True:
+            try:
+                asked_at, home = system_clock(), await self._ask_home()
+                before = self.held
+                await asyncio.sleep(_TICK_SECONDS if before.parcel >= 0 else 0)
+                for reader, had, wanted in zip(self._readers, before, home.mark, strict=True):
+                    if reader.track.held == had:
+                        await reader.track.fetch(wanted)
+                await self._save(asked_at if self.held.covers(home.mark) else None)
+            except FencedError:
+                raise
+            except UnavailableError:
+                await self._save(None)
+                await asyncio.sleep(_TICK_SECONDS)
+
+    async def _ask_home(self) -> Standing:
+        held, link = self.held, self._link
+        state = await link.peer.state()
+        if len(state.shards) != link.installation.settings.database.shard_count:
+            raise DivergedError(f"the home has {len(state.shards)} shards, and this region has not")
+        if state.name == link.name:
+            raise DivergedError(f"both regions are named {link.name!r}")
+        home = state.shards[link.number]
+        if home.role not in ("home", "deposed") or home.epoch < self._epoch:
+            raise UnavailableError("The other region is not the home.")
+        if home.epoch > self._epoch:
+            await self._follow(home.epoch)
+        if home.position < held.position:
+            raise UnavailableError("The home's log is shorter than this one.")
+        return home
+
+    async def _follow(self, epoch: int) -> None:
+        async with self._link.database.pooled() as connection:
+            await connection.execute(
+                "UPDATE region SET epoch = %(epoch)s, promised = greatest(promised, %(epoch)s),"
+                " parcel = NULL, events_offset = 0, parcels_offset = 0"
+                " WHERE EXISTS (SELECT FROM shard WHERE term = %(term)s)",
+                {"epoch": epoch, "term": self._tenure.term},
+            )
+        raise FencedError(f"This standby now follows epoch {epoch}.")
+
+    async def _fetch(self, until: Mark, only: Reader | None = None) -> None:
+        for reader, wanted in zip(self._readers, until, strict=True):
+            if only in (None, reader):
+                await reader.track.fetch(wanted)
+
+    async def _save(self, current_at: int | None) -> None:
+        # A reader that has met a gap stays before it, so that the next one meets it too.
+        self._saved = [
+            saved if reader.has_gap else reader.offset
+            for reader, saved in zip(self._readers, self._saved, strict=True)
+        ]
+        async with self._link.database.pooled() as connection:
+            await connection.execute(
+                "UPDATE region SET events_offset = %s, parcels_offset = %s,"
+                " current_at = coalesce(%s, current_at)"
+                " WHERE EXISTS (SELECT FROM shard WHERE term = %s)",
+                [*self._saved, current_at, self._tenure.term],
+            )

@@ -1,0 +1,82 @@
+"""A shard's role in its own database, and the changes of role."""
+
+import time
+from typing import NamedTuple
+
+import psycopg
+from psycopg import AsyncConnection
+
+from domain.regions import Mark, Role
+from domain.values import SECOND, Duration, Instant
+from infra.database import Database
+from orchestration.books import UnavailableError
+
+# It goes on counting while the machine is suspended, which the monotonic clock does not.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+NEW_TERM = "term = term + 1, holder = NULL, address = NULL, region_until = '-infinity'"
+
+
+def elapsed() -> float:
+    return time.clock_gettime(_CLOCK)
+
+
+class Standing(NamedTuple):
+    role: Role
+    epoch: int
+    promised: int
+    position: int
+    parcel: int | None
+    lease_left: Duration
+    current_at: Instant | None
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.position, -1 if self.parcel is None else self.parcel)
+
+
+async def standing(connection: AsyncConnection) -> Standing:
+    try:
+        cursor = await connection.execute(
+            "SELECT role, region.epoch, promised, position, parcel, (1e6 * extract(epoch FROM"
+            " greatest(region_until, statement_timestamp()) - statement_timestamp()))::bigint,"
+            " current_at FROM shard, region"
+        )
+    except psycopg.errors.UndefinedTable:
+        raise UnavailableError("This region is rejoining in a fresh schema.") from None
+    (row,) = await cursor.fetchall()
+    return Standing._make(row)
+
+
+async def standing_of(database: Database) -> Standing:
+    async with database.pooled() as connection:
+        return await standing(connection)
+
+
+async def depose(database: Database, epoch: int) -> None:
+    """A later epoch exists. Once this returns, the database takes no more events."""
+    async with database.pooled() as connection:
+        await connection.execute(
+            f"WITH deposed AS (UPDATE shard SET role = 'deposed', {NEW_TERM}"
+            " WHERE role = 'home' AND epoch < %(epoch)s RETURNING 1)"
+            " UPDATE region SET promised = %(epoch)s FROM deposed",
+            {"epoch": epoch},
+        )
+
+
+class Lease:
+    """This process's view of a shard's lease from the witness or the standby."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+
+    @property
+    def holds(self) -> bool:
+        return elapsed() < self._until
+
+    def extend(self, asked_at: float, length: Duration) -> None:
+        """Timed from before the question, so it ends before the grantor takes it to have ended."""
+        self._until = max(self._until, asked_at + length / SECOND)
+
+    def give_up(self) -> None:
+        self._until = 0.0

@@ -1,0 +1,155 @@
+"""How a pair of regions stands, as one of them and the witness can tell it."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from domain.regions import Seat
+from domain.values import SECOND, rfc3339
+from infra.clock import system_clock
+from infra.regions.comparison import Difference, last_comparison
+from infra.regions.freeze import unchecked_losses
+from infra.regions.link import Link
+from infra.regions.peer import BULK_SECONDS, PeerRefusedError, PeerState
+from infra.regions.readiness import readiness
+from infra.regions.rejoining import tails
+from infra.regions.standing import Standing, standing_of
+from orchestration.books import UnavailableError
+
+Answer = TypeVar("Answer")
+Document = dict[str, Any]
+
+
+class _Survey:
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.links = links
+        self.problems: list[str] = []
+        self.same_secret: bool | None = None
+
+    async def attempt(self, question: Awaitable[Answer]) -> Answer | None:
+        try:
+            return await question
+        except UnavailableError as error:
+            if isinstance(error, PeerRefusedError):
+                self.same_secret = error.code != "other_secret"
+            self.note(str(error))
+            return None
+
+    def note(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    async def seat(self, link: Link) -> Seat | None:
+        async with aclosing(link.witness()) as witness:
+            seat = await witness.read()
+        if seat is None:
+            self.note("The witness has no record of this domain.")
+        return seat
+
+
+async def status(links: Sequence[Link]) -> Document:
+    survey, first = _Survey(links), links[0]
+    own = [await standing_of(link.database) for link in links]
+    other, seats = await asyncio.gather(
+        survey.attempt(first.peer.state()),
+        asyncio.gather(*(survey.attempt(survey.seat(link)) for link in links)),
+    )
+    at_home = own[0].role == "home"
+    homes, standbys = (own, other and other.shards) if at_home else (other and other.shards, own)
+    shards = [
+        _shard(number, seat, _at(homes, number, "home"), _at(standbys, number, "standby"))
+        for number, seat in enumerate(seats)
+    ]
+    for shard in shards:
+        _judge(survey, shard)
+    frozen = bool(await unchecked_losses([link.database for link in links]))
+    if frozen:
+        survey.note("Inherited work and payouts are frozen until `counterfoil region thaw`.")
+    standby = await survey.attempt(_standby(survey, other, at_home=at_home))
+    return {
+        "ok": not survey.problems,
+        "domain": first.settings.domain,
+        "name": first.name,
+        "role": own[0].role,
+        "epoch": own[0].epoch,
+        "mode": first.settings.mode,
+        "protected": all(shard["exposed"] is False for shard in shards),
+        "frozen": frozen,
+        "other": other and _other(other),
+        "shards": shards,
+        "standby": standby,
+        "tails": [tail for link in links for tail in await tails(link.database)],
+        "problems": survey.problems,
+    }
+
+
+def _at(standings: list[Standing] | None, number: int, role: str) -> Standing | None:
+    found = standings[number] if standings and number < len(standings) else None
+    return found if found and found.role == role else None
+
+
+def _other(other: PeerState) -> Document:
+    return {"name": other.name, "role": other.shards[0].role, "epoch": other.shards[0].epoch}
+
+
+def _shard(
+    number: int, seat: Seat | None, home: Standing | None, standby: Standing | None
+) -> Document:
+    lag = None
+    if standby and home and standby.mark.covers(home.mark):
+        lag = 0.0
+    elif standby and standby.current_at:
+        lag = round(max(system_clock() - standby.current_at, 0) / SECOND, 1)
+    return {
+        "shard": number,
+        "witness": seat and {"epoch": seat.epoch, "home": seat.home},
+        "exposed": seat and bool(seat.report_of(seat.epoch).exposed),
+        "lease_seconds_left": home and round(home.lease_left / SECOND, 1),
+        "home_position": home and home.position,
+        "standby_position": standby and standby.position,
+        "lag_events": home and standby and max(home.position - standby.position, 0),
+        "lag_seconds": lag,
+    }
+
+
+def _judge(survey: _Survey, shard: Document) -> None:
+    if shard["exposed"] and survey.links[0].settings.mode == "protected":
+        survey.note("The home is exposed: it acknowledges what Kafka does not have.")
+    if not shard["lease_seconds_left"]:
+        survey.note("No home is known to hold the lease.")
+    if shard["lag_seconds"] is None:
+        survey.note("No standby is known to have caught up with the home.")
+
+
+async def _standby(survey: _Survey, other: PeerState | None, *, at_home: bool) -> Document:
+    """The one time that a standby calls the providers, and it only reads."""
+    first = survey.links[0]
+    here = await readiness(first.installation, ask_providers=not at_home)
+    there = other and await first.peer.call("readiness", BULK_SECONDS, ask_providers=at_home)
+    if at_home:
+        comparisons = await first.peer.call("comparisons") if other else []
+    else:
+        comparisons = [await last_comparison(link.database) for link in survey.links]
+    faults = (there["provider_faults"] if there else None) if at_home else here["provider_faults"]
+    differences = [Difference._make(each) for *_, found in comparisons for each in found]
+    compared_at = min((at for at, *_ in comparisons), default=0)
+    standby = {
+        # Every hashing and sealing key comes from the secret, as does the key of these calls.
+        "same_hashing_keys": True if other else survey.same_secret,
+        "same_webhook_keys": there and there["webhook_keys"] == here["webhook_keys"],
+        "same_settings": there and there["settings"] == here["settings"],
+        "credentials_work": faults and not any(faults.values()),
+        "compared_at": rfc3339(compared_at) if compared_at else None,
+        "differences": [each._asdict() for each in differences],
+    }
+    for name, found in (faults or {}).items():
+        for fault in found:
+            survey.note(f"At the standby, {name}: {fault}")
+    if standby["same_webhook_keys"] is False:
+        survey.note("The regions' webhook secrets differ.")
+    if standby["same_settings"] is False:
+        survey.note("The regions' settings differ.")
+    if differences:
+        survey.note("The standby's log differs from the home's.")
+    return standby

@@ -1,0 +1,208 @@
+"""The two things that a standby copies: the log, and the parcels of the other tables.
+
+Each has gapless numbers, which are the home's own. So a standby's feed is the home's, position
+for position, and whatever does not follow on from it is a gap.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from psycopg import AsyncConnection
+
+from domain.events import BrokenInvariantError
+from infra.log.postgres import PostgresTenure
+from infra.log.rows import GENESIS, Row, expected_hash
+from infra.log.store import BatchRejectedError, FencedError
+from infra.regions.link import Link
+from infra.regions.parcels import from_messages
+from infra.regions.peer import BULK_SECONDS
+from infra.regions.tables import Tables, apply_lines, load_tables
+from infra.stream.envelope import to_row
+from infra.stream.ports import Message
+from orchestration.books import UnavailableError
+
+
+class DivergedError(BrokenInvariantError):
+    """What came is not the continuation of what this standby holds."""
+
+
+class Taken(NamedTuple):
+    messages: int
+    """How many are done with."""
+    gap: bool
+    """The next does not follow on. Otherwise what is left is only unfinished."""
+
+
+class Track:
+    name: str
+
+    def __init__(self, link: Link, tenure: PostgresTenure, held: int) -> None:
+        self._link = link
+        self._tenure = tenure
+        self._turn = asyncio.Lock()
+        self.held = held
+
+    def topic(self, epoch: int) -> str:
+        raise NotImplementedError
+
+    async def take(self, messages: Sequence[Message]) -> Taken:
+        """Apply what follows on and is whole."""
+        raise NotImplementedError
+
+    async def fetch(self, until: int) -> None:
+        """Get as far as `until` from the home itself."""
+        raise NotImplementedError
+
+
+class EventTrack(Track):
+    name = "events"
+
+    def topic(self, epoch: int) -> str:
+        return self._link.events_topic(epoch)
+
+    async def take(self, messages: Sequence[Message]) -> Taken:
+        return await self._take(list(map(to_row, messages)))
+
+    async def fetch(self, until: int) -> None:
+        while self.held < until:
+            # From one that we hold, so that a home with another history is found out.
+            rows = await self._link.peer.events(self._link.number, max(self.held - 1, 0))
+            before = self.held
+            await self._take(rows)
+            if self.held == before:
+                raise UnavailableError(f"The home's log ends before {until:,}.")
+
+    async def _take(self, rows: list[Row]) -> Taken:
+        async with self._turn:
+            fresh: list[Row] = []
+            repeats: list[Row] = []
+            unfinished: set[str] = set()
+            whole = done = 0
+            for index, row in enumerate(rows):
+                due = self.held + len(fresh) + 1
+                if row.position > due:
+                    break
+                if row.position < due:
+                    repeats.append(row)
+                else:
+                    fresh.append(row)
+                    (unfinished.discard if row.ends_commit else unfinished.add)(row.book)
+                if not unfinished:
+                    whole, done = len(fresh), index + 1
+            await self._append(fresh[:whole])
+            await self._check_repeats([row for row in repeats if row.position <= self.held])
+            return Taken(done, len(fresh) + len(repeats) < len(rows))
+
+    async def _append(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        heads = await self._tenure.heads({row.book for row in rows})
+        hashes = {book: head.hash for book, head in heads.items()}
+        for row in rows:
+            if expected_hash(hashes.get(row.book, GENESIS.hash), row) != row.hash:
+                raise DivergedError(f"event {row.sequence} of {row.book} does not fit its chain")
+            hashes[row.book] = row.hash
+        while rows:
+            epoch = rows[0].epoch
+            run = [row for row in rows if row.epoch == epoch]
+            await self._tenure.copy_under(epoch)
+            try:
+                await self._tenure.append(run)
+            except BatchRejectedError as error:
+                raise DivergedError(f"the database refused the home's events: {error}") from None
+            self.held, rows = run[-1].position, rows[len(run) :]
+
+    async def _check_repeats(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        async with self._link.database.pooled() as connection:
+            cursor = await connection.execute(
+                "SELECT position, hash FROM events WHERE position = ANY(%s::bigint[])",
+                [[row.position for row in rows]],
+            )
+            ours: dict[int, bytes] = dict(await cursor.fetchall())
+        for row in rows:
+            if ours.get(row.position) != row.hash:
+                raise DivergedError(f"the home has another event at position {row.position}")
+
+
+class ParcelTrack(Track):
+    """It holds -1 until the tables have been copied."""
+
+    name = "parcels"
+
+    def __init__(self, link: Link, tenure: PostgresTenure, held: int, tables: Tables) -> None:
+        super().__init__(link, tenure, held)
+        self._tables = tables
+        self._sealer = link.sealer()
+
+    def topic(self, epoch: int) -> str:
+        return self._link.parcels_topic(epoch)
+
+    async def take(self, messages: Sequence[Message]) -> Taken:
+        parcels: list[tuple[int, str]] = []
+        ends: list[int] = []
+        for end, message in enumerate(messages, 1):
+            count = int(message.headers["pieces"])
+            if int(message.headers["piece"]) == count - 1:
+                pieces = messages[max(end - count, 0) : end]
+                lines = from_messages(pieces, self._sealer)
+                parcels.append((int(message.key), lines))
+                ends.append(end)
+        done = await self._take(parcels)
+        gap = done < len(parcels) or int(messages[-1].key) > self.held + 1
+        return Taken(ends[done - 1] if done else 0, gap)
+
+    async def fetch(self, until: int) -> None:
+        while self.held < until:
+            link, before = self._link, self.held
+            if before >= 0:
+                await self._take(
+                    await link.peer.call("parcels", BULK_SECONDS, shard=link.number, after=before)
+                )
+            if self.held == before:
+                await self._copy_tables()
+
+    async def _take(self, parcels: Sequence[tuple[int, str]]) -> int:
+        async with self._turn:
+            held, done, lines = self.held, 0, []
+            for number, text in parcels:
+                if number == held + 1 and text:
+                    held += 1
+                    lines += text.split("\n")
+                elif number > held:
+                    break
+                done += 1
+            if lines:
+                async with (
+                    self._link.database.pooled(BULK_SECONDS) as connection,
+                    connection.transaction(),
+                ):
+                    await apply_lines(connection, self._tables, lines)
+                    await self._record(connection, held)
+                self.held = held
+            return done
+
+    async def _copy_tables(self) -> None:
+        link = self._link
+        async with (
+            self._turn,
+            link.peer.stream("tables", BULK_SECONDS, shard=link.number) as dumped,
+            link.database.own_connection() as connection,
+        ):
+            async with connection.transaction():
+                held = await load_tables(connection, self._tables, dumped)
+                await self._record(connection, held)
+            self.held = held
+
+    async def _record(self, connection: AsyncConnection, held: int) -> None:
+        # The lock keeps a promotion's change of term out until this has committed.
+        cursor = await connection.execute(
+            "UPDATE region SET parcel = %s"
+            " WHERE EXISTS (SELECT FROM shard WHERE term = %s FOR SHARE)"
+            " RETURNING set_config('idle_in_transaction_session_timeout', '2s', true)",
+            [held, self._tenure.term],
+        )
+        if not cursor.rowcount:
+            raise FencedError("The lease term is stale.")
