@@ -25,7 +25,7 @@ from domain.ledger import other_system
 from domain.settlement.onboarding import DescribeProviderAccount, ProviderAccount, Rule
 from domain.settlement.recalled import opening_accounts
 from reconciliation.importing import onboarding
-from reconciliation.importing.clerk import end_of_day, time_zone_of
+from reconciliation.importing.clerk import end_of_day
 from reconciliation.readers import SettlementFileError
 
 _DAY = ["%Y-%m-%d"]
@@ -130,7 +130,7 @@ def balances(
             return len(listed), await onboarding.open_balances(
                 service.books,
                 listed,
-                end_of_day(eve, time_zone_of(settings)),
+                end_of_day(eve, settings.finance.time_zone),
                 settings.reconciliation.thresholds(),
                 actor=actor(),
                 by=by,

@@ -57,12 +57,17 @@ def hear_dispute(desk: Desk, authorization: Attempt, report: DisputeReport) -> N
         if movement.key in booked:
             continue
         booked.add(movement.key)
-        if line_id := _booked_by_a_line(desk, authorization, movement):
-            desk.record(
-                DisputeMovementRecognized(dispute_id=dispute_id, key=movement.key, line_id=line_id)
-            )
-        else:
+        moved = _booked_by_a_line(desk, authorization, movement)
+        if moved is None:
             move_funds(desk, authorization, dispute_id, movement)
+            continue
+        desk.record(
+            DisputeMovementRecognized(dispute_id=dispute_id, key=movement.key, line_id=moved.key)
+        )
+        if moved.amount != movement.amount:
+            theirs, ours = (format_money(abs(m.amount), report.currency) for m in (movement, moved))
+            summary = f"{provider} reports {theirs} of a dispute that its line booked as {ours}."
+            desk.open_case("amount_mismatch", authorization, summary)
 
 
 def move_funds(
@@ -112,17 +117,17 @@ def _nameless(desk: Desk, authorization: Attempt) -> Dispute | None:
     return next((each for each in disputes if is_id(each.news.provider_ref, "lin")), None)
 
 
-def _booked_by_a_line(desk: Desk, authorization: Attempt, movement: DisputeMovement) -> str | None:
-    """Paired by amount, since a file and a webhook need not share an id.
+def _booked_by_a_line(
+    desk: Desk, authorization: Attempt, movement: DisputeMovement
+) -> DisputeFundsMoved | None:
+    """Paired by amount where a file and a webhook share no id.
 
     Should two equal chargebacks be paired crosswise, each is still booked once.
     """
     disputes = disputes_of(desk, authorization)
     paired = {each.line_id for dispute in disputes for each in dispute.recognized}
-    for dispute in disputes:
-        for moved in dispute.movements:
-            if is_id(moved.key, "lin") and moved.key not in paired:
-                named = movement.key in moved.aliases
-                if named or moved.amount == movement.amount:
-                    return moved.key
+    for moved in (each for dispute in disputes for each in dispute.movements):
+        same = movement.key in moved.aliases if moved.aliases else moved.amount == movement.amount
+        if same and is_id(moved.key, "lin") and moved.key not in paired:
+            return moved
     return None

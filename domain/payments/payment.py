@@ -363,7 +363,7 @@ class ItemsSettled(Change[Payment]):
 
     items: tuple[str, ...]
     by: str
-    """A settlement line, a case that gave up waiting for one, or the payment's own import."""
+    """A settlement line. Without one: a case, a reversed attempt, or the imported payment."""
     releases: bool = False
     """The capture is among the items, so nothing is pending any more."""
     borne_by: str | None = None

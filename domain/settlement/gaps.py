@@ -8,12 +8,14 @@ from domain.cases import Case, CaseOpened, case_id, close_case, raise_case
 from domain.decision import Command, Decision
 from domain.events import Change
 from domain.ids import HOUSE
+from domain.ledger import ADJUSTMENTS
 from domain.money import format_money
 from domain.payments.desk import Desk
 from domain.payments.payment import ItemOverdue, Payment
 from domain.settlement.batching import for_each
 from domain.settlement.claims import BATCH_MISMATCH, MISSING
-from domain.settlement.items import items_of, settlement_of
+from domain.settlement.items import Item, items_of, settlement_of
+from domain.settlement.posting import settle_items
 
 _MAX_SUMS = 4_096
 
@@ -51,6 +53,8 @@ class ReportMissing(Command[list[str]]):
         terms = decision.policy.providers.get(provider)
         if self.own_account_only and terms and item.attempt.instruction.account != terms.account:
             return None
+        if _cancels_out(desk, item):
+            return None
         if item.id not in desk.payment.overdue:
             desk.record(ItemOverdue(item=item.id))
         what = f"{item.kind.replace('_', ' ')} of {format_money(abs(item.amount), item.currency)}"
@@ -66,6 +70,25 @@ class ReportMissing(Command[list[str]]):
             evidence=self.evidence,
         )
         return raise_case(decision, desk.book, opened).id
+
+
+def _cancels_out(desk: Desk, item: Item) -> bool:
+    """A capture or refund that failed before the provider settled it may never get a line."""
+    pair = [
+        each
+        for each in items_of(desk.file)
+        if each.source == item.source
+        and each.kind.removesuffix("_reversed") == item.kind.removesuffix("_reversed")
+        and not settlement_of(desk.payment, each)
+    ]
+    if len(pair) != 2:
+        return False
+    settle_items(desk, pair, item.source, desk.now, borne_by=ADJUSTMENTS)
+    for each in pair:
+        if each.id in desk.payment.overdue:
+            missing = case_id(desk.book, MISSING, each.id)
+            close_case(desk.decision, missing, "resolved", "It was reversed before it settled.")
+    return True
 
 
 class RemainderCleared(Change[Case]):

@@ -302,10 +302,9 @@ class Matcher:
         amount = self._size(-1 if outcome == "approved" else 1)
         if line.provider_ref is None:
             raise MismatchError(UNEXPECTED_LINE, "is no refund of ours, and has no id of its own.")
-        if amount > sum(
-            item.amount for item in self._own((*CAPTURES, *REFUNDS, *REFUND_REVERSALS))
-        ):
-            raise MismatchError(UNEXPECTED_LINE, "would refund more than is left of the charge.")
+        left = sum(item.amount for item in self._own((*CAPTURES, *REFUNDS, *REFUND_REVERSALS)))
+        if outcome == "approved" and amount > left:
+            raise conflict(TOO_EARLY, "It would refund more than is left of the charge.")
         answer = Answer(outcome=outcome, provider_ref=line.provider_ref, aliases=(line.key,))
         self._report("refund", answer, amount)
 
@@ -353,5 +352,6 @@ class Matcher:
                 currency=self.currency,
             )
             desk.record(updated)
-        movement = DisputeMovement(key=self._claimed.id, amount=taken, aliases=(line.key,))
+        own_id = (line.key,) if line.key in line.aliases else ()
+        movement = DisputeMovement(key=self._claimed.id, amount=taken, aliases=own_id)
         move_funds(desk, authorization, dispute_id, movement)

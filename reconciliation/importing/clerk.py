@@ -38,10 +38,6 @@ def end_of_day(day: str, zone: str) -> Instant:
     return to_instant(datetime.combine(date.fromisoformat(day), time.max, ZoneInfo(zone)))
 
 
-def time_zone_of(settings: Settings) -> str:
-    return "UTC"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Clerk:
     books: Books
@@ -50,10 +46,6 @@ class Clerk:
     clock: Clock
     provider: str
     actor: str = "system"
-
-    @property
-    def time_zone(self) -> str:
-        return time_zone_of(self.settings)
 
     async def targets(self, lines: Sequence[Line]) -> list[Target | None]:
         """The provider's ids count before our references, which can be copied or mistyped.

@@ -15,6 +15,8 @@ log = structlog.get_logger()
 # What programs call a file while they are still writing it, or have it open.
 _UNFINISHED_BEGINNINGS = (".", "~")
 _UNFINISHED_ENDINGS = (".part", ".partial", ".filepart", ".crdownload", ".tmp")
+# A transfer under its final name can stall, and a cut between two rows cannot be seen.
+_STILL_FOR_NS = 10 * 10**9
 
 
 class WatchedFolder:
@@ -24,10 +26,10 @@ class WatchedFolder:
         self._last_seen: dict[Path, tuple[int, int]] = {}
 
     async def look(self) -> None:
-        """Import the files that have not changed since the last look."""
+        """Import the files that have stopped changing."""
         before, self._last_seen = self._last_seen, self._versions()
         for path, version in sorted(self._last_seen.items()):
-            if before.get(path) == version:
+            if before.get(path) == version and abs(time.time_ns() - version[1]) > _STILL_FOR_NS:
                 await self._take(path)
 
     def _versions(self) -> dict[Path, tuple[int, int]]:

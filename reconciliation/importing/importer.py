@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from reconciliation.readers import Progress, ReadOptions, SettlementFileError, S
 MAX_CASES_LISTED = 10_000
 
 _NAME_LENGTH = 200
+# One is read and looked up while the writer has the one before it.
+_COMMANDS_UNDER_WAY = 2
 _COMMANDS_BETWEEN_WAITS = 20
 
 
@@ -129,20 +132,33 @@ class _Import:
         if summary.protocol == "stripe":
             self.without_sums.add(stream)
         chunks, count = _chunks(file), 0
-        while lines := await asyncio.to_thread(next, chunks, None):
-            await self._take_lines(stream, lines)
-            self.progress(len(self.new) + len(self.seen))
-            if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
-                # Others' reads wait for the read models, which must not fall behind the writer.
-                await clerk.shards.catch_up()
+        under_way: deque[asyncio.Task[None]] = deque()
+        try:
+            while lines := await asyncio.to_thread(next, chunks, None):
+                sightings = await self._sightings(lines)
+                under_way.append(asyncio.create_task(self._take_lines(stream, sightings)))
+                if len(under_way) == _COMMANDS_UNDER_WAY:
+                    await under_way.popleft()
+                if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
+                    # Others' reads wait for the read models, which must keep up with the writer.
+                    await clerk.shards.catch_up()
+            await asyncio.gather(*under_way)
+        finally:
+            for task in under_way:
+                task.cancel()
+            await asyncio.gather(*under_way, return_exceptions=True)
         await clerk.books.submit(RecordFile(actor=clerk.actor, received=received, is_claimed=True))
 
-    async def _take_lines(self, stream: str, lines: list[Line]) -> None:
-        clerk, now, zone = self.clerk, self.clerk.clock(), self.clerk.time_zone
-        sightings = tuple(
+    async def _sightings(self, lines: list[Line]) -> tuple[Sighting, ...]:
+        clerk = self.clerk
+        now, zone = clerk.clock(), clerk.settings.finance.time_zone
+        return tuple(
             Sighting(line, end_of_day(line.date, zone) if line.date else now, target)
             for line, target in zip(lines, await clerk.targets(lines), strict=True)
         )
+
+    async def _take_lines(self, stream: str, sightings: tuple[Sighting, ...]) -> None:
+        clerk, lines = self.clerk, [sighting.line for sighting in sightings]
         claims = await clerk.books.submit(
             ClaimLines(
                 actor=clerk.actor, provider=clerk.provider, file_id=stream, sightings=sightings
@@ -162,6 +178,7 @@ class _Import:
             if currency not in spans:
                 spans[currency] = Span(asked_at, asked_at)
             spans[currency].add(asked_at)
+        self.progress(len(self.new) + len(self.seen))
 
     def _note(self, verdicts: list[Verdict]) -> None:
         self.raised.update(verdict.case_id for verdict in verdicts if verdict.case_id)

@@ -98,6 +98,8 @@ def _payment(zone: str, row: Row) -> EarlierPayment:
     if len(reference) > 255 or not reference.isprintable() or holds_card_number(reference):
         raise ValueError("reference must be at most 255 printable characters, and no card number")
     day = _cell(row, "date", date.fromisoformat, "a day as YYYY-MM-DD")
+    if day.year < 2000:
+        raise ValueError("date must be in 2000 or later")
     others = ("charge_id", "balance_transaction_id")
     return EarlierPayment(
         merchant_id=_merchant_id(row),
@@ -121,7 +123,7 @@ def _in_chunks(path: Path, zone: str) -> Iterator[list[tuple[int, EarlierPayment
 
 async def _check_payments(clerk: Clerk, path: Path) -> int:
     provider, lines, merchants = clerk.provider, dict[str, int](), set[str]()
-    for chunk in _in_chunks(path, clerk.time_zone):
+    for chunk in _in_chunks(path, clerk.settings.finance.time_zone):
         unseen = {payment.merchant_id for _, payment in chunk} - merchants
         merchants.update(await clerk.shards.rows(partial(queries.known_merchants, ids=unseen)))
         refs = [ref for _, each in chunk for ref in (each.provider_ref, *each.aliases)]
@@ -145,7 +147,7 @@ async def _check_payments(clerk: Clerk, path: Path) -> int:
 async def import_payments(clerk: Clerk, path: Path, progress: Progress) -> tuple[int, int]:
     """Gives how many the file has and how many were new. A fault on any line stops them all."""
     total, done, new = await _check_payments(clerk, path), 0, 0
-    for chunk in _in_chunks(path, clerk.time_zone):
+    for chunk in _in_chunks(path, clerk.settings.finance.time_zone):
         by_merchant = defaultdict(list)
         for _, payment in chunk:
             by_merchant[payment.merchant_id].append(payment)

@@ -5,6 +5,8 @@ import io
 import uuid
 from decimal import Decimal
 
+import httpx
+
 from tests.site import checked
 
 
@@ -57,6 +59,15 @@ def upload(site, provider, content):
     return checked(send(site, provider, content))
 
 
+def charged_elsewhere(site, provider, amount, **metadata):
+    account = site.sandbox.providers[provider]
+    fields = {"amount": amount, "currency": "usd", "payment_method": "pm_card_visa"}
+    fields |= {"confirm": "true", **{f"metadata[{name}]": v for name, v in metadata.items()}}
+    headers = {"Authorization": f"Bearer {account['api_key']}"}
+    url = f"{account['url']}/v1/payment_intents"
+    return checked(httpx.post(url, headers=headers, data=fields, trust_env=False, verify=False))
+
+
 def counts(outcome):
     return outcome["lines"], outcome["matched"], outcome["already_seen"]
 
@@ -79,6 +90,11 @@ def totals(site, account):
         "SELECT currency, sum(amount) FROM account_totals WHERE account = %s GROUP BY 1", account
     )
     return {currency: int(total) for currency, total in rows if total}
+
+
+def work(site, case, step, by="Ada", **fields):
+    body = {"by": by} | ({} if step in ("approve", "notes") else {"why": "checked"}) | fields
+    return site.admin.post(f"/v1/cases/{case['id']}/{step}", body)
 
 
 def assert_books_hold(site):

@@ -1,0 +1,93 @@
+import pytest
+
+from domain.ledger import AVAILABLE, OPENING_BALANCES
+from domain.refusals import RefusalError
+from domain.settlement.casework import RematchLine, place_at
+from domain.settlement.onboarding import DescribeProviderAccount, Rule
+from domain.settlement.placing import Target
+from domain.settlement.recalled import (
+    EarlierPayment,
+    ImportPayments,
+    OpeningBalance,
+    SetOpeningBalance,
+)
+from reconciliation.importing.onboarding import read_balances
+from reconciliation.readers import SettlementFileError
+from tests.memory import SHOP
+from tests.reconciliation.memory import SettlingBooks, line
+
+
+@pytest.fixture
+def books():
+    books = SettlingBooks()
+    books.do(DescribeProviderAccount(provider="a", cut_over="2024-03-01"))
+    books.do(DescribeProviderAccount(provider="a", name="old", rule=Rule()))
+    return books
+
+
+def test_a_rule_for_everything_else_takes_no_line_that_may_be_ours(books):
+    books.settle(
+        None,
+        line("capture", 100, approval_ref="pi_theirs"),
+        line("capture", 20, approval_ref="pi_lost", reference=f"{books.new_id('pay')}-a-1"),
+        line("capture", 3),
+        line("payout", -123),
+    )
+    assert (books.total("other_system:old"), books.total("unmatched:a")) == (-100, -23)
+    assert books.total("bank") == 123
+
+
+def test_a_line_that_a_rule_took_wrongly_can_be_taken_back(books):
+    payment = books.charge(10_000)
+    books.settle(None, ours := line("capture", 10_000, 230, approval_ref="pi_unheard_of"))
+    place = place_at(Target(payment), by_hand=True)
+    command = RematchLine(line_id=books.claimed(ours).id, turn=1, place=place, by="Ada", why="ours")
+    books.post(books.do(command))
+    assert (books.total("other_system:old"), books.total("provider_settled:a")) == (0, 9_770)
+    assert books.balance() == (0, 10_000, 0)
+
+
+def test_an_earlier_payment_keeps_what_its_refunds_and_fee_left_of_it(books):
+    earlier = EarlierPayment(SHOP, "pi_1", 10_000, "USD", 0, False, refunded=4_000, fee=300)
+    command, payment = ImportPayments(provider="a", payments=(earlier,)), earlier.payment_id("a")
+    assert (books.do(command), books.do(command)) == (1, 0)
+    assert (books.balance(), books.total(OPENING_BALANCES)) == ((5_820, 0, 0), -4_180)
+    books.settle(
+        payment,
+        line("refund", -4_000, provider_ref="re_old", date="2024-02-29"),
+        line("capture", 10_000, date="2024-02-28"),
+    )
+    assert (books.balance(), books.total("provider_settled:a")) == ((0, 5_820, 0), 10_000)
+    books.refunded(payment, None)
+    assert (books.balance(), books.state(payment).refunded) == ((0, 0, 0), 10_000)
+
+
+def test_neither_a_cut_over_nor_an_opening_balance_is_set_twice(books):
+    def opening(amount):
+        balance = OpeningBalance(SHOP, AVAILABLE, "USD", amount)
+        return SetOpeningBalance(balance=balance, effective_at=0, by="Ada")
+
+    assert (books.do(opening(500)), books.do(opening(500))) == (True, False)
+    for command in (opening(600), DescribeProviderAccount(provider="a", cut_over="2024-04-01")):
+        with pytest.raises(RefusalError):
+            books.do(command)
+    assert books.balance() == (0, 500, 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("bank,,USD,12.50", "whole number of minor units"),
+        ("bank,,USD,", "whole number of minor units"),
+        ("bank,,XXX,1", "ISO 4217"),
+        ("bank,,EUR,2", "an earlier line"),
+        ("merchant_pending,,USD,1", "account must be one of"),
+        ("merchant_available,,USD,1", "merchant_id"),
+        ("bank,,USD,1,200", "5 cells"),
+    ],
+)
+def test_a_bad_row_of_opening_balances_is_named(tmp_path, row, cause):
+    path = tmp_path / "balances.csv"
+    path.write_text(f"account,merchant_id,currency,amount_minor\nbank,,EUR,1\n{row}\n")
+    with pytest.raises(SettlementFileError, match=f"line 3: .*{cause}"):
+        read_balances(path, ["bank", AVAILABLE])
