@@ -18,7 +18,7 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 PATIENCE_SECONDS = 30
 
 TABLES = """
-CREATE TABLE IF NOT EXISTS offsets (topic TEXT PRIMARY KEY, next INTEGER);
+CREATE TABLE IF NOT EXISTS offsets (place TEXT PRIMARY KEY, next INTEGER);
 CREATE TABLE IF NOT EXISTS events (
     position INTEGER PRIMARY KEY, book TEXT, sequence INTEGER, epoch INTEGER, hash BLOB,
     type TEXT, data TEXT, UNIQUE (book, sequence)
@@ -83,7 +83,9 @@ def last_position(database):
 
 
 def read_to_end(consumer, database, topic):
-    kept = database.execute("SELECT next FROM offsets WHERE topic = ?", (topic,)).fetchone()
+    # Both regions' clusters can have a topic of this name, each with offsets of its own.
+    place = f"{consumer.list_topics(topic, PATIENCE_SECONDS).cluster_id}/{topic}"
+    kept = database.execute("SELECT next FROM offsets WHERE place = ?", (place,)).fetchone()
     first, end = consumer.get_watermark_offsets(TopicPartition(topic, 0), PATIENCE_SECONDS)
     offset = kept[0] if kept else first
     consumer.assign([TopicPartition(topic, 0, offset)])
@@ -99,7 +101,7 @@ def read_to_end(consumer, database, topic):
                 headers = {name: value.decode() for name, value in message.headers()}
                 store(database, message.key().decode(), headers, message.value())
                 offset = message.offset() + 1
-            database.execute("REPLACE INTO offsets VALUES (?, ?)", (topic, offset))
+            database.execute("REPLACE INTO offsets VALUES (?, ?)", (place, offset))
 
 
 def main():

@@ -8,18 +8,20 @@ each topic, in memory. Each line of input is a command, and is answered with `{"
     up                    serve again, on the same port and with the same messages
     delay MILLISECONDS    hold back each answer, as distance would
     expire TOPIC OFFSET   forget the messages before this offset
+    refuse                refuse the next write as too large
 """
 
 import ctypes
 import json
 import sys
-from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
-from confluent_kafka import cimpl
+from confluent_kafka import KafkaError, cimpl
 
 from infra.stream.cluster import PARTITION
 
 _PRODUCER = 0
+_PRODUCE_REQUEST = 0
 _BROKER = 1
 
 
@@ -48,6 +50,10 @@ class _BuiltInCluster:
             case ["expire", topic, offset] if offset.isdecimal():
                 before = c_int64(int(offset))
                 return self._call("partition_delete_records", topic.encode(), PARTITION, before)
+            case ["refuse"]:
+                errors = byref(c_int(KafkaError.MSG_SIZE_TOO_LARGE))
+                self._call("push_request_errors_array", _PRODUCE_REQUEST, c_size_t(1), errors)
+                return 0
         return -1
 
     def _call(self, name: str, *arguments: object) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import structlog
 from psycopg import AsyncConnection
 
+from domain.events import BrokenInvariantError
 from infra.database import Database
 from infra.log.feed import read_feed
 from infra.log.rows import Row
@@ -36,11 +37,7 @@ class Feed(NamedTuple):
 
 
 async def start_after(connection: AsyncConnection, position: int, feed: str = EVENTS) -> None:
-    """Have the next event published be the one after `position`.
-
-    A promotion calls this in its own transaction, so that the new epoch's topic begins at the cut.
-    Without it, the relay of a promoted standby would first repeat all history to the old topics.
-    """
+    """Have the next event published be the one after `position`."""
     await connection.execute("UPDATE relays SET position = %s WHERE feed = %s", [position, feed])
 
 
@@ -93,7 +90,7 @@ class Relay:
             await self._advanced.wait()
 
     async def run(self) -> None:
-        """Outlasts Kafka's outages. The database's end it with `UnavailableError`."""
+        """Outlasts outages. `UnavailableError` means that it must be started afresh."""
         try:
             async with self._database.pooled() as connection:
                 self._saved, committed = await progress(connection, self._feed.name)
@@ -123,6 +120,8 @@ class Relay:
                     log.warning("stream_down", feed=self._feed.name, why=str(error))
                 self.trouble = str(error)
                 await asyncio.sleep(_RETRY_SECONDS)
+            except UnavailableError:
+                await asyncio.sleep(_RETRY_SECONDS)
 
     def _take_offered(self) -> list[Row]:
         rows: list[Row] = []
@@ -139,8 +138,7 @@ class Relay:
         async with self._database.pooled() as connection:
             rows = await read_feed(connection, self.published, until)
         if len(rows) != until - self.published:
-            log.error("feed_incomplete", after=self.published, until=until, found=len(rows))
-            raise UnavailableError("The log lacks events that it was said to have.")
+            raise BrokenInvariantError(f"events are missing between {self.published} and {until}")
         return rows
 
     async def _publish(self, rows: list[Row]) -> None:
@@ -162,13 +160,16 @@ class Relay:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
             published, name = self.published, self._feed.name
-            async with self._database.pooled() as connection:
-                if published != self._saved:
-                    await connection.execute(
-                        "UPDATE relays SET position = %s WHERE feed = %s AND position = %s",
-                        [published, name, self._saved],
-                    )
-                self._saved, committed = await progress(connection, name)
+            try:
+                async with self._database.pooled() as connection:
+                    if published != self._saved:
+                        await connection.execute(
+                            "UPDATE relays SET position = %s WHERE feed = %s AND position = %s",
+                            [published, name, self._saved],
+                        )
+                    self._saved, committed = await progress(connection, name)
+            except UnavailableError:
+                continue
             if self._saved != published:
                 raise UnavailableError(
                     "The relay's place was moved, so it starts again from there."

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 from confluent_kafka import KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, NewTopic
 
 from infra.settings.kafka import Brokers
 from infra.stream.cluster import Cluster
@@ -71,6 +71,9 @@ class BuiltInBroker(Broker):
 
     def expire(self, topic, offset):
         self._tell(f"expire {topic} {offset}")
+
+    def refuse_a_large_write(self, topic):
+        self._tell("refuse")
 
     def _tell(self, command):
         self.process.send_signal(signal.SIGCONT)
@@ -133,6 +136,13 @@ class ApacheBroker(Broker):
         admin = AdminClient(self.cluster().config({}, {}))
         for deletion in admin.delete_records([TopicPartition(topic, 0, offset)]).values():
             deletion.result(30)
+
+    def refuse_a_large_write(self, topic):
+        """For a topic that is yet to be used."""
+        admin = AdminClient(self.cluster().config({}, {}))
+        admin.create_topics([NewTopic(topic, 1, config={"max.message.bytes": "999"})])[
+            topic
+        ].result()
 
     def _java(self, *arguments):
         quick = ["-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"]

@@ -1,6 +1,7 @@
 """The publisher and the subscriber, against a broker."""
 
 import asyncio
+import os
 import uuid
 
 import pytest
@@ -89,6 +90,16 @@ async def test_a_refused_message_fails_its_batch_and_none_overtakes_it(
         await publisher.publish(topic, [*numbered(0, 1), too_large, *numbered(2, 3)])
     await publisher.publish(topic, numbered(1, 2))
     assert await read_all(subscriber, topic) == numbered(0, 2)
+
+
+async def test_a_producer_that_a_refusal_has_killed_is_replaced(
+    kafka, publisher, subscriber, topic
+):
+    kafka.refuse_a_large_write(topic)
+    with pytest.raises(StreamDownError, match="too large"):
+        await publisher.publish(topic, [Message(b"book", os.urandom(5000), {}), *numbered(5, 9)])
+    await publisher.publish(topic, numbered(0, 3))
+    assert await read_all(subscriber, topic) == numbered(0, 3)
 
 
 async def insist(publisher, topic, messages):

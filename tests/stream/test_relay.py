@@ -104,6 +104,26 @@ async def test_nothing_counts_as_published_until_all_of_its_batch_is(rig, broker
     assert without_repeats(broker.topics["epoch-1"]) == log
 
 
+async def test_a_busy_database_delays_the_relay_and_does_not_end_it(
+    rig, broker, relay, monkeypatch
+):
+    writer, refusals = await rig.writer_with_a_merchant(), []
+
+    def refuse():
+        refusals.append(1)
+        raise UnavailableError("busy")
+
+    async with running(relay):
+        await relay.reached(1)
+        log = await write(rig, writer, range(5))
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.database, "pooled", refuse)
+            relay.notice(len(log))
+            await until(lambda: asyncio.sleep(0, len(refusals) > 3))
+        await until(lambda: saved(rig, len(log)))
+    assert broker.topics == {"epoch-1": log}
+
+
 async def test_a_restarted_relay_goes_on_from_what_it_saved(rig, broker, relay):
     writer = await rig.writer_with_a_merchant()
     earlier = len(await write(rig, writer, range(5)))
