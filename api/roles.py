@@ -1,7 +1,6 @@
 """What a serving process of a paired region does as its role changes."""
 
 import asyncio
-from contextlib import suppress
 
 import structlog
 
@@ -12,6 +11,7 @@ from infra.regions.outlook import POLL_SECONDS, Outlook
 from infra.regions.peer import OTHER_DOMAIN
 from infra.regions.rejoining import rejoin
 from infra.settings.base import SettingsError
+from infra.tasks import end_tasks
 from orchestration.books import UnavailableError
 
 log = structlog.get_logger()
@@ -26,9 +26,9 @@ async def serve_until(signalled: asyncio.Task[None], service: Service, url: str)
     try:
         await asyncio.wait([signalled, following], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        following.cancel()
-        with suppress(asyncio.CancelledError):
-            await following
+        await end_tasks([following])
+    if not following.cancelled():
+        following.result()
 
 
 class _Roles:

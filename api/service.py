@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -38,6 +38,7 @@ from infra.settings.base import SettingsError
 from infra.shard import PROJECTIONS, Duty, Shard
 from infra.stream.feeds import check_clusters, events_relay
 from infra.stream.relay import Relay
+from infra.tasks import end_tasks
 from orchestration.books import Books, Clock, Sealer, UnavailableError
 from orchestration.dispatch import Dispatcher
 from orchestration.providers import Provider
@@ -137,6 +138,7 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
     """A serving process calls providers and runs the workers. Any other only keeps the books."""
     settings = installation.settings
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(installation.close)
         providers = {name: installation.connect_provider(name) for name in settings.providers}
         for provider in providers.values():
             stack.push_async_callback(provider.close)
@@ -146,7 +148,7 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
             region = Outlook(await stack.enter_async_context(open_links(installation, databases)))
             await region.refresh()
         if region and serving:
-            stack.push_async_callback(_stop, asyncio.create_task(region.run()))
+            stack.push_async_callback(end_tasks, [asyncio.create_task(region.run())])
             providers = {name: _leased(each, region) for name, each in providers.items()}
         forwarder = Forwarder(installation.key("forwarding").hex())
         stack.push_async_callback(forwarder.close)
@@ -275,7 +277,7 @@ async def _start(stack: AsyncExitStack, service: Service, *, serving: bool) -> N
     running = asyncio.create_task(
         service.shard.run(address, serving=serving, duties=duties, on_outage=_reviver(installation))
     )
-    stack.push_async_callback(_stop, running)
+    stack.push_async_callback(end_tasks, [running])
 
 
 def _reviver(installation: Installation) -> Callable[[], Awaitable[None]]:
@@ -286,9 +288,3 @@ def _reviver(installation: Installation) -> Callable[[], Awaitable[None]]:
             log.error("private_cluster_down", why=str(error))
 
     return revive
-
-
-async def _stop(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    with suppress(asyncio.CancelledError):
-        await task

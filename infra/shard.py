@@ -17,6 +17,7 @@ from domain.traffic import Traffic
 from domain.values import Duration
 from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
+from infra.tasks import end_tasks
 from orchestration.books import Clock, UnavailableError
 from orchestration.waiting import WaitingRoom
 
@@ -72,6 +73,7 @@ class Shard:
         self._writer: Writer | None = None
         self._duties: dict[str, asyncio.Task[None]] = {}
         self._holder: str | None = None
+        self._trouble: str | None = None
         self._reachable = asyncio.Event()
         self.failing_duties: set[str] = set()
 
@@ -126,7 +128,9 @@ class Shard:
             return await self.decide_here(command, patience)
         if self._holder:
             return await self._forwarder.forward(self._holder, command, patience)
-        raise UnavailableError("The database is unavailable.")
+        raise UnavailableError(
+            (self._has_standby and self._trouble) or "The database is unavailable."
+        )
 
     async def run(
         self,
@@ -137,11 +141,10 @@ class Shard:
         on_outage: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Hold the lease whenever it is free, and do the holder's duties meanwhile."""
-        last_trouble = None
         while True:
             try:
                 lease = await self._leases.take(address, serving=serving)
-                last_trouble = None
+                self._trouble = None
                 if isinstance(lease, HeldElsewhere):
                     self._holder = lease.address
                     self._reachable.set()
@@ -154,9 +157,9 @@ class Shard:
                 self._reachable.clear()
                 if not isinstance(error, UnavailableError):
                     log.exception("writer_crashed")
-                elif str(error) != last_trouble:
+                elif str(error) != self._trouble:
                     log.warning("shard_unavailable", why=str(error))
-                last_trouble = str(error)
+                self._trouble = str(error)
                 if on_outage:
                     await on_outage()
             await asyncio.sleep(_POLL_SECONDS)
@@ -198,7 +201,7 @@ class Shard:
             self.failing_duties.clear()
             self.wind_down()
             await end()
-            await asyncio.gather(*self._duties.values(), return_exceptions=True)
+            await end_tasks(self._duties.values())
             if self._has_standby:
                 # The next term may have a shorter log, as after rejoining in a fresh schema.
                 self._released(0, ())

@@ -43,6 +43,7 @@ _ONE_HOP = frozenset(
 )
 _CATCH_UP_SECONDS = 0.5
 _LONGEST_SILENCE_SECONDS = 300
+_NO_LEASE = "This region does not hold its domain's lease."
 _NO_HOME = "The home region cannot be reached, and this one has not been promoted."
 
 
@@ -75,7 +76,7 @@ class RegionLayer:
         if region.role == "home" and region.holds_lease:
             return await self._at_home(scope, receive, send)
         if region.role == "home" or forwarded:
-            raise UnavailableError("This region does not hold its domain's lease.")
+            raise UnavailableError(_NO_LEASE)
         if scope["method"] in _READING and region.role == "standby":
             return await self._read(scope, receive, send)
         return await self._forward(scope, receive, send)
@@ -100,18 +101,22 @@ class RegionLayer:
             scope["headers"] = [(b"host", host.encode()), *others]
 
     async def _at_home(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path, shards, withheld = scope["path"], self._service.shards, False
         # A payment is in the log and nowhere else, and the writer has seen to the log.
         if scope["method"] in _READING or path.startswith("/v1/payments"):
-            return await self._app(scope, receive, send)
-        shards = self._service.shards[: 1 if path.startswith("/webhooks/") else None]
-        withheld = False
+            shards = []
+        elif path.startswith("/webhooks/"):
+            shards = shards[:1]
 
         async def once_secure(message: Message) -> None:
             nonlocal withheld
-            if message["type"] == "http.response.start" and message["status"] < 400:
+            if message["type"] == "http.response.start" and message["status"] < 500:
                 try:
-                    await asyncio.gather(*(each.shard.secure() for each in shards))
+                    if shards and message["status"] < 400:
+                        await asyncio.gather(*(each.shard.secure() for each in shards))
+                    # The process may have been paused for any time since the request began.
+                    if not self._region.holds_lease:
+                        raise UnavailableError(_NO_LEASE)
                 except UnavailableError as error:
                     withheld = True
                     await problem_for(error)(scope, receive, send)

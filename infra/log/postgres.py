@@ -131,15 +131,16 @@ class PostgresTenure:
             "UPDATE shard SET lease_until = clock_timestamp() + lease", "RETURNING 1"
         )
 
-    async def keep(self) -> None:
-        """Renew a standby's term. Unlike the rest, it may run beside an append."""
+    async def beside(self, query: str, parameters: Sequence[Any] = ()) -> tuple[Any, ...]:
+        """One row, or the term is stale. Unlike the rest, it may be called during an append.
+
+        It is for what keeps a lease alive, which must never wait for a pool that reads have filled.
+        """
         with bounded(self._connection):
-            cursor = await self._connection.execute(
-                "UPDATE shard SET lease_until = clock_timestamp() + lease WHERE term = %s",
-                [self.term],
-            )
-        if not cursor.rowcount:
+            row = await (await self._connection.execute(query, parameters)).fetchone()
+        if row is None:
             raise FencedError("The lease term is stale.")
+        return row
 
     async def copy_under(self, epoch: int) -> None:
         """Let a standby append the home's events of this epoch."""

@@ -25,6 +25,7 @@ from infra.regions.parcels import ParcelRelay
 from infra.regions.standing import depose, elapsed
 from infra.regions.tables import pack, set_triggers
 from infra.settings.base import duration
+from infra.tasks import end_tasks
 from orchestration.books import UnavailableError
 
 log = structlog.get_logger()
@@ -81,8 +82,8 @@ class HomeTenure:
                 "this database was restored or has lost its end. Promote the standby."
             )
         work: list[Coroutine[Any, Any, None]] = [
-            self._relay.run(),
-            self._parcels.keep_packing(),
+            self._keep_relaying(),
+            self._parcels.keep_packing(self._inner.term),
             self._parcels.keep_publishing(),
             self._watch_stream(),
             *itertools.starmap(self._keep_asking, self._grantors().items()),
@@ -121,20 +122,13 @@ class HomeTenure:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         self._check_lease()
         await self._release(Mark(0, packed.result()))
-        # A planned switchover does not wait for the lease. It reads all that was packed before it.
-        async with self._link.database.pooled() as connection:
-            cursor = await connection.execute(
-                "SELECT FROM shard WHERE term = %s", [self._inner.term]
-            )
-        if not cursor.rowcount:
-            raise FencedError("The lease term is stale.")
 
     async def end(self) -> None:
         self._end("The writer has lost its lease.")
         for task in self._tasks:
             task.cancel()
         await self._inner.end()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await end_tasks(self._tasks)
         await self._witness.aclose()
 
     @property
@@ -161,6 +155,12 @@ class HomeTenure:
             raise FencedError(self._ended.result())
         if not self._link.lease.holds:
             raise FencedError("This region's lease has lapsed.")
+
+    async def _keep_relaying(self) -> None:
+        while True:
+            with suppress(UnavailableError):
+                await self._relay.run()
+            await asyncio.sleep(0.1)
 
     async def _watch_stream(self) -> None:
         """Wait on the stream again once it is no more than a moment behind."""
@@ -189,7 +189,8 @@ class HomeTenure:
     async def _ask(self, name: str, ask: Callable[[], Awaitable[int]]) -> int | None:
         """If the lease is renewed, returns how long the grantor knows the log to be."""
         try:
-            asked_at, asked_at_database = elapsed(), await self._database_time()
+            asked_at = elapsed()
+            (asked_at_database,) = await self._inner.beside("SELECT clock_timestamp()")
             known = await ask()
             await self._extend_lease(asked_at, asked_at_database)
         except UnavailableError as error:
@@ -239,27 +240,19 @@ class HomeTenure:
             await depose(self._link.database, epoch)
             log.warning("region_deposed", epoch=epoch)
 
-    async def _database_time(self) -> datetime:
-        async with self._link.database.pooled() as connection:
-            ((now,),) = await (await connection.execute("SELECT clock_timestamp()")).fetchall()
-        moment: datetime = now
-        return moment
-
     async def _extend_lease(self, asked_at: float, asked_at_database: datetime) -> None:
         seconds = self._settings.lease_seconds
-        async with self._link.database.pooled() as connection:
-            cursor = await connection.execute(
-                "UPDATE shard SET region_until = greatest(region_until, %s + %s * interval '1s')"
-                " WHERE term = %s",
-                [asked_at_database, seconds, self._inner.term],
-            )
-        if cursor.rowcount and not self._ended.done():
+        await self._inner.beside(
+            "UPDATE shard SET region_until = greatest(region_until, %s + %s * interval '1s')"
+            " WHERE term = %s RETURNING 1",
+            [asked_at_database, seconds, self._inner.term],
+        )
+        if not self._ended.done():
             self._link.lease.extend(asked_at, duration(seconds))
 
     async def _give_up_lease(self) -> None:
         self._link.lease.give_up()
-        async with self._link.database.pooled() as connection:
-            await connection.execute("UPDATE shard SET region_until = '-infinity'")
+        await self._inner.beside("UPDATE shard SET region_until = '-infinity' RETURNING 1")
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

@@ -13,6 +13,7 @@ from infra.clock import system_clock
 from infra.regions.link import Link
 from infra.regions.peer import PeerRefusedError, PeerState
 from infra.regions.standing import Standing, elapsed, standing_of
+from infra.tasks import run_together
 from orchestration.books import UnavailableError
 
 Answer = TypeVar("Answer")
@@ -80,7 +81,7 @@ class Outlook:
         return max(system_clock() - min(times), 0) / SECOND
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_looking(), self._keep_listening())
+        await run_together(self._keep_looking(), self._keep_listening())
 
     async def holds_all_of(self, home: PeerState, seconds: float) -> bool:
         give_up_at = elapsed() + seconds

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from domain.refusals import conflict
-from domain.regions import Seat
+from domain.regions import Renewal, Seat
 from infra.regions.link import Link
 from infra.regions.standing import NEW_TERM, standing_of
 from infra.regions.tables import set_triggers
@@ -24,8 +24,9 @@ async def pair(links: Sequence[Link]) -> int:
             raise conflict("not_the_home", f"{other.name!r} has taken over as the home.")
     for link in reversed(links):
         # A new witness cannot know what was released without the stream, until the home says.
+        unknown = Renewal(epoch, link.name, 0, exposed=True)
         async with aclosing(link.witness()) as witness:
-            seat = await witness.found(Seat(epoch, link.name))
+            seat = await witness.found(Seat(epoch, link.name, report=unknown))
         if seat is None or (seat.epoch, seat.home) != (epoch, link.name):
             raise conflict("not_the_home", "The witness has another home or epoch for this domain.")
         await _make_home(link, epoch)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
+from psycopg import AsyncConnection
 
-from infra.database import Database
+from infra.database import Database, bounded
+from infra.log.store import FencedError
 from infra.regions.standing import elapsed
-from infra.regions.tables import pack, read_parcels
-from infra.stream.ports import Message, Publisher, StreamDownError
-from orchestration.books import Sealer
+from infra.regions.tables import read_parcels
+from infra.stream.ports import Message, Publisher
+from orchestration.books import Sealer, UnavailableError
 
 _PIECE_BYTES = 500_000
 _PARCELS_AT_ONCE = 50
@@ -66,23 +68,32 @@ class ParcelRelay:
         while self.published < number:
             await self._advanced.wait()
 
-    async def keep_packing(self) -> None:
-        tidied_at = elapsed()
-        while True:
-            if not self._askers:
-                self._asked.clear()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._asked.wait(), _PACK_SECONDS)
-            count = len(self._askers)
-            self._packed = await pack(self._database)
-            askers, self._askers = self._askers[:count], self._askers[count:]
-            for asker in askers:
-                if not asker.done():
-                    asker.set_result(self._packed)
-            self._news.set()
-            if elapsed() > tidied_at + _TIDY_SECONDS:
-                await self._tidy()
-                tidied_at = elapsed()
+    async def keep_packing(self, term: int) -> None:
+        async with self._database.own_connection() as connection:
+            tidied_at = elapsed()
+            while True:
+                if not self._askers:
+                    self._asked.clear()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_PACK_SECONDS):
+                            await self._asked.wait()
+                with bounded(connection):
+                    await self._pack(connection, term)
+                    if elapsed() > tidied_at + _TIDY_SECONDS:
+                        await self._tidy(connection)
+                        tidied_at = elapsed()
+
+    async def _pack(self, connection: AsyncConnection, term: int) -> None:
+        count = len(self._askers)
+        # A switchover waits for no lease: it ends the term, and then takes all that is committed.
+        cursor = await connection.execute("SELECT pack() FROM shard WHERE term = %s", [term])
+        if (row := await cursor.fetchone()) is None:
+            raise FencedError("The lease term is stale.")
+        askers, self._askers, self._packed = self._askers[:count], self._askers[count:], row[0]
+        for asker in askers:
+            if not asker.done():
+                asker.set_result(self._packed)
+        self._news.set()
 
     async def keep_publishing(self) -> None:
         async with self._database.pooled() as connection:
@@ -101,11 +112,11 @@ class ParcelRelay:
 
     async def _publish(self) -> None:
         # The newest is never tidied away. If older ones were, the standby sees the gap.
-        parcels = await read_parcels(self._database, self.published, _PARCELS_AT_ONCE)
-        messages = [m for parcel in parcels for m in to_messages(*parcel, self._sealer)]
         try:
+            parcels = await read_parcels(self._database, self.published, _PARCELS_AT_ONCE)
+            messages = [m for parcel in parcels for m in to_messages(*parcel, self._sealer)]
             await self._publisher.publish(self._topic, messages)
-        except StreamDownError:
+        except UnavailableError:
             await asyncio.sleep(_RETRY_SECONDS)
         else:
             self._advance(parcels[-1][0])
@@ -115,18 +126,17 @@ class ParcelRelay:
         self._advanced.set()
         self._advanced.clear()
 
-    async def _tidy(self) -> None:
-        async with self._database.pooled() as connection:
-            await connection.execute(
-                "WITH saved AS (UPDATE region SET parcel_streamed = %(published)s"
-                " WHERE parcel_streamed < %(published)s)"
-                " DELETE FROM parcels WHERE number <= %(done)s OR number IN ("
-                " SELECT number FROM (SELECT * FROM parcels ORDER BY number LIMIT 1000) AS oldest"
-                " WHERE packed_at < now() - %(keep)s::interval AND number < %(spared)s)",
-                {
-                    "published": self.published,
-                    "done": min(self.published, self.delivered),
-                    "keep": _KEEP,
-                    "spared": max(self._packed, self.published + 1),
-                },
-            )
+    async def _tidy(self, connection: AsyncConnection) -> None:
+        await connection.execute(
+            "WITH saved AS (UPDATE region SET parcel_streamed = %(published)s"
+            " WHERE parcel_streamed < %(published)s)"
+            " DELETE FROM parcels WHERE number <= %(done)s OR number = ANY(ARRAY("
+            " SELECT number FROM (SELECT * FROM parcels ORDER BY number LIMIT 1000) AS oldest"
+            " WHERE packed_at < now() - %(keep)s::interval AND number < %(spared)s))",
+            {
+                "published": self.published,
+                "done": min(self.published, self.delivered),
+                "keep": _KEEP,
+                "spared": max(self._packed, self.published + 1),
+            },
+        )

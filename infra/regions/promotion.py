@@ -18,6 +18,7 @@ from infra.regions.replica import Replica
 from infra.regions.standing import NEW_TERM, Standing, elapsed, standing_of
 from infra.regions.tables import continue_sequences, set_triggers
 from infra.stream.ports import StreamDownError
+from infra.tasks import end_tasks
 from orchestration.books import UnavailableError
 
 _TERM = timedelta(seconds=30)
@@ -125,7 +126,7 @@ class Promotion:
         own = await standing_of(link.database)
         # Until the stream has been read, it is taken to hold whatever was released to it.
         hoped = own.mark.join(last.released) if last and reached and not last.exposed else own.mark
-        return await self._loss(link, last, Drained(hoped, own.parcel is None, reached))
+        return await self._loss(link, last, Drained(hoped, own.current_at is None, reached))
 
     async def _fence(self, link: Link) -> tuple[Renewal, Duration]:
         """Stop both from renewing. Returns the home's last report, and the longest lease given."""
@@ -251,8 +252,7 @@ async def _seized(link: Link) -> AsyncIterator[tuple[PostgresTenure, Replica]]:
         await replica.begin()
         yield tenure, replica
     finally:
-        keeping.cancel()
-        await asyncio.gather(keeping, return_exceptions=True)
+        await end_tasks([keeping])
         await replica.end()
 
 

@@ -15,6 +15,7 @@ from infra.regions.standing import Standing, standing
 from infra.regions.tables import set_triggers
 from infra.regions.tracks import DivergedError, EventTrack, ParcelTrack, Track
 from infra.stream.ports import GapError, Received, StreamDownError
+from infra.tasks import run_together
 from orchestration.books import UnavailableError
 
 log = structlog.get_logger()
@@ -86,6 +87,7 @@ class Replica:
         self._link = link
         self._copying = copying
         self._epoch = 0
+        self._was_current = False
         self._readers: list[Reader] = []
         self._saved: list[int] = []
 
@@ -100,7 +102,7 @@ class Replica:
             own = await standing(connection)
             cursor = await connection.execute("SELECT events_offset, parcels_offset FROM region")
             self._saved = list((await cursor.fetchall())[0])
-        self._epoch = own.epoch
+        self._epoch, self._was_current = own.epoch, own.current_at is not None
         tracks = (
             EventTrack(link, tenure, own.position),
             ParcelTrack(link, tenure, own.mark.parcel, tables),
@@ -116,13 +118,7 @@ class Replica:
         if self._copying:
             work += [self._keep_current(), keep_comparing(self._link)]
             work += [self._keep_reading(each, on_position) for each in self._readers if self._epoch]
-        tasks = [asyncio.create_task(each) for each in work]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await run_together(*work)
 
     async def fetch_to(self, final: Mark) -> Drained:
         """Get the rest from an old home that has stepped down."""
@@ -137,7 +133,7 @@ class Replica:
         for outcome in outcomes:
             if outcome and not isinstance(outcome, StreamDownError):
                 raise outcome
-        gap = self.held.parcel < 0 or any(reader.has_gap for reader in self._readers)
+        gap = not self._was_current or any(reader.has_gap for reader in self._readers)
         return Drained(self.held, gap, stream_reached=not any(outcomes))
 
     async def end(self) -> None:
@@ -146,7 +142,11 @@ class Replica:
 
     async def keep_term(self) -> None:
         while True:
-            await self._tenure.keep()
+            await self._tenure.beside(
+                "UPDATE shard SET lease_until = clock_timestamp() + lease"
+                " WHERE term = %s RETURNING 1",
+                [self._tenure.term],
+            )
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _keep_announcing(self, on_position: Callable[[int], None]) -> None:
@@ -220,7 +220,7 @@ class Replica:
         async with self._link.database.pooled() as connection:
             await connection.execute(
                 "UPDATE region SET epoch = %(epoch)s, promised = greatest(promised, %(epoch)s),"
-                " parcel = NULL, events_offset = 0, parcels_offset = 0"
+                " parcel = NULL, current_at = NULL, events_offset = 0, parcels_offset = 0"
                 " WHERE EXISTS (SELECT FROM shard WHERE term = %(term)s)",
                 {"epoch": epoch, "term": self._tenure.term},
             )

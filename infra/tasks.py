@@ -1,0 +1,29 @@
+"""Ending tasks for certain."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+_AGAIN_SECONDS = 1.0
+
+
+async def end_tasks(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """One cancellation can be lost: a cancelled query may end as an outage, which loops retry."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        done, pending = await asyncio.wait(pending, timeout=_AGAIN_SECONDS)
+        for task in done:
+            if not task.cancelled():
+                task.exception()
+
+
+async def run_together(*work: Coroutine[Any, Any, None]) -> None:
+    """Until one of them ends, with its error. The rest are ended then."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await end_tasks(tasks)
+    done.pop().result()
