@@ -1,7 +1,7 @@
 """`counterfoil reconcile` on a small and a large file, 99% of whose lines match.
 
-Payments for both files are seeded once, through the writer. Each file is then imported by the real
-command, with no service running, until its read models have caught up.
+Payments for both files are seeded once, through the writer, and projected by a rebuild. Each file
+is then imported by the real command, with no service running, until its read models have caught up.
 """
 
 import argparse
@@ -14,31 +14,37 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from hashlib import blake2b
 from multiprocessing import get_context
 from pathlib import Path
 
 import uvloop
 
-from api.cli.common import books_in, progress_bar
+from api.cli.common import progress_bar
+from api.service import open_database
 from domain.decision import Command, Decision
-from domain.ids import book_of, derive_id
+from domain.ids import derive_id
 from domain.merchants import CreateMerchant, MerchantProfile
 from domain.payments.answers import hear
 from domain.payments.commands import TakePayment
 from domain.payments.desk import Desk, payment_streams
 from domain.payments.request import PaymentRequest
+from domain.policy import Policy
 from domain.pricing import Pricing
 from domain.providers import Answer
+from infra.clock import system_clock
 from infra.installation import Installation
-from tests.memory import Switchboard
+from infra.log.postgres import PostgresLeases
+from infra.log.writer import Writer, WriterLimits
+from infra.reading.rebuild import rebuild
+from tests.memory import Switchboard, provider_terms
 from tests.sandbox.process import SandboxProcess
 from tests.site import COUNTERFOIL, Site
 
 MERCHANTS = [f"mer_0000000000{number + 1:02}" for number in range(10)]
 CONTRACT = Pricing(rate_ppm=22_000, fixed={"USD": 10})
-PER_COMMAND = 250
+SEEDED_AT_ONCE = 1_000
 HEADER = (
     "balance_transaction_id,created,currency,gross,fee,net,reporting_category,automatic_payout_id,"
     "source_id,payment_intent_id,payment_metadata[payment_id],payment_metadata[reference]\n"
@@ -65,7 +71,6 @@ class Seed(Command[None]):
         return [stream for each in self.payments for stream in payment_streams(each[0])]
 
     def decide(self, decision: Decision) -> None:
-        decision.traffic = Switchboard()
         for payment_id, amount, ref in self.payments:
             request = PaymentRequest(
                 amount=amount, currency="USD", tokens={"alpha": "pm_card_visa"}
@@ -78,25 +83,33 @@ class Seed(Command[None]):
                 captured=amount,
             )
             hear(Desk(decision, file.payment), file.attempts[0], answer, "send")
-        decision.effects.clear()
 
 
 async def seed(folder: Path, count: int) -> None:
-    async with books_in(folder) as service:
+    async with open_database(Installation.load(folder)) as database:
+        tenure = await PostgresLeases(database, timedelta(seconds=60)).take("", serving=True)
+        writer = Writer(
+            tenure,
+            policy=Policy(providers={"alpha": provider_terms("alpha")}),
+            traffic=Switchboard(),
+            clock=system_clock,
+            on_release=lambda position, effects: None,
+            limits=WriterLimits(cache=SEEDED_AT_ONCE),
+        )
+        running = asyncio.create_task(writer.run())
         profile = MerchantProfile(name="Shop", pricing=Pricing(rate_ppm=29_000))
         for book in MERCHANTS:
-            await service.books.submit(
-                CreateMerchant(merchant_id=book, profile=profile, key_digest=book)
-            )
+            await writer.submit(CreateMerchant(merchant_id=book, profile=profile, key_digest=book))
         with progress_bar("Seeding payments") as progress:
-            for start in range(0, count, 4 * PER_COMMAND):
-                numbers = range(start, min(count, start + 4 * PER_COMMAND))
+            for start in range(0, count, SEEDED_AT_ONCE):
+                numbers = range(start, min(count, start + SEEDED_AT_ONCE))
                 payments = [facts_of(number) for number in numbers if is_ours(number)]
-                by_book = ([p for p in payments if book_of(p[0]) == book] for book in MERCHANTS)
-                writing = [service.books.submit(Seed(payments=own)) for own in by_book if own]
-                await asyncio.gather(service.reads.catch_up(), *writing)
+                await writer.submit(Seed(payments=payments))
                 progress(start, count)
-        await service.reads.catch_up()
+        running.cancel()
+        await tenure.end()
+        with progress_bar("Projecting events") as progress:
+            await rebuild(database, progress)
 
 
 def write_file(path: Path, numbers: range) -> None:

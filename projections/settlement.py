@@ -174,9 +174,10 @@ async def _project_unsettled(batch: Batch) -> None:
     await insert(batch, "unsettled", rows)
     if settled:
         await batch.connection.execute(
-            "DELETE FROM unsettled USING string_to_table(%s, ' ') AS item"
-            " WHERE source = split_part(item, ':', 2) AND kind = split_part(item, ':', 1)",
-            [" ".join(settled)],
+            # The first test finds the rows by index, however the second is planned.
+            "DELETE FROM unsettled WHERE source = ANY(string_to_array(%s, ' '))"
+            " AND (kind || ':' || source IN (SELECT string_to_table(%s, ' '))) IS TRUE",
+            [" ".join(item.partition(":")[2] for item in settled), " ".join(settled)],
         )
 
 
