@@ -11,6 +11,12 @@ from domain.values import Instant, Value
 Action = Literal["authorize", "capture", "void", "refund"]
 Initiator = Literal["shopper", "recurring", "unscheduled"]
 DeclineKind = Literal["hard", "soft", "authenticate"]
+Credential = Literal["card", "network_token"]
+
+# Codes for a send that the vault did not make, or did not report on.
+VAULT_FAULT = "vault_"
+CVC_GONE = "vault_cvc_gone"
+CARD_GONE = "vault_unknown_token"
 
 
 class Instruction(Value):
@@ -45,6 +51,11 @@ class Instruction(Value):
     """Ask for a 3-D Secure challenge even if the provider would not."""
     descriptor: str | None = None
     mcc: str | None = None
+
+    vaulted: Credential | None = None
+    """Set if `token` is the vault's: what the vault fills in for it."""
+    cvc_until: Instant | None = None
+    """Set if the request carries the CVC or cryptogram, which the vault forgets at this time."""
 
 
 Outcome = Literal[
@@ -97,6 +108,11 @@ class Answer(Value):
     card_country: str | None = None
     network_transaction_id: str | None = None
     saved_token: str | None = None
+
+    @property
+    def is_the_vaults(self) -> bool:
+        """It came from the hop before the provider, and says nothing of the provider's health."""
+        return self.code is not None and self.code.startswith(VAULT_FAULT)
 
 
 class AttemptReport(Value):

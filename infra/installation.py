@@ -5,6 +5,8 @@ import secrets
 import tomllib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,11 @@ import tomlkit
 
 from infra.cluster import ensure_running, private_cluster
 from infra.providers import registry
+from infra.providers.connection import VaultAddress
 from infra.sealing import derive_key
 from infra.settings import Settings
 from infra.settings.base import SettingsError
+from infra.vault import Vault
 from orchestration.providers import Provider
 
 SETTINGS_FILE = "counterfoil.toml"
@@ -97,9 +101,23 @@ class Installation:
             known = ", ".join(self.settings.providers) or "none"
             raise SettingsError(f"No provider is named {name!r}. Configured: {known}.")
         try:
-            return registry.connect(provider.protocol, provider.connection(self.folder))
+            connection = replace(provider.connection(self.folder), vault=self._vault_address())
+            return registry.connect(provider.protocol, connection)
         except ValueError as error:
             raise SettingsError(f"providers.{name}: {error}") from None
+
+    @cached_property
+    def vault(self) -> Vault:
+        return Vault(self._vault_address())
+
+    async def close(self) -> None:
+        """Ends the connections to the vault, if any were made."""
+        if vault := vars(self).pop("vault", None):
+            await vault.close()
+
+    def _vault_address(self) -> VaultAddress | None:
+        vault = self.settings.vault
+        return vault.address(self.folder, self.settings.region.domain) if vault else None
 
 
 def _read_settings(folder: Path) -> str:

@@ -1,6 +1,6 @@
 """The test cards, and the tokens that a provider has saved for its customers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from sandbox.world import World
@@ -66,6 +66,34 @@ _TEST_CARDS = {
 
 def built_in_tokens() -> dict[str, Token]:
     return {name: Token(name, card) for name, card in _TEST_CARDS.items()}
+
+
+_TEST_NUMBERS = {
+    "4242424242424242": "pm_card_visa",
+    "4000000760000002": "pm_card_br",
+    "4000002760000016": "pm_card_de",
+    "4000002500000003": "pm_card_fr",
+    "4000008260000000": "pm_card_gb",
+    "4000003920000003": "pm_card_jp",
+    "4000000000003220": "pm_card_threeDSecure2Required",
+    "4000002500003155": "pm_card_authenticationRequiredOnSetup",
+    "4000000000000002": "pm_card_chargeDeclined",
+    "4000000000009995": "pm_card_chargeDeclinedInsufficientFunds",
+    "4000000000009979": "pm_card_chargeDeclinedStolenCard",
+}
+_WRONG_CVC = "999"
+
+
+def card_numbered(number: str, cvc: str | None) -> Card | None:
+    """The card of a number or network token, if its checksum holds. The number is not kept."""
+    if not (number.isascii() and number.isdigit() and 12 <= len(number) <= 19):
+        return None
+    weighed = (int(digit) * (1 + place % 2) for place, digit in enumerate(reversed(number)))
+    if sum(each - 9 * (each > 9) for each in weighed) % 10:
+        return None
+    brand = {"2": "mastercard", "3": "amex", "5": "mastercard"}.get(number[0], "visa")
+    card = _TEST_CARDS.get(_TEST_NUMBERS.get(number, "")) or Card(brand, "US", number[-4:])
+    return replace(card, decline=Decline("incorrect_cvc", "24")) if cvc == _WRONG_CVC else card
 
 
 def new_network_transaction_id(world: World, card: Card) -> str:

@@ -19,9 +19,10 @@ from api.http.fields import (
     Time,
     Token,
 )
+from domain.card_numbers import holds_card_number
 from domain.payments.attempt import AttemptStatus
 from domain.payments.file import OperationStatus, PaymentStatus
-from domain.payments.request import PaymentRequest
+from domain.payments.request import PaymentRequest, VaultCard
 from domain.providers import DisputeStatus, Initiator
 from domain.traffic import CardKind
 
@@ -50,14 +51,29 @@ class CardHint(Input):
 
 
 class PaymentMethod(Input):
-    provider_tokens: dict[ProviderName, CardToken] = Field(
-        min_length=1, max_length=16, examples=[{"alpha": "pm_card_visa"}]
+    """Either `provider_tokens` or a `vault_token`."""
+
+    provider_tokens: dict[ProviderName, CardToken] | None = Field(
+        default=None, min_length=1, max_length=16, examples=[{"alpha": "pm_card_visa"}]
     )
+    vault_token: CardToken | None = Field(default=None, description="It can go to any provider.")
     provider_customers: dict[ProviderName, CardToken] | None = Field(default=None, max_length=16)
     card: CardHint | None = None
     network_transaction_id: Annotated[str, Field(pattern="^[!-~]{1,64}$")] | None = Field(
         default=None, description="From the `card` of the payment that saved this card."
     )
+
+    @model_validator(mode="after")
+    def _one_kind_of_token(self) -> Self:
+        if (self.provider_tokens is None) == (self.vault_token is None):
+            raise ValueError("give either provider_tokens or vault_token")
+        if self.vault_token and (self.provider_customers or self.card):
+            raise ValueError("provider_customers and card go only with provider_tokens")
+        # Visa's own ids have 15 digits, and some of them pass for an American Express card.
+        chain = self.network_transaction_id or ""
+        if len(chain) != 15 and holds_card_number(chain):
+            raise ValueError("network_transaction_id looks like a card number")
+        return self
 
 
 class NewPayment(Input):
@@ -88,7 +104,8 @@ class NewPayment(Input):
     @model_validator(mode="after")
     def _saving_needs_a_customer(self) -> Self:
         method = self.payment_method
-        if self.save_for and method.provider_tokens.keys() - (method.provider_customers or {}):
+        tokens, customers = method.provider_tokens or {}, method.provider_customers or {}
+        if self.save_for and tokens.keys() - customers:
             raise ValueError("save_for needs payment_method.provider_customers for every token")
         return self
 
@@ -97,7 +114,8 @@ class NewPayment(Input):
         return PaymentRequest(
             amount=self.amount,
             currency=self.currency,
-            tokens=method.provider_tokens,
+            tokens=method.provider_tokens or {},
+            vault=VaultCard(token=method.vault_token) if method.vault_token else None,
             customers=method.provider_customers or None,
             card=CardKind(brand=method.card.brand, country=method.card.country)
             if method.card

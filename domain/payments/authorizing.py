@@ -23,8 +23,9 @@ from domain.payments.payment import (
 from domain.payments.request import PaymentRequest
 from domain.policy import ProviderTerms
 from domain.pricing import Pricing
-from domain.providers import Instruction
+from domain.providers import CARD_GONE, CVC_GONE, Instruction
 from domain.routing import Routing, exclusions, rank
+from domain.values import Instant
 
 # Bounds a payment's history through an outage of days, and the length of its references.
 MAX_AUTHORIZATIONS = 500
@@ -85,7 +86,8 @@ def route(desk: Desk) -> None:
         if attempt.status == "declined" and attempt.provider != to_challenge:
             excluded[attempt.provider] = "declined"
     waiting_for = tuple(provider for provider in request.tokens if provider not in excluded)
-    tried = [a.provider for a in desk.file.attempts[payment.round_start :] if _never_ran(a)]
+    unsent = [a for a in desk.file.attempts[payment.round_start :] if _never_ran(a)]
+    tried = [attempt.provider for attempt in unsent if attempt.code != CVC_GONE]
     for provider in tried:
         excluded.setdefault(provider, "just_failed")
     for provider in request.tokens if to_challenge else ():
@@ -114,7 +116,7 @@ def route(desk: Desk) -> None:
         if reason:
             stop(desk, "failed", reason)
         else:
-            _queue(desk, waiting_for, tried)
+            _queue(desk, waiting_for, unsent)
 
 
 def _reason_not_to_wait(
@@ -136,6 +138,14 @@ def _is_queued_for(payment: Payment, providers: tuple[str, ...]) -> bool:
 
 def _never_ran(attempt: Attempt) -> bool:
     return attempt.action == "authorize" and attempt.status != "declined"
+
+
+def _cvc_until(desk: Desk, terms: ProviderTerms) -> Instant | None:
+    """Without its CVC, a new attempt offers the card as one that is kept on file."""
+    request = desk.payment.request
+    until = request.vault.cvc_until if request.vault and request.shopper_present else None
+    lost = any(attempt.code == CVC_GONE for attempt in desk.file.authorizations)
+    return until if until and not lost and desk.now + terms.timeout < until else None
 
 
 def _reached_the_card(attempt: Attempt) -> bool:
@@ -164,6 +174,8 @@ def _needs_challenge(desk: Desk, earlier: list[Attempt]) -> str | None:
 
 
 def _final_decline(desk: Desk, earlier: list[Attempt]) -> str | None:
+    if earlier and earlier[-1].code == CARD_GONE:
+        return "card_deleted"
     declines = [a for a in earlier if a.status == "declined" and _reached_the_card(a)]
     if not declines or (answer := declines[-1].answer) is None:
         return None
@@ -206,6 +218,8 @@ def _start(
         challenge=challenge,
         descriptor=merchant.descriptor,
         mcc=merchant.mcc,
+        vaulted=request.vault.kind if request.vault else None,
+        cvc_until=_cvc_until(desk, terms),
     )
     started = AttemptStarted(
         provider=provider,
@@ -218,7 +232,11 @@ def _start(
     desk.dispatch("send", desk.add(routed, desk.decision.open(attempt_id, started)))
 
 
-def _queue(desk: Desk, providers: tuple[str, ...], tried: list[str]) -> None:
+def _met_an_outage(desk: Desk, attempt: Attempt) -> bool:
+    return desk.is_down(attempt.provider) or bool(attempt.answer and attempt.answer.is_the_vaults)
+
+
+def _queue(desk: Desk, providers: tuple[str, ...], tried: list[Attempt]) -> None:
     payment = desk.payment
     wait = payment.wait
     rounds, retries = (wait.rounds, wait.retries) if wait else (0, 0)
@@ -226,7 +244,7 @@ def _queue(desk: Desk, providers: tuple[str, ...], tried: list[str]) -> None:
     if tried:
         until = desk.now + desk.policy.retry_wait(payment.id, rounds)
         rounds += 1
-        retries += not all(map(desk.is_down, tried))
+        retries += not all(_met_an_outage(desk, attempt) for attempt in tried)
     desk.record(PaymentQueued(providers=providers, until=until, rounds=rounds, retries=retries))
     if retries > desk.policy.max_retries or len(payment.attempts) >= MAX_AUTHORIZATIONS:
         desk.record(PaymentParked())

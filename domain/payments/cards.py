@@ -53,6 +53,8 @@ def forbids_retry(rules: NetworkRules, answer: Answer) -> bool:
 
 def _streams(book: str, request: PaymentRequest) -> list[str]:
     """One for each of the card's tokens, so that adding or dropping a token resets nothing."""
+    if request.vault:
+        return [derive_id("crd", book, f"vault:{request.vault.fingerprint}")]
     customers = request.customers or {}
     return [
         derive_id("crd", book, f"{provider}:{customers[provider]}:{token}")

@@ -75,7 +75,7 @@ class TakePayment(PaymentCommand):
     def decide(self, decision: Decision) -> Reply:
         request = self.request
         if earlier := decision.find(self.payment_id, Payment):
-            if earlier.request != request:
+            if not request.repeats(earlier.request):
                 raise key_reused()
             return Reply(Desk(decision, earlier).file, replayed=True)
 

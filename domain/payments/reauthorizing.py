@@ -48,7 +48,7 @@ def replace_authorization(desk: Desk, capture: Attempt) -> Desk | None:
 def _replacement(desk: Desk, capture: Attempt) -> PaymentRequest:
     """The shopper has gone, so only a card that is saved at the backup can be charged there."""
     original = desk.payment.request
-    saved = (original.customers or {}).keys() - {capture.provider}
+    saved = original.saved_at - {capture.provider}
     approval = desk.file.attempt(capture.approval or "").answer
     return PaymentRequest(
         **{

@@ -1,10 +1,20 @@
 """What a merchant asks for. It is stored whole, and a repeated key is compared with it."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from domain.providers import Initiator
+from domain.providers import Credential, Initiator
 from domain.traffic import CardKind
 from domain.values import Instant, Value
+
+
+class VaultCard(Value):
+    """A merchant names the token. The rest is what the vault said of it then."""
+
+    token: str
+    kind: Credential = "card"
+    fingerprint: str | None = None
+    """Keyed, and the same for one card at one merchant under any token."""
+    cvc_until: Instant | None = None
 
 
 class PaymentRequest(Value):
@@ -25,7 +35,24 @@ class PaymentRequest(Value):
     instant_goods: bool = False
     """The shopper cannot wait for an outage to end: fail at once rather than queue."""
     approved_offline_at: Instant | None = None
+    vault: VaultCard | None = None
 
     @property
     def shopper_present(self) -> bool:
         return self.initiator == "shopper" and self.approved_offline_at is None
+
+    @property
+    def saved_at(self) -> set[str]:
+        """The providers where the card may be charged once the shopper has gone."""
+        if self.vault and (self.save_for or self.initiator != "shopper"):
+            return set(self.tokens)
+        return set(self.customers or ())
+
+    def repeats(self, earlier: "PaymentRequest") -> bool:
+        """Whether the merchant asked for the same, whatever we have added to either."""
+        return self._as_asked() == earlier._as_asked()
+
+    def _as_asked(self) -> dict[str, Any]:
+        if self.vault is None:
+            return dict(self)
+        return dict(self) | {"vault": self.vault.token, "tokens": None, "card": None}

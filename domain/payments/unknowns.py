@@ -15,7 +15,7 @@ from domain.payments.attempt import (
 )
 from domain.payments.desk import Desk
 from domain.policy import ProviderTerms
-from domain.providers import Answer
+from domain.providers import CARD_GONE, CVC_GONE, Answer
 from domain.traffic import Priority
 from domain.values import DAY, Instant
 
@@ -36,7 +36,7 @@ def next_check(desk: Desk, attempt: Attempt, status: AttemptStatus, checks: int)
         return soon
     if status == "unknown":
         if not terms.has_lookup:
-            return soon if _key_is_kept(attempt, terms, soon) else None
+            return soon if _can_resend(attempt, terms, soon) else None
         final_at = attempt.deadline + terms.not_found_is_final_after
         if attempt.action == "authorize" and now < final_at:
             return min(soon, final_at)
@@ -85,7 +85,7 @@ def check(desk: Desk, attempt: Attempt) -> None:
         if desk.decision.traffic.admit(terms.name, Priority.UNKNOWN, desk.now, past_breaker=True):
             later = next_check(desk, attempt, attempt.status, attempt.checks + 1)
             desk.dispatch("look_up", desk.note(attempt, AttemptChecked(next_at=later)))
-    elif attempt.status not in IN_DOUBT or not _key_is_kept(attempt, terms, desk.now):
+    elif attempt.status not in IN_DOUBT or not _can_resend(attempt, terms, desk.now):
         desk.note(attempt, AttemptChecked())
     elif desk.may_send(attempt.provider, Priority.UNKNOWN):
         # The only way to learn anything, so it goes even if the payment is no longer wanted.
@@ -113,19 +113,28 @@ def nothing_found(desk: Desk, attempt: Attempt, answer: Answer, asked_at: Instan
             return
     if attempt.sends > 1 and desk.now < attempt.deadline:
         return
-    if _key_is_kept(attempt, terms, desk.now) and desk.may_send(attempt.provider, Priority.UNKNOWN):
+    if _can_resend(attempt, terms, desk.now) and desk.may_send(attempt.provider, Priority.UNKNOWN):
         # Lookups keep their own pace beside it, since the resend may hang as the first send did.
         send = desk.new_send(terms)
         check_at = attempt.due_at or send.check_at
         _resend(desk, attempt, Send(at=send.at, deadline=send.deadline, check_at=check_at))
 
 
-def _key_is_kept(attempt: Attempt, terms: ProviderTerms, at: Instant) -> bool:
+def _can_resend(attempt: Attempt, terms: ProviderTerms, at: Instant) -> bool:
     """Whether a resend then would still be taken as a repeat, and not as a second request."""
     return (
         terms.endpoint == attempt.instruction.endpoint
         and at + terms.timeout < attempt.first_sent_at + terms.key_lifetime
+        and _can_be_rebuilt(attempt, at)
     )
+
+
+def _can_be_rebuilt(attempt: Attempt, at: Instant) -> bool:
+    """Other bytes under the same key would be refused, or worse, taken for a new request."""
+    if attempt.details:
+        return True
+    cvc_until = attempt.instruction.cvc_until
+    return attempt.code not in (CVC_GONE, CARD_GONE) and (cvc_until is None or at < cvc_until)
 
 
 def _resend(desk: Desk, attempt: Attempt, send: Send) -> None:

@@ -4,6 +4,14 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
+class VaultAddress:
+    url: str
+    key: str = field(repr=False)
+    domain: str
+    ca_file: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Connection:
     api_key: str = field(repr=False)
     webhook_secrets: tuple[str, ...] = field(default=(), repr=False)
@@ -15,3 +23,4 @@ class Connection:
     ca_file: str | None = None
     max_connections: int = 100
     webhook_tolerance_seconds: int = 300
+    vault: VaultAddress | None = None

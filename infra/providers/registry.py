@@ -1,6 +1,6 @@
 """Finds the adapters: each folder beside this file is one, named for its protocol.
 
-A folder's package has `connect(connection) -> Provider` and `WEBHOOK_TYPES`.
+A folder's package has `connect(connection) -> Provider`, `WEBHOOK_TYPES` and `CARD_PATH`.
 """
 
 import importlib
@@ -19,6 +19,7 @@ MAX_TOLERANCE_SECONDS = 300
 class _Adapter(Protocol):
     connect: Callable[[Connection], Provider]
     WEBHOOK_TYPES: tuple[str, ...]
+    CARD_PATH: str
 
 
 def protocols() -> tuple[str, ...]:
@@ -38,6 +39,11 @@ def connect(protocol: str, connection: Connection) -> Provider:
 
 def webhook_types(protocol: str) -> tuple[str, ...]:
     return _adapter(protocol).WEBHOOK_TYPES
+
+
+def card_url(protocol: str, provider: Provider) -> str:
+    """Where it takes authorizations: the only URL that the vault need send cards to."""
+    return provider.endpoint.partition("@")[0] + _adapter(protocol).CARD_PATH
 
 
 def _adapter(protocol: str) -> _Adapter:

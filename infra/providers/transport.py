@@ -119,7 +119,7 @@ class Transport:
             raise ValueError("the API key is empty, or has a space or a character outside ASCII")
         if connection.max_connections < 1:
             raise ValueError("max_connections must be at least 1")
-        self.url = _base_url(url)
+        self.url = base_url(url)
         self._headers = {**headers, "User-Agent": "Counterfoil", "Accept-Encoding": "identity"}
         self._connection = connection
         self._session: aiohttp.ClientSession | None = None
@@ -223,15 +223,15 @@ def _fault_code(error: Exception, *, connected: bool) -> str:
             return "connection_lost" if connected else "connect_failed"
 
 
-def _base_url(text: str) -> str:
+def base_url(text: str) -> str:
     try:
         url = URL(text)
     except ValueError:
-        raise ValueError("the provider's URL is malformed") from None
+        raise ValueError("the URL is malformed") from None
     if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError("the provider's URL must begin with https:// and name a host")
+        raise ValueError("the URL must begin with https:// and name a host")
     if url.user or url.password or url.query_string or url.fragment:
-        raise ValueError("the provider's URL must have no credentials, query or fragment")
+        raise ValueError("the URL must have no credentials, query or fragment")
     if url.scheme == "http" and not _is_loopback(url.host):
         raise ValueError(f"plain http is allowed only to loopback, not to {url.host}: use https")
     return str(url).rstrip("/")

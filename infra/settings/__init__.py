@@ -17,6 +17,7 @@ from infra.settings.payments import (
 from infra.settings.providers import Providers
 from infra.settings.reconciliation import ReconciliationSettings
 from infra.settings.region import RegionSettings
+from infra.settings.vault import VaultSettings
 from infra.settings.webhooks import WebhookSettings
 from orchestration.providers import Provider
 
@@ -68,6 +69,7 @@ class Settings(BaseSettings):
     region: RegionSettings = RegionSettings()
     kafka: KafkaSettings = KafkaSettings()
     notifications: NotificationSettings = NotificationSettings()
+    vault: VaultSettings | None = None
 
     @classmethod
     def settings_customise_sources(

@@ -8,7 +8,7 @@ from sandbox.adyen import errors, modifications, requests
 from sandbox.adyen.account import EXPONENTS, Account, brand
 from sandbox.adyen.errors import invalid
 from sandbox.books import Charge
-from sandbox.cards import Token, new_network_transaction_id
+from sandbox.cards import Token, card_numbered, new_network_transaction_id
 from sandbox.challenges import Challenge
 from sandbox.money import major_units
 from sandbox.wire import Json
@@ -57,7 +57,15 @@ class Payments:
         return back.result
 
     def _find_token(self, payment: requests.Payment) -> Token:
-        token = self._account.backend.tokens.get(payment.payment_method.stored_payment_method_id)
+        method = payment.payment_method
+        if method.stored_payment_method_id is None:
+            if not (method.number and method.expiry_month and method.expiry_year):
+                raise invalid("14_006", "Required field 'number' or its expiry is not provided")
+            card = card_numbered(method.number, method.cvc)
+            if card is None:
+                raise invalid("101", "Invalid card number")
+            return Token(self._account.new_psp_reference(), card)
+        token = self._account.backend.tokens.get(method.stored_payment_method_id)
         if token is None or token.customer not in (None, payment.shopper_reference):
             raise invalid("800", "Contract not found")
         return token

@@ -49,16 +49,28 @@ class ForMerchant(Body):
 
 
 class CardDetails(Body):
-    ignored = names("""billingSequenceNumber brand checkoutAttemptId cvc encryptedSecurityCode
+    ignored = names("""billingSequenceNumber brand checkoutAttemptId encryptedSecurityCode
         fundingSource holderName sdkData shopperNotificationReference threeDS2SdkVersion""")
     unplayed = names("""cupsecureplus.smscode encryptedCard encryptedCardNumber
-        encryptedExpiryMonth encryptedExpiryYear encryptedPassword expiryMonth expiryYear
-        fastlaneData number recurringDetailReference srcCorrelationId srcDigitalCardId srcScheme
-        srcTokenReference""")
+        encryptedExpiryMonth encryptedExpiryYear encryptedPassword fastlaneData
+        recurringDetailReference srcCorrelationId srcDigitalCardId srcScheme srcTokenReference""")
 
-    type: Literal["scheme", "card"] = "scheme"
-    stored_payment_method_id: str = Field(max_length=64)
+    type: Literal["scheme", "card", "networkToken"] = "scheme"
+    stored_payment_method_id: str | None = Field(default=None, max_length=64)
+    number: str | None = None
+    expiry_month: str | None = Field(default=None, pattern="^(0[1-9]|1[0-2])$")
+    expiry_year: str | None = Field(default=None, pattern="^[0-9]{4}$")
+    cvc: str | None = Field(default=None, pattern="^[0-9]{3,4}$")
     network_payment_reference: str | None = None
+
+
+class TokenCryptogram(Body):
+    ignored = names("authenticationResponse directoryResponse")
+    unplayed = names("""cavv cavvAlgorithm challengeCancel dsTransID riskScore threeDSVersion
+        transStatusReason xid""")
+
+    token_authentication_verification_value: str = Field(pattern="^[A-Za-z0-9+/]+=*$")
+    eci: str | None = Field(default=None, pattern="^[0-9]{2}$")
 
 
 class AuthenticationData(Body):
@@ -78,7 +90,7 @@ class Payment(ForMerchant):
         shopperName shopperTaxInfo socialSecurityNumber store subMerchants telephoneNumber
         threeDS2RequestData trustedShopper""")
     unplayed = names("""additionalAmount bankAccount dccQuote enableOneClick enablePayOut
-        enableRecurring fundOrigin fundRecipient installments mandate mpiData order
+        enableRecurring fundOrigin fundRecipient installments mandate order
         paymentValidations platformChargebackLogic splits surcharge threeDSAuthenticationOnly""")
 
     amount: Amount
@@ -90,6 +102,7 @@ class Payment(ForMerchant):
     capture_delay_hours: int = Field(default=0, ge=0, le=672)
     mcc: str | None = Field(default=None, pattern=r"^[0-9]{4}$")
     metadata: Metadata = Field(default_factory=dict)
+    mpi_data: TokenCryptogram | None = None
     recurring_processing_model: (
         Literal["CardOnFile", "Subscription", "UnscheduledCardOnFile"] | None
     ) = None

@@ -3,7 +3,7 @@
 from functools import partial
 
 from sandbox.books import Charge
-from sandbox.cards import Token, new_network_transaction_id
+from sandbox.cards import Token, card_numbered, new_network_transaction_id
 from sandbox.challenges import Challenge
 from sandbox.money import major_units
 from sandbox.stripe import objects, requests
@@ -123,12 +123,17 @@ def _find_token(
 ) -> Token | None:
     if "card" not in (given.allowed_payment_method_types or ["card"]):
         raise invalid("This account takes only cards.", param="allowed_payment_method_types")
-    if given.off_session and customer is None:
+    if given.off_session and customer is None and given.payment_method_data is None:
         message = "An off-session payment must name the customer who saved the card."
         raise invalid(message, code="parameter_missing", param="customer")
     if given.off_session and given.setup_future_usage:
         message = "A card cannot be set up for future use while the customer is off session."
         raise invalid(message, param="setup_future_usage")
+    if given.payment_method_data:
+        if given.payment_method:
+            message = "Give only one of payment_method and payment_method_data."
+            raise invalid(message, param="payment_method_data")
+        return _raw_card(account, given.payment_method_data.card)
     if given.payment_method is None:
         return attached
     token = account.backend.tokens.get(given.payment_method)
@@ -138,6 +143,18 @@ def _find_token(
         message = f"The PaymentMethod {token.id} can only be used with the Customer it belongs to."
         raise invalid(message, param="payment_method")
     return token
+
+
+def _raw_card(account: Account, given: requests.RawCard) -> Token:
+    number = given.network_token.number if given.network_token else given.number
+    if number is None:
+        param = "payment_method_data[card][number]"
+        raise invalid(f"Missing required param: {param}.", code="parameter_missing", param=param)
+    card = card_numbered(number, given.cvc)
+    if card is None:
+        error = {"type": "card_error", "code": "incorrect_number", "param": "number"}
+        raise Refusal(json_response({"error": error | {"message": "Wrong card number."}}, 402))
+    return Token(account.world.new_id("pm"), card)
 
 
 def _adopt(intent: Intent, given: requests.Confirmation, token: Token | None) -> None:

@@ -48,6 +48,40 @@ class Expandable(Parameters):
     expand: Texts | None = None
 
 
+class Expiring(Parameters):
+    exp_month: Annotated[int, Field(ge=1, le=12), BeforeValidator(_number)]
+    exp_year: Number
+
+
+class NetworkToken(Expiring):
+    ignored = names("tokenization_method")
+
+    number: Text
+
+
+class RawCard(Expiring):
+    number: Text | None = None
+    cvc: Annotated[str, Field(pattern="^[0-9]{3,4}$")] | None = None
+    last4: Annotated[str, Field(pattern="^[0-9]{4}$")] | None = None
+    network_token: NetworkToken | None = None
+
+
+class MethodData(Parameters):
+    ignored = names("allow_redisplay billing_details metadata")
+
+    type: Literal["card"]
+    card: RawCard
+
+
+class Cryptogram(Parameters):
+    cryptogram: Annotated[str, Field(pattern="^[A-Za-z0-9+/]+=*$")]
+    electronic_commerce_indicator: Annotated[str, Field(pattern="^[0-9]{2}$")] | None = None
+
+
+class Exemption(Parameters):
+    network_transaction_id: Text
+
+
 class CardOptions(Parameters):
     ignored = names("""cvc_token mandate_options moto network request_extended_authorization
         request_incremental_authorization request_multicapture request_overcapture
@@ -62,8 +96,15 @@ class CardOptions(Parameters):
     stored_credential_usage: CredentialUsage | None = None
 
 
+class RawCardOptions(CardOptions):
+    """With what Stripe opens to accounts that may send card numbers, and does not publish."""
+
+    mit_exemption: Exemption | None = None
+    network_token: Cryptogram | None = None
+
+
 class MethodOptions(Parameters):
-    card: CardOptions | None = None
+    card: RawCardOptions | None = None
 
 
 class AutomaticMethods(Parameters):
@@ -82,19 +123,19 @@ class Confirmation(Expandable):
     error_on_requires_action: Flag | None = None
     off_session: OffSession | None = None
     payment_method: Text | None = None
+    payment_method_data: MethodData | None = None
     payment_method_options: MethodOptions | None = None
     return_url: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9+.-]*://\S*$")] | None = None
     setup_future_usage: Literal["off_session", "on_session"] | None = None
 
 
 class ConfirmIntent(Confirmation):
-    unplayed = names("amount_to_confirm confirmation_token payment_method_data")
+    unplayed = names("amount_to_confirm confirmation_token")
 
 
 class CreateIntent(Confirmation):
     ignored = Confirmation.ignored | names("payment_method_configuration transfer_group")
-    unplayed = names("""application_fee_amount confirmation_token customer_account
-        payment_method_data transfer_data""")
+    unplayed = names("application_fee_amount confirmation_token customer_account transfer_data")
 
     amount: Number
     currency: Text

@@ -56,6 +56,7 @@ def test_a_stripe_route_knows_exactly_the_real_parameters(route, model):
     [
         ("PaymentRequest", adyen.Payment),
         ("CardDetails", adyen.CardDetails),
+        ("ThreeDSecureData", adyen.TokenCryptogram),
         ("AuthenticationData", adyen.AuthenticationData),
         ("PaymentDetailsRequest", adyen.PaymentDetails),
         ("PaymentCaptureRequest", adyen.Capture),

@@ -8,6 +8,7 @@ from fastapi import Query, Request, Response
 from api.http import payment_schemas as schemas
 from api.http.fields import IDEMPOTENCY_KEY, Listing, PageQuery, idempotency_key, listing
 from api.http.guard import caller_of, guarded_router, json_response, service_of
+from api.http.routes.vault import with_card
 from api.service import Service
 from domain.ids import book_of, derive_id, is_id
 from domain.payments.commands import (
@@ -20,11 +21,13 @@ from domain.payments.commands import (
     Reply,
     TakePayment,
 )
-from domain.refusals import not_found
+from domain.payments.vaulted import RepeatPayment
+from domain.refusals import RefusalError, not_found
 from domain.values import rfc3339
 from infra.log.history import payment_history
 from infra.log.mapper import decode
 from infra.settings.base import duration
+from orchestration.books import UnavailableError
 from projections import payment_queries
 from projections.documents import operation_document, payment_document
 from projections.history import shown_fields
@@ -57,6 +60,14 @@ async def _answer_with_payment(request: Request, command: PaymentCommand, status
     reply = await _ask(request, command)
     payment = _unsealed(service_of(request), payment_document(reply.file))
     return json_response(payment, status, replayed=reply.replayed)
+
+
+async def _replay_or_raise(request: Request, repeat: RepeatPayment, trouble: Exception) -> Response:
+    """A key is answered for ever, also once its card is deleted or while the vault is down."""
+    try:
+        return await _answer_with_payment(request, repeat, 201)
+    except RefusalError as refusal:
+        raise (trouble if refusal.kind == "not_found" else refusal) from None
 
 
 async def _operate(
@@ -94,7 +105,13 @@ async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
     """Answers 201 whatever the payment's status. If it is `pending`, the result is to come."""
     caller = caller_of(request)
     payment_id = derive_id("pay", caller.book, idempotency_key(request), callers_key=True)
-    command = TakePayment(actor=caller.key_id, payment_id=payment_id, request=body.request())
+    asked = body.request()
+    try:
+        asked = await with_card(service_of(request), caller.book, asked)
+    except (RefusalError, UnavailableError) as trouble:
+        repeat = RepeatPayment(actor=caller.key_id, payment_id=payment_id, request=asked)
+        return await _replay_or_raise(request, repeat, trouble)
+    command = TakePayment(actor=caller.key_id, payment_id=payment_id, request=asked)
     return await _answer_with_payment(request, command, 201)
 
 

@@ -3,4 +3,6 @@
 from infra.providers.adyen.adapter import Adyen as connect
 from infra.providers.adyen.reports import WEBHOOK_TYPES
 
-__all__ = ["WEBHOOK_TYPES", "connect"]
+CARD_PATH = "/payments"
+
+__all__ = ["CARD_PATH", "WEBHOOK_TYPES", "connect"]

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from yarl import URL
 
 from domain.providers import Answer, Report
-from domain.values import DAY, HOUR, Duration, Instant
+from domain.values import DAY, HOUR, Instant
 from infra.providers import findings
 from infra.providers.adyen import answers, reports, webhooks
 from infra.providers.adyen.objects import UNITS, ServiceError
@@ -17,10 +17,12 @@ from infra.providers.adyen.requests import completion, request
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
 from infra.providers.instructions import flaw_in, rejected, unknown
-from infra.providers.transport import READ_TIMEOUT, NoReplyError, Reply, Transport, deadline_in
+from infra.providers.transport import READ_TIMEOUT, NoReplyError, Reply, deadline_in
+from infra.providers.vaulted import CardTransport
 from orchestration.providers import Call, Finding, Notice
 
 API_VERSION = "v72"
+_JSON = "application/json"
 
 Entry = TypeVar("Entry")
 
@@ -37,7 +39,7 @@ class Adyen:
         self._connection = connection
         self._keys = [_hmac_key(secret) for secret in connection.webhook_secrets]
         headers = {"X-API-Key": connection.api_key}
-        self._transport = Transport(connection.url or _own_url(connection), headers, connection)
+        self._transport = CardTransport(connection.url or _own_url(connection), headers, connection)
         self.endpoint = self._transport.url
         _check_url(self.endpoint, live=connection.live)
 
@@ -57,8 +59,11 @@ class Adyen:
             return rejected("bad_text")
         if sending is None:
             return rejected("no_challenge_result")
+        path, body, key = sending
         try:
-            reply = await self._post(sending.path, sending.body, sending.key, call.timeout)
+            reply = await self._transport.poster(call)(
+                path, body, content_type=_JSON, key=key, deadline=deadline_in(call.timeout)
+            )
         except NoReplyError as error:
             return error.answer()
         try:
@@ -87,19 +92,17 @@ class Adyen:
     async def check(self) -> Sequence[Finding]:
         secrets = findings.webhook_secrets(self._connection)
         body = orjson.dumps({"merchantAccount": self.account})
+        deadline = deadline_in(READ_TIMEOUT)
         try:
-            reply = await self._post("/paymentMethods", body, None, READ_TIMEOUT)
+            reply = await self._transport.post(
+                "/paymentMethods", body, content_type=_JSON, key=None, deadline=deadline
+            )
         except NoReplyError as error:
             return findings.unreachable(self.endpoint, error), secrets
         return findings.reached(self.endpoint), self._credentials(reply), secrets
 
     async def close(self) -> None:
         await self._transport.close()
-
-    async def _post(self, path: str, body: bytes, key: str | None, within: Duration) -> Reply:
-        return await self._transport.post(
-            path, body, content_type="application/json", key=key, deadline=deadline_in(within)
-        )
 
     def _credentials(self, reply: Reply) -> Finding:
         check = "key and merchant account"

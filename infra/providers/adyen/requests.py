@@ -8,6 +8,7 @@ import orjson
 
 from domain.providers import Initiator, Instruction
 from infra.providers.adyen.objects import UNITS
+from infra.providers.vaulted import placeholder
 
 # Adyen insists on one. The name is reserved, so it can never lead anywhere.
 NO_RETURN_URL = "https://counterfoil.invalid/return"
@@ -55,8 +56,23 @@ def completion(reference: str, details: Mapping[str, str]) -> Request | None:
     return Request("/payments/details", body, sha256(reference.encode() + body).hexdigest())
 
 
+def _method(instruction: Instruction) -> dict[str, str | None]:
+    if instruction.vaulted is None:
+        return {"type": "scheme", "storedPaymentMethodId": instruction.token}
+    method: dict[str, str | None] = {
+        "type": "scheme" if instruction.vaulted == "card" else "networkToken",
+        "number": placeholder("number"),
+        "expiryMonth": placeholder("exp_month"),
+        "expiryYear": placeholder("exp_year"),
+        "holderName": placeholder("holder"),
+    }
+    if instruction.cvc_until and instruction.vaulted == "card":
+        method["cvc"] = placeholder("cvc")
+    return method
+
+
 def _payment(instruction: Instruction) -> dict[str, Any]:
-    method = {"type": "scheme", "storedPaymentMethodId": instruction.token}
+    method = _method(instruction)
     if instruction.network_transaction_id:
         method["networkPaymentReference"] = instruction.network_transaction_id
     body: dict[str, Any] = {
@@ -72,7 +88,19 @@ def _payment(instruction: Instruction) -> dict[str, Any]:
     if instruction.save_for and instruction.initiator == "shopper":
         body["shopperInteraction"] = "Ecommerce"
         body["recurringProcessingModel"] = _MODELS[instruction.save_for]
-        body["storePaymentMethod"] = True
+        if not instruction.vaulted:
+            body["storePaymentMethod"] = True
+    elif instruction.cvc_until:
+        # The shopper has just given the card, so it is no stored credential.
+        body["shopperInteraction"] = "Ecommerce"
+        del body["recurringProcessingModel"]
+    if instruction.cvc_until and instruction.vaulted == "network_token":
+        body["mpiData"] = {
+            "directoryResponse": "Y",
+            "authenticationResponse": "Y",
+            "tokenAuthenticationVerificationValue": placeholder("cryptogram"),
+            "eci": placeholder("eci"),
+        }
     if instruction.challenge:
         body["authenticationData"] = {"attemptAuthentication": "always"}
         body["threeDS2RequestData"] = {"threeDSRequestorChallengeInd": "04"}

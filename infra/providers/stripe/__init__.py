@@ -3,4 +3,6 @@
 from infra.providers.stripe.adapter import Stripe as connect
 from infra.providers.stripe.webhooks import WEBHOOK_TYPES
 
-__all__ = ["WEBHOOK_TYPES", "connect"]
+CARD_PATH = "/payment_intents"
+
+__all__ = ["CARD_PATH", "WEBHOOK_TYPES", "connect"]

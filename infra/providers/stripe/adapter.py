@@ -33,9 +33,9 @@ from infra.providers.transport import (
     Deadline,
     NoReplyError,
     Reply,
-    Transport,
     deadline_in,
 )
+from infra.providers.vaulted import CardTransport
 from infra.providers.wire import token
 from orchestration.providers import Call, Finding, Notice, PoisonNoticeError
 
@@ -63,7 +63,7 @@ class Stripe:
         headers = {"Authorization": f"Bearer {connection.api_key}", "Stripe-Version": API_VERSION}
         self._connection = connection
         self._secrets = [secret.encode() for secret in connection.webhook_secrets]
-        self._transport = Transport(connection.url or _URL, headers, connection)
+        self._transport = CardTransport(connection.url or _URL, headers, connection)
         self._reader = Reader(self._transport)
         self._finder = Finder(self._reader)
         if self._transport.url.endswith("/v1"):
@@ -90,7 +90,7 @@ class Stripe:
         except UnicodeEncodeError:
             return rejected("bad_text")
         try:
-            reply = await self._transport.post(
+            reply = await self._transport.poster(call)(
                 path, body, content_type=_FORM, key=instruction.reference, deadline=deadline
             )
         except NoReplyError as error:

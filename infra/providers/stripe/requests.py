@@ -6,6 +6,7 @@ from urllib.parse import quote, quote_plus
 
 from domain.providers import Instruction
 from infra.providers.stripe.objects import UNITS
+from infra.providers.vaulted import placeholder
 
 Form = Mapping[str, str | int | None]
 
@@ -55,7 +56,7 @@ def _authorization(instruction: Instruction) -> Form:
     form: dict[str, str | int | None] = {
         "amount": UNITS.to_wire(instruction.amount, instruction.currency),
         "currency": instruction.currency.lower(),
-        "payment_method": instruction.token,
+        **_payment_method(instruction),
         "customer": instruction.customer,
         "confirm": "true",
         # Stripe's default, automatic_async, answers before the balance transaction exists.
@@ -81,6 +82,28 @@ def _authorization(instruction: Instruction) -> Form:
         form["setup_future_usage"] = "off_session"
         form[f"{_CARD}[setup_credential_usage]"] = instruction.save_for
     return form
+
+
+def _payment_method(instruction: Instruction) -> Form:
+    if instruction.vaulted is None:
+        return {"payment_method": instruction.token}
+    card, with_cvc = "payment_method_data[card]", instruction.cvc_until is not None
+    parts = {f"{card}[{part}]": part for part in ("exp_month", "exp_year")}
+    if instruction.vaulted == "card":
+        parts[f"{card}[number]"] = "number"
+        if with_cvc:
+            parts[f"{card}[cvc]"] = "cvc"
+    else:
+        parts[f"{card}[last4]"] = "last4"
+        parts |= {f"{card}[network_token][{p}]": p for p in ("number", "exp_month", "exp_year")}
+        if with_cvc:
+            parts[f"{_CARD}[network_token][cryptogram]"] = "cryptogram"
+            parts[f"{_CARD}[network_token][electronic_commerce_indicator]"] = "eci"
+    form: dict[str, str | None] = {name: placeholder(part) for name, part in parts.items()}
+    if instruction.initiator != "shopper":
+        # Stripe has not stored this card, so it has no network transaction id of its own.
+        form[f"{_CARD}[mit_exemption][network_transaction_id]"] = instruction.network_transaction_id
+    return {"payment_method_data[type]": "card", **form}
 
 
 def _metadata(instruction: Instruction) -> Form:

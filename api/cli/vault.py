@@ -1,0 +1,51 @@
+"""`vault`: its own commands, a private cluster for it, and linking it to an installation."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vault.cli import DEFAULT_DIR, Folder, build_app, plain_errors
+from vault.errors import VaultError
+
+
+def register(app: typer.Typer) -> None:
+    commands = build_app(_cluster)
+    commands.command()(link)
+    app.add_typer(commands, name="vault")
+
+
+@contextmanager
+def _cluster(folder: Path) -> Iterator[str]:
+    from infra.cluster import ClusterError, private_cluster
+
+    try:
+        with private_cluster(folder) as conninfo:
+            yield conninfo
+    except ClusterError as error:
+        raise VaultError(str(error)) from None
+
+
+def link(
+    folder: Folder = DEFAULT_DIR,
+    installation: Annotated[Path, typer.Option(help="Its folder.")] = Path(".counterfoil"),
+    url: Annotated[str, typer.Option(help="Where the vault listens.")] = "http://127.0.0.1:8800",
+) -> None:
+    """Let an installation use the vault, and the vault send to that installation's providers."""
+    # Not at the top: the process that holds cards should load as little else as it can.
+    from api.vault_link import allow_providers, point_at_vault
+    from infra.installation import Installation
+    from infra.settings.base import SettingsError
+
+    with plain_errors():
+        try:
+            ours = Installation.load(installation)
+            allowed = allow_providers(ours, folder)
+            point_at_vault(ours, folder, url)
+        except SettingsError as error:
+            raise VaultError(str(error)) from None
+    print(*(f"Cards may go to {each}" for each in allowed), sep="\n")
+    print("Start the vault and the service again for this to count.", file=sys.stderr)

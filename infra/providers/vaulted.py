@@ -1,0 +1,128 @@
+"""Sending an authorization by way of the vault, which puts the card in place of placeholders."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from domain.ids import book_of
+from domain.providers import CARD_GONE, VAULT_FAULT, Answer, Instruction
+from infra.providers.connection import Connection, VaultAddress
+from infra.providers.transport import Deadline, NoReplyError, Reply, Transport
+from infra.providers.wire import Code, Wire
+from orchestration.providers import Call
+
+# The vault's deadline is this much before ours, so that its word on a time-out can still reach us.
+_WAY_BACK_SECONDS = 0.25
+# No later send of this request can fare better.
+_FINAL = (CARD_GONE, "vault_destination_not_allowed", "vault_invalid_request")
+
+
+def placeholder(part: str) -> str:
+    return f"{{{{card.{part}}}}}"
+
+
+class VaultLine:
+    """A pool of connections to the vault."""
+
+    def __init__(self, address: VaultAddress, max_connections: int) -> None:
+        headers = {"Authorization": f"Bearer {address.key}", "Vault-Domain": address.domain}
+        connection = Connection(
+            api_key=address.key, ca_file=address.ca_file, max_connections=max_connections
+        )
+        self._transport = Transport(address.url, headers, connection)
+
+    async def ask(self, route: str, question: Mapping[str, Any], deadline: Deadline) -> Reply:
+        body, media_type = orjson.dumps(question), "application/json"
+        return await self._transport.post(
+            f"/service/{route}", body, content_type=media_type, key=None, deadline=deadline
+        )
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+
+class _Word(Wire):
+    """The vault's account of a send. Nothing less than `connected: false` proves it unsent."""
+
+    connected: bool
+    code: Code | None = None
+    provider_fault: Code | None = None
+    status: int | None = None
+    headers: dict[str, str] = {}
+    body: str = ""
+
+
+class _VaultError(NoReplyError):
+    """No outage of the provider, so no concern of its breaker."""
+
+    def __init__(self, code: str, *, maybe_sent: bool) -> None:
+        super().__init__(VAULT_FAULT + code, maybe_sent=maybe_sent)
+
+    def answer(self) -> Answer:
+        if self.maybe_sent:
+            return Answer(outcome="unknown", code=self.code)
+        return Answer(
+            outcome="rejected" if self.code in _FINAL else "not_processed", code=self.code
+        )
+
+
+class CardTransport(Transport):
+    """Each provider has its own line to the vault, so that one that hangs holds up no other."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], connection: Connection) -> None:
+        super().__init__(url, headers, connection)
+        vault = connection.vault
+        self._line = VaultLine(vault, connection.max_connections) if vault else None
+
+    def poster(self, call: Call) -> Callable[..., Awaitable[Reply]]:
+        """`post`, or for the one request that carries a card, the same through the vault."""
+        if call.instruction.vaulted is None or call.details is not None:
+            return self.post
+        return partial(self._forward, call.instruction)
+
+    async def close(self) -> None:
+        await super().close()
+        if self._line:
+            await self._line.close()
+
+    async def _forward(
+        self,
+        instruction: Instruction,
+        path: str,
+        body: bytes,
+        *,
+        content_type: str,
+        key: str,
+        deadline: Deadline,
+    ) -> Reply:
+        if self._line is None:
+            raise _VaultError("not_configured", maybe_sent=False)
+        left = deadline - asyncio.get_running_loop().time()
+        seconds = left - min(_WAY_BACK_SECONDS, left / 4)
+        order = {
+            "merchant": book_of(instruction.payment_id),
+            "token": instruction.token,
+            "payment": instruction.payment_id,
+            "url": self.url + path,
+            "headers": {**self._headers, "Content-Type": content_type, "Idempotency-Key": key},
+            "body": body.decode(),
+            "seconds": seconds,
+            "deadline": time.time() + seconds,
+        }
+        try:
+            reply = await self._line.ask("forward", order, deadline)
+            word = _Word.model_validate_json(reply.body)
+        except NoReplyError as error:
+            raise _VaultError(error.code, maybe_sent=error.maybe_sent) from None
+        except ValidationError:
+            raise _VaultError("unreadable_answer", maybe_sent=True) from None
+        if word.status is not None:
+            return Reply(word.status, word.headers, word.body.encode())
+        if word.provider_fault:
+            raise NoReplyError(word.provider_fault, maybe_sent=word.connected)
+        raise _VaultError(word.code or "unreadable_answer", maybe_sent=word.connected)

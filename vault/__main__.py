@@ -1,0 +1,3 @@
+from vault.cli import build_app
+
+build_app()(prog_name="vault")

@@ -1,0 +1,177 @@
+"""The vault's commands. With none, it serves."""
+
+import io
+import json
+import re
+import resource
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import psycopg
+import typer
+import uvloop
+
+from vault import settings
+from vault.errors import VaultError
+from vault.exports import read_export
+from vault.importing import Import
+from vault.logs import place_of, silence_libraries
+from vault.parts import Cluster, Vault, open_vault
+from vault.peer import PeerError
+from vault.server import serve
+
+Result = TypeVar("Result")
+
+DEFAULT_DIR = Path(".counterfoil-vault")
+Folder = Annotated[Path, typer.Option("--dir", help="The vault's folder.")]
+
+_PROGRESS_SECONDS = 2
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (VaultError, OSError, psycopg.Error) as error:
+        from_driver = isinstance(error, psycopg.Error)
+        print(f"The database failed: {place_of(error)}" if from_driver else error, file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+def _progress(what: str) -> Callable[[int], None]:
+    told_at = time.monotonic()
+
+    def tell(count: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > _PROGRESS_SECONDS:
+            told_at = time.monotonic()
+            print(f"{count:,} cards {what}", file=sys.stderr, flush=True)
+
+    return tell
+
+
+class _Commands:
+    def __init__(self, cluster: Cluster | None) -> None:
+        self._cluster = cluster
+
+    def _run(self, folder: Path, work: Callable[[Vault], Awaitable[Result]]) -> Result:
+        async def opened() -> Result:
+            async with open_vault(folder.absolute(), self._cluster) as vault:
+                return await work(vault)
+
+        silence_libraries()
+        # A core dump would put cards and CVCs on disk.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with plain_errors():
+            return uvloop.run(opened())
+
+    def serve(
+        self,
+        context: typer.Context,
+        folder: Folder = DEFAULT_DIR,
+        port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8800,
+        host: Annotated[str, typer.Option(help="Any but loopback needs TLS.")] = "127.0.0.1",
+    ) -> None:
+        """Run the card vault. In a folder that does not exist, a new one is made."""
+        if context.invoked_subcommand:
+            if folder != DEFAULT_DIR:
+                raise typer.BadParameter("give --dir after the command's name")
+            return
+        if not folder.exists():
+            self.init(folder)
+        self._run(folder, lambda vault: serve(vault, host, port))
+
+    def init(
+        self,
+        folder: Folder = DEFAULT_DIR,
+        domain: Annotated[str, typer.Option(help="The residency domain.")] = "default",
+    ) -> None:
+        """Make a vault's folder and keys."""
+        with plain_errors():
+            settings.create(folder, domain)
+        print(f"Made a vault in {folder}. Back up its keys, apart from its data.", file=sys.stderr)
+
+    def status(self, folder: Folder = DEFAULT_DIR) -> None:
+        """Count cards by key. Exits 1 if the peer lacks a card or a deletion."""
+
+        async def work(vault: Vault) -> dict[str, Any]:
+            status = await vault.store.status()
+            return status if vault.peer else status | {"unshared": None}
+
+        status = self._run(folder, work)
+        print(json.dumps(status))
+        raise typer.Exit(1 if status["unshared"] else 0)
+
+    def add_key(self, folder: Folder = DEFAULT_DIR) -> None:
+        """Make a card key, to copy to the peer before a rotation."""
+
+        async def work(vault: Vault) -> str:
+            return vault.store.keys.add()
+
+        print(json.dumps({"key": self._run(folder, work)}))
+
+    def rotate(self, key: str, folder: Folder = DEFAULT_DIR) -> None:
+        """Encrypt every card under this key. If it is interrupted, run it again."""
+
+        async def work(vault: Vault) -> int:
+            if vault.peer and key not in (await vault.peer.send([])).keys:
+                raise VaultError("The peer lacks this key. Copy its file there first.")
+            return await vault.store.rotate(key, _progress("re-encrypted"))
+
+        print(json.dumps({"key": key, "reencrypted": self._run(folder, work)}))
+
+    def retire_key(self, key: str, folder: Folder = DEFAULT_DIR) -> None:
+        """Destroy a key that no card is under. Backups made under it can no longer be read."""
+        self._run(folder, lambda vault: vault.store.retire(key))
+        print(json.dumps({"retired": key}))
+
+    def share_again(self, folder: Folder = DEFAULT_DIR) -> None:
+        """Have every card and deletion sent to a peer that was restored from a backup."""
+        self._run(folder, lambda vault: vault.store.share_again())
+
+    def import_cards(
+        self,
+        export: Annotated[Path, typer.Argument(help="Stripe's JSON or CSV; - for a pipe.")],
+        merchant: Annotated[str, typer.Option(help="Whose cards they are: mer_...")],
+        folder: Folder = DEFAULT_DIR,
+    ) -> None:
+        """Store a provider's card export, and print the map of old tokens to new as CSV."""
+        if not re.fullmatch("mer_[0-9a-f]{12}", merchant):
+            raise typer.BadParameter("expected a merchant's id", param_hint="--merchant")
+
+        async def work(vault: Vault) -> bool:
+            job = Import(vault.store, merchant, sys.stdout)
+            source = sys.stdin.fileno() if str(export) == "-" else export
+            with io.BufferedReader(io.FileIO(source)) as file:
+                await job.run(read_export(file), _progress("read"))
+            print(json.dumps(job.counts), file=sys.stderr)
+            try:
+                if vault.peer:
+                    await vault.peer.catch_up()
+            except PeerError:
+                print("The peer does not have these cards yet. Keep the export.", file=sys.stderr)
+                return False
+            return not job.counts["refused"]
+
+        raise typer.Exit(0 if self._run(folder, work) else 1)
+
+
+def build_app(cluster: Cluster | None = None) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    each = _Commands(cluster)
+    app.callback(invoke_without_command=True)(each.serve)
+    app.command("import")(each.import_cards)
+    for command in (
+        each.init,
+        each.status,
+        each.add_key,
+        each.rotate,
+        each.retire_key,
+        each.share_again,
+    ):
+        app.command()(command)
+    return app

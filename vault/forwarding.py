@@ -1,0 +1,173 @@
+"""Making an adapter's request with the card in it, once, and saying whether it can have left."""
+
+import asyncio
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
+from pydantic import Field
+from yarl import URL
+
+from vault import cvcs
+from vault.cards import Strict
+from vault.errors import RefusalError
+from vault.filling import TEMPLATES
+from vault.settings import Destination, Remote
+from vault.store import Store
+from vault.stripping import Stripper
+
+MAX_ANSWER_BYTES = 1024 * 1024
+
+_HEADERS_OUT = frozenset({"authorization", "x-api-key", "idempotency-key", "stripe-version"})
+_HEADERS_BACK = ("transient-error",)
+
+Id = Annotated[str, Field(pattern="^[!-~]{1,255}$")]
+
+
+class Order(Strict):
+    merchant: Id
+    token: Id
+    payment: Id
+    url: str
+    headers: dict[Id, Annotated[str, Field(pattern="^[ -~]{0,1000}$")]]
+    body: str
+    seconds: float = Field(le=3600)
+    deadline: float
+    """By the wall clock, for an order that was held up on its way. The earlier of the two binds."""
+
+
+@dataclass(slots=True)
+class Send:
+    deadline: float = 0
+    connected: bool = False
+    wire: asyncio.Transport | None = None
+
+    def check_time(self) -> None:
+        if asyncio.get_running_loop().time() >= self.deadline:
+            raise TimeoutError
+
+
+_send: ContextVar[Send] = ContextVar("send")
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        made = await super().connect(*args, **options)
+        send = _send.get()
+        send.connected, send.wire = True, made.transport
+        return made
+
+
+class _Body(aiohttp.BytesPayload):
+    """A busy or paused process can come to write after the deadline, before its timer has run."""
+
+    async def write_with_length(self, writer: AbstractStreamWriter, length: int | None) -> None:  # type: ignore[override,unused-ignore]
+        _send.get().check_time()
+        await super().write_with_length(writer, length)
+
+
+def _resetting_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Closing it drops what the kernel has yet to deliver."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    return made
+
+
+def trust(remote: Remote, folder: Path) -> ssl.SSLContext | bool:
+    return ssl.create_default_context(cafile=folder / remote.ca_file) if remote.ca_file else True
+
+
+class Forwarder:
+    def __init__(
+        self, store: Store, held: cvcs.Cvcs, destinations: Mapping[str, Destination], folder: Path
+    ) -> None:
+        self._store = store
+        self._cvcs = held
+        self._destinations = {each.url: each for each in destinations.values()}
+        self._sessions = {
+            url: aiohttp.ClientSession(
+                connector=_Connector(
+                    limit=each.max_connections,
+                    ssl=trust(each, folder),
+                    socket_factory=_resetting_socket,
+                ),
+                headers={"User-Agent": "Counterfoil", "Accept-Encoding": "identity"},
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(),
+                auto_decompress=False,
+            )
+            for url, each in self._destinations.items()
+        }
+
+    async def close(self) -> None:
+        for session in self._sessions.values():
+            await session.close()
+
+    async def forward(self, order: Order, send: Send) -> dict[str, Any]:
+        """Whatever this returns or raises, `send` tells whether a connection was made."""
+        seconds = min(order.seconds, order.deadline - time.time())
+        send.deadline = asyncio.get_running_loop().time() + seconds
+        destination = self._destinations.get(order.url)
+        if destination is None:
+            raise RefusalError(403, "destination_not_allowed", "Cards may not go to that URL.")
+        template = TEMPLATES[destination.protocol](order.body)
+        try:
+            async with asyncio.timeout_at(send.deadline):
+                parts = (await self._store.card(order.merchant, order.token)).parts()
+            send.check_time()
+        except TimeoutError:
+            raise RefusalError(408, "deadline_passed", "It is too late to send this.") from None
+        if template.wanted & cvcs.PARTS:
+            parts |= self._cvcs.use(order.token, order.payment)
+        headers = {name: v for name, v in order.headers.items() if name.lower() in _HEADERS_OUT}
+        headers["Content-Type"] = template.media_type
+        try:
+            response, body = await self._post(order.url, headers, template.filled(parts), send)
+        except (aiohttp.ClientError, OSError) as error:
+            return {"provider_fault": _fault(error, send)}
+        stripper = Stripper(parts)
+        kept = {name: response.headers[name] for name in _HEADERS_BACK if name in response.headers}
+        return {
+            "status": response.status,
+            "headers": stripper.value(kept, ""),
+            "body": stripper.body(body),
+        }
+
+    async def _post(
+        self, url: str, headers: dict[str, str], body: bytes, send: Send
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        _send.set(send)
+        try:
+            async with (
+                asyncio.timeout_at(send.deadline),
+                self._sessions[url].post(
+                    URL(url, encoded=True), data=_Body(body), headers=headers, allow_redirects=False
+                ) as response,
+            ):
+                # The connection may now be back in the pool, and another send's.
+                send.wire = None
+                try:
+                    await response.content.readexactly(MAX_ANSWER_BYTES + 1)
+                except asyncio.IncompleteReadError as whole:
+                    return response, whole.partial
+                return response, b""
+        finally:
+            if send.wire:
+                send.wire.abort()
+
+
+def _fault(error: Exception, send: Send) -> str:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "tls_failed"
+    if isinstance(error, TimeoutError):
+        return "timeout" if send.connected else "connect_timeout"
+    return "connection_lost" if send.connected else "connect_failed"

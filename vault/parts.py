@@ -1,0 +1,48 @@
+"""A vault, opened from its folder."""
+
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from vault.errors import VaultError
+from vault.keys import Keys
+from vault.peer import Peer
+from vault.settings import Settings, load
+from vault.store import Store, open_store
+
+DATABASE_VARIABLE = "VAULT_DATABASE_URL"
+DATABASE_FILE = "database_url"
+
+Cluster = Callable[[Path], AbstractContextManager[str]]
+"""Runs a PostgreSQL server in a folder, and gives its connection string."""
+
+
+class Vault(NamedTuple):
+    folder: Path
+    settings: Settings
+    store: Store
+    peer: Peer | None
+
+
+@asynccontextmanager
+async def open_vault(folder: Path, cluster: Cluster | None) -> AsyncIterator[Vault]:
+    settings, url_file = load(folder), folder / DATABASE_FILE
+    keys = Keys(folder / "keys", settings.domain)
+    async with AsyncExitStack() as stack:
+        if url_file.exists():
+            conninfo = url_file.read_text("utf-8-sig").strip()
+        elif DATABASE_VARIABLE in os.environ:
+            conninfo = os.environ[DATABASE_VARIABLE]
+        elif cluster:
+            conninfo = stack.enter_context(cluster(folder / "postgres"))
+        else:
+            conninfo = ""
+        if not conninfo:
+            raise VaultError(f"Give a PostgreSQL URL in {url_file} or in {DATABASE_VARIABLE}.")
+        store = await stack.enter_async_context(open_store(conninfo, settings.schema_name, keys))
+        peer = Peer(store, settings.peer, folder) if settings.peer else None
+        if peer:
+            stack.push_async_callback(peer.close)
+        yield Vault(folder, settings, store, peer)

@@ -1,0 +1,270 @@
+"""The vault's database. It holds ciphertext, and what became of each token.
+
+A card is added once and deleted once, and a deletion always wins. So two vaults that pass each
+other their rows agree in the end, in whatever order the rows arrive.
+"""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import AsyncConnection
+from psycopg_pool import AsyncConnectionPool
+
+from vault.cards import Card
+from vault.errors import RefusalError, VaultError
+from vault.keys import Keys
+
+BATCH = 500
+
+_TABLES = """
+CREATE TABLE state (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    id text NOT NULL DEFAULT gen_random_uuid(),
+    identity text NOT NULL,
+    key_id text NOT NULL,
+    peer_id text
+);
+CREATE TABLE cards (
+    token text PRIMARY KEY,
+    merchant text NOT NULL,
+    key_id text,
+    sealed bytea CHECK ((sealed IS NULL) = (key_id IS NULL)),
+    unshared boolean NOT NULL
+);
+CREATE INDEX unshared_cards ON cards (token) WHERE unshared;
+CREATE TABLE grants (
+    nonce text PRIMARY KEY,
+    used integer NOT NULL,
+    expires_at timestamptz NOT NULL
+);
+"""
+_INSERT = """
+INSERT INTO cards
+SELECT *, %s FROM unnest(%s::text[], %s::text[], %s::text[], %s::bytea[])
+ON CONFLICT (token) DO UPDATE SET key_id = NULL, sealed = NULL
+    WHERE excluded.sealed IS NULL AND cards.sealed IS NOT NULL
+RETURNING token
+"""
+_USE_GRANT = """
+INSERT INTO grants VALUES (%s, 1, to_timestamp(%s))
+ON CONFLICT (nonce) DO UPDATE SET used = grants.used + 1 WHERE grants.used < %s
+"""
+_ROWS = "SELECT token, merchant, key_id, sealed FROM cards"
+
+
+class Row(NamedTuple):
+    """Once the card is deleted, it has neither key nor ciphertext."""
+
+    token: str
+    merchant: str
+    key_id: str | None
+    sealed: bytes | None
+
+
+class _Plain(NamedTuple):
+    token: str
+    merchant: str
+    card: bytes | None
+
+
+def unknown_token() -> RefusalError:
+    return RefusalError(404, "unknown_token", "There is no such token.")
+
+
+class Store:
+    def __init__(self, pool: AsyncConnectionPool, keys: Keys, database_id: str) -> None:
+        self._pool = pool
+        self.keys = keys
+        self.id = database_id
+
+    async def card(self, merchant: str, token: str) -> Card:
+        rows = await self._rows(f"{_ROWS} WHERE token = %s AND merchant = %s", token, merchant)
+        plain = self._open(rows[0]).card if rows else None
+        if plain is None:
+            raise unknown_token()
+        return Card.model_validate_json(plain)
+
+    async def add(
+        self, merchant: str, cards: dict[str, Card], grant: tuple[str, int, int] | None = None
+    ) -> set[str]:
+        """Returns the tokens that are new. A grant is its nonce, its expiry and its uses."""
+        plain = [_Plain(t, merchant, card.model_dump_json().encode()) for t, card in cards.items()]
+        async with self._writing() as (connection, key_id):
+            if grant and not (await connection.execute(_USE_GRANT, grant)).rowcount:
+                raise RefusalError(401, "grant_used", "The grant has been used. Ask for another.")
+            return await self._insert(connection, key_id, plain, unshared=True)
+
+    async def receive(self, rows: Sequence[Row]) -> None:
+        """A peer's rows are opened first, so none is confirmed that could not be used here."""
+        plain = {row.token: self._open(row) for row in rows}
+        async with self._writing() as (connection, key_id):
+            await self._insert(connection, key_id, list(plain.values()), unshared=False)
+
+    async def delete(self, merchant: str, token: str) -> None:
+        if not await self._ask(
+            "UPDATE cards SET key_id = NULL, sealed = NULL, unshared = true"
+            " WHERE token = %s AND merchant = %s RETURNING 1",
+            token,
+            merchant,
+        ):
+            raise unknown_token()
+
+    async def deleted_among(self, tokens: list[str]) -> set[str]:
+        rows = await self._rows(f"{_ROWS} WHERE token = ANY(%s) AND sealed IS NULL", tokens)
+        return {row.token for row in rows}
+
+    async def unshared(self, tokens: list[str] | None = None) -> list[Row]:
+        if tokens is None:
+            return await self._rows(f"{_ROWS} WHERE unshared LIMIT {BATCH}")
+        return await self._rows(f"{_ROWS} WHERE unshared AND token = ANY(%s)", tokens)
+
+    async def note_shared(self, rows: Sequence[Row], peer_id: str) -> None:
+        """A peer with a new database has nothing, so all must go to it again."""
+        if await self._ask("SELECT 1 FROM state WHERE peer_id IS DISTINCT FROM %s", peer_id):
+            await self.share_again()
+            await self._ask("UPDATE state SET peer_id = %s", peer_id)
+        if rows:
+            # A card that was deleted while it travelled has to travel again.
+            await self._ask(
+                "UPDATE cards SET unshared = false"
+                " WHERE token = ANY(%s) AND (sealed IS NOT NULL OR token = ANY(%s))",
+                [row.token for row in rows],
+                [row.token for row in rows if row.sealed is None],
+            )
+
+    async def share_again(self) -> None:
+        await self._ask("UPDATE cards SET unshared = true WHERE NOT unshared")
+
+    async def forget_grants(self) -> None:
+        await self._ask("DELETE FROM grants WHERE expires_at < now() - interval '1 day'")
+
+    async def status(self) -> dict[str, Any]:
+        counts = dict(await self._ask("SELECT key_id, count(*) FROM cards GROUP BY 1"))
+        deleted = counts.pop(None, 0)
+        return {
+            "cards": sum(counts.values()),
+            "deleted": deleted,
+            "unshared": (await self._ask("SELECT count(*) FROM cards WHERE unshared"))[0][0],
+            "current_key": (await self._ask("SELECT key_id FROM state"))[0][0],
+            "cards_by_key": dict.fromkeys(self.keys.ids(), 0) | counts,
+        }
+
+    async def rotate(self, key_id: str, progress: Callable[[int], None]) -> int:
+        """Encrypt everything under this key. Each batch commits, so a second run resumes."""
+        self.keys.cipher(key_id)
+        await self._ask("UPDATE state SET key_id = %s", key_id)
+        done, after = 0, ""
+        while True:
+            async with self._writing() as (connection, current):
+                if current != key_id:
+                    raise VaultError(f"Another rotation, to {current}, has begun since.")
+                cursor = await connection.execute(
+                    f"{_ROWS} WHERE token > %s AND key_id <> %s"
+                    f" ORDER BY token LIMIT {BATCH} FOR UPDATE",
+                    (after, key_id),
+                )
+                plain = [self._open(Row(*row)) for row in await cursor.fetchall()]
+                if not plain:
+                    return done
+                await cursor.executemany(
+                    "UPDATE cards SET key_id = %s, sealed = %s WHERE token = %s",
+                    [(key_id, self._seal(key_id, each), each.token) for each in plain],
+                )
+            done, after = done + len(plain), plain[-1].token
+            progress(done)
+
+    async def retire(self, key_id: str) -> None:
+        if key_id not in self.keys.ids():
+            raise VaultError("There is no such key.")
+        async with self._writing() as (connection, current):
+            using = await connection.execute(
+                "SELECT FROM cards WHERE key_id = %s LIMIT 1", [key_id]
+            )
+            if key_id == current or using.rowcount:
+                raise VaultError(f"{key_id} is in use. Finish a rotation to another key first.")
+            self.keys.destroy(key_id)
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[tuple[AsyncConnection, str]]:
+        """The lock makes a rotation wait for writes under the old key, so that it misses none."""
+        async with self._pool.connection() as connection, connection.transaction():
+            cursor = await connection.execute("SELECT key_id FROM state FOR SHARE")
+            yield connection, (await cursor.fetchall())[0][0]
+
+    async def _insert(
+        self, connection: AsyncConnection, key_id: str, plain: list[_Plain], *, unshared: bool
+    ) -> set[str]:
+        plain = sorted(plain, key=lambda each: each.token)
+        columns = (
+            [each.token for each in plain],
+            [each.merchant for each in plain],
+            [key_id if each.card else None for each in plain],
+            [self._seal(key_id, each) for each in plain],
+        )
+        cursor = await connection.execute(_INSERT, (unshared, *columns))
+        return {token for (token,) in await cursor.fetchall()}
+
+    def _seal(self, key_id: str, plain: _Plain) -> bytes | None:
+        return plain.card and self.keys.seal(key_id, plain.card, plain.merchant, plain.token)
+
+    def _open(self, row: Row) -> _Plain:
+        if row.key_id is None or row.sealed is None:
+            return _Plain(row.token, row.merchant, None)
+        card = self.keys.unseal(row.key_id, row.sealed, row.merchant, row.token)
+        return _Plain(row.token, row.merchant, card)
+
+    async def _rows(self, query: str, *values: Any) -> list[Row]:
+        return [Row(*row) for row in await self._ask(query, *values)]
+
+    async def _ask(self, query: str, *values: Any) -> list[Any]:
+        async with self._pool.connection() as connection:
+            cursor = await connection.execute(query, values)
+            return await cursor.fetchall() if cursor.description else []
+
+
+@asynccontextmanager
+async def open_store(conninfo: str, schema: str, keys: Keys) -> AsyncIterator[Store]:
+    async def configure(connection: AsyncConnection) -> None:
+        await connection.execute(f'SET search_path = "{schema}"')
+
+    try:
+        async with await AsyncConnection.connect(conninfo, connect_timeout=10) as connection:
+            await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [schema])
+            await connection.execute(f'CREATE SCHEMA IF NOT EXISTS "{schema}"')
+            await configure(connection)
+            database_id = await _prepare(connection, keys)
+    except psycopg.ProgrammingError as error:
+        # The driver's own message could quote the password.
+        why = error.diag.message_primary or "its URL is not a PostgreSQL URL"
+        raise VaultError(f"The vault's database cannot be used: {why}.") from None
+    except psycopg.OperationalError as error:
+        raise VaultError(f"The vault's database cannot be reached: {error}") from None
+    async with AsyncConnectionPool(
+        conninfo,
+        kwargs={"autocommit": True},
+        min_size=1,
+        max_size=8,
+        timeout=3,
+        open=False,
+        configure=configure,
+    ) as pool:
+        yield Store(pool, keys, database_id)
+
+
+async def _prepare(connection: AsyncConnection, keys: Keys) -> str:
+    identity, key_ids = keys.digest("database"), keys.ids()
+    if not key_ids:
+        raise VaultError("The vault's folder has no card key.")
+    if (await (await connection.execute("SELECT to_regclass('state')")).fetchone()) == (None,):
+        await connection.execute(_TABLES)
+        await connection.execute(
+            "INSERT INTO state (identity, key_id) VALUES (%s, %s)", (identity, key_ids[0])
+        )
+    cursor = await connection.execute("SELECT id, identity, key_id FROM state")
+    database_id, made_with, key_id = (await cursor.fetchall())[0]
+    if made_with != identity:
+        raise VaultError("This database belongs to a vault with other keys or in another domain.")
+    keys.cipher(key_id)
+    return str(database_id)

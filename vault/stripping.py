@@ -1,0 +1,80 @@
+"""Taking the card out of a provider's answer.
+
+Only JSON comes through, since only what has been decoded can be searched. An error page, or
+anything compressed, is withheld whole: an adapter would read no more than its status anyway.
+"""
+
+import html
+import re
+import unicodedata
+from base64 import b64encode
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import orjson
+
+from vault.filling import Parts
+
+REMOVED = "[removed]"
+_MAX_LAYERS = 4
+_NAMES_A_CVC = re.compile(r"cv[cvdn]|csc|security.?code|verification", re.IGNORECASE)
+_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})")
+_NO_DIGIT = re.compile(r"[^0-9]+")
+
+
+def _readings(text: str) -> Iterator[str]:
+    """The text, and then again as each layer of escapes comes off."""
+    for _ in range(_MAX_LAYERS):
+        yield text
+        plainer = _ESCAPE.sub(lambda found: chr(int(found[1] or found[2], 16)), text)
+        plainer = unicodedata.normalize("NFKC", html.unescape(unquote(plainer)))
+        if plainer == text:
+            return
+        text = plainer.replace("\\/", "/")
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """In hexadecimal, and in Base64 at each of the three offsets that it may begin at."""
+    raw = secret.encode()
+    yield from (secret.rstrip("="), raw.hex(), raw.hex().upper())
+    for offset, mixed in enumerate((0, 2, 3)):
+        spelt = b64encode(bytes(offset) + raw).decode()[mixed : (offset + len(raw)) * 4 // 3]
+        yield from (spelt, spelt.replace("+", "-").replace("/", "_"))
+
+
+class Stripper:
+    def __init__(self, parts: Parts) -> None:
+        self._number = parts["number"] or ""
+        self._cvc = parts.get("cvc")
+        secrets = filter(None, (self._number, parts.get("cryptogram")))
+        self._spellings = {spelt for secret in secrets for spelt in _spellings(secret)}
+
+    def body(self, raw: bytes) -> str:
+        try:
+            return orjson.dumps(self.value(orjson.loads(raw), "")).decode()
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
+            return ""
+
+    def value(self, value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {self.value(key, ""): self.value(each, key) for key, each in value.items()}
+        if isinstance(value, list):
+            items = [self.value(each, name) for each in value]
+            pieces = " ".join(str(each) for each in items if isinstance(each, str | int))
+            return [] if self._number in _NO_DIGIT.sub("", pieces) else items
+        if value is None or isinstance(value, bool):
+            return value
+        leaks = any(self._shows_card(text, name) for text in _readings(str(value)))
+        return REMOVED if leaks else value
+
+    def _shows_card(self, text: str, name: str) -> bool:
+        if len(text) >= len(self._number) and self._number in _NO_DIGIT.sub("", text):
+            return True
+        if any(spelt in text for spelt in self._spellings):
+            return True
+        if self._cvc is None or self._cvc not in text:
+            return False
+        # Three digits may as well be an amount or an error code, which must come through.
+        is_word = self._cvc in re.split("[^0-9A-Za-z]+", text)
+        return is_word and (" " in text or _NAMES_A_CVC.search(f"{name} {text}") is not None)
