@@ -24,7 +24,8 @@ _KEPT_IN_MEMORY_BYTES = 1024 * 1024
 
 
 def payout_office(service: Service) -> PayoutOffice:
-    store = BeneficiaryStore(service.at(HOUSE).database, service.installation)
+    house = service.at(HOUSE)
+    store = BeneficiaryStore(house.database, house.shard, service.installation)
     thresholds = service.settings.reconciliation.thresholds()
     return PayoutOffice(service.books, [shard.reads for shard in service.shards], store, thresholds)
 

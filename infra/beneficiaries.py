@@ -17,6 +17,7 @@ from domain.refusals import conflict
 from infra.database import Database
 from infra.installation import Installation
 from infra.sealing import AesSealer
+from infra.shard import Shard
 
 _ACCOUNT_NUMBER = re.compile(r"[0-9A-Z]{4,34}")
 _SORT_CODE = re.compile(r"[0-9]{6}")
@@ -99,8 +100,9 @@ class BankDetails(BaseModel):
 
 
 class BeneficiaryStore:
-    def __init__(self, database: Database, installation: Installation) -> None:
+    def __init__(self, database: Database, shard: Shard, installation: Installation) -> None:
         self._database = database
+        self._shard = shard
         self._sealer = AesSealer(installation.key("beneficiaries"))
         self._hashing_key = installation.key("beneficiary hashes")
 
@@ -118,6 +120,8 @@ class BeneficiaryStore:
                 " ON CONFLICT (book, digest) DO UPDATE SET sealed = excluded.sealed",
                 [book, digest, self._sealer.seal(text)],
             )
+        # Or the event could outlive this region, and the row not.
+        await self._shard.secure()
         return digest
 
     async def find(self, wanted: Collection[tuple[str, str]]) -> dict[tuple[str, str], BankDetails]:

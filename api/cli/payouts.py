@@ -67,7 +67,8 @@ def _at_office(folder: Path, task: Callable[[PayoutOffice], Awaitable[Result]]) 
 
 def _headline(batch: dict[str, Any]) -> str:
     total = format_money(batch["total"], batch["currency"])
-    return f"Batch {batch['number']}, {total} in {batch['payouts']:,} payouts"
+    count = "1 payout" if batch["payouts"] == 1 else f"{batch['payouts']:,} payouts"
+    return f"Batch {batch['number']}, {count}, {total}"
 
 
 def _account(shown: dict[str, Any]) -> str:

@@ -12,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from api import finance
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, books_in, fail, progress_bar, run
-from api.http.fields import Time
 from domain.payouts.payout import Stage
 from reconciliation.reports import balances, costs, payouts, settlement
 from reconciliation.reports.calendar import parse_period, parse_span
@@ -57,6 +56,9 @@ def trial_balance(
     as_json: JsonOption = False,
 ) -> None:
     """Every account's balance over all books. Without a time, of everything."""
+    # Here, so that the other commands start without FastAPI.
+    from api.http.fields import Time
+
     if period is not None and at is not None:
         fail("Give --period or --at, not both.")
     try:

@@ -1,8 +1,13 @@
 import uuid
+from unittest import mock
 
+import psycopg
 import pytest
 import tomlkit
+from structlog.testing import capture_logs
+from typer.testing import CliRunner
 
+from api.cli import build_app
 from api.service import open_service
 from domain.payments.desk import Errand
 from infra.installation import SETTINGS_FILE, Installation, keep_secret, write_privately
@@ -10,6 +15,7 @@ from tests.finance.support import Clock, Firm
 from tests.memory import Switchboard
 from tests.site import free_port
 
+SCHEMA = f"s{uuid.uuid4().hex[:12]}"
 FEES = {"a": ("2.2", 10), "b": ("2.9", 30), "c": ("3.5", 40)}
 
 
@@ -33,7 +39,7 @@ async def firm(postgres, tmp_path, monkeypatch, settings):
         "secret": keep_secret(folder, "installation", uuid.uuid4().hex),
         "database": {
             "url": keep_secret(folder, "url", postgres),
-            "schema_name": f"s{uuid.uuid4().hex[:12]}",
+            "schema_name": SCHEMA,
             "more_shards": [{}],
         },
         "routing": {"warm_percent": 0},
@@ -51,3 +57,33 @@ async def firm(postgres, tmp_path, monkeypatch, settings):
         for each in service.shards:
             each.shard.handle(Errand, lambda out: errands.update({out.attempt.payment_id: out}))
         yield Firm(service, clock, traffic, errands)
+    with psycopg.connect(postgres) as connection:
+        for each in service.shards:
+            _empty(connection, each.database)
+
+
+def _empty(connection, database):
+    """For the next test. Making every table anew would take longer than most tests do."""
+    log, models = database.schema, database.read_schema
+    connection.execute("SET session_replication_role = replica")
+    connection.execute(f"UPDATE {log}.shard SET position = 0")
+    for table in ("events", "books", "snapshots", "beneficiaries"):
+        connection.execute(f"DELETE FROM {log}.{table}")
+    tables = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [models])
+    for (table,) in tables.fetchall():
+        reset = "UPDATE {} SET position = 0" if table == "checkpoint" else "DELETE FROM {}"
+        connection.execute(reset.format(f"{models}.{table}"))
+
+
+@pytest.fixture
+def command(site):
+    """Like `site.run`, but in this process, which spares the seconds that imports take."""
+
+    def run(*args, status=0):
+        arguments = [*map(str, args), "--dir", str(site.folder)]
+        done = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
+        assert done.exit_code == status, done.output
+        return done
+
+    with mock.patch("api.cli.common.configure_logs"), capture_logs():
+        yield run

@@ -1,4 +1,4 @@
-"""Finance's day with real processes: the API, the command line and the sandbox's files."""
+"""Finance's day at a served installation: the API, the command line and the sandbox's files."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from domain.ledger import AVAILABLE, PENDING, RESERVED
 from reconciliation.reports.beancount import account_name
 from reconciliation.reports.settlement import working_days_after
 from tests.finance.support import IBAN, beancount_balances, net, rows_of
-from tests.reconciliation.support import upload
+from tests.reconciliation.support import Sheet, upload
 from tests.site import checked
 
 
@@ -68,33 +68,43 @@ def test_payouts_at_once_never_overdraw_and_wait_visibly_for_bank_details(site, 
     assert (canceled["status"], shop.balance()) == ("failed", (0, 1_000, 4_000))
 
 
-def test_a_payout_goes_to_the_bank_and_comes_back_by_command(site, shops):
-    shop, details, out = shops[1], site.root / "bank.toml", site.root / "out"
-    made = checked(payout(shop, 3_000))
+def test_a_payout_goes_to_the_bank_and_comes_back_by_command(site, command):
+    shop, details, out = site.merchant(), site.root / "bank.toml", site.root / "out"
+    shop.charge(50_000)
+    settle(site, "alpha")
+    made = checked(payout(shop, 30_000))
     give = ("beneficiary", "set", shop.id, "usd", details, "--by", "Ann")
     details.write_text(f'name = "Shop"\niban = "{IBAN[:-1]}1"\n')
-    assert site.run(*give, status=2).stderr == (
-        "iban: is not an IBAN: its check digits do not match\n"
+    assert (
+        command(*give, status=2).stderr == "iban: is not an IBAN: its check digits do not match\n"
     )
     details.write_text(f'\ufeffname = "Shop"\r\niban = "{IBAN}"\r\n')
-    site.run(*give)
+    command(*give)
+    assert "Shop, ending 3000 (given by Ann" in command("beneficiary", "show", shop.id).stdout
 
-    assert "30.00 USD in 1 payouts: written" in (
-        site.run("payouts", "export", "--by", "Ann", "--out", out).stdout
-    )
+    export = ("payouts", "export", "--by", "Ann", "--out", out)
+    number = json.loads(command(*export, "--json").stdout)["batches"][0]["number"]
+    assert f"must run `counterfoil payouts approve {number}`" in command(*export).stdout
+    assert made["id"] in command("payouts", "show", number).stdout
+    command("payouts", "approve", number, "--by", "Ann", status=2)
+    command("payouts", "approve", number, "--by", "Bob")
+    assert "300.00 USD: written to" in site.run(*export).stdout
     (file,) = out.iterdir()
-    ((row),) = rows_of(file.read_text())
-    assert (row["payout_id"], row["amount"], row["iban"]) == (made["id"], "30.00", IBAN)
-    again = site.admin.post(f"/v1/payout-batches/{row['batch']}/export", {"by": "Bob"})
+    (row,) = rows_of(file.read_text())
+    assert (row["payout_id"], row["amount"], row["iban"]) == (made["id"], "300.00", IBAN)
+    assert command("payouts", "file", number, "--by", "Bob").stdout_bytes == file.read_bytes()
+    again = site.admin.post(f"/v1/payout-batches/{number}/export", {"by": "Bob"})
     assert (again.content, again.headers["Idempotent-Replayed"]) == (file.read_bytes(), "true")
 
     today = datetime.now(UTC).date()
-    site.run("payouts", "mark", "paid", "--batch", row["batch"], "--date", today, "--by", "Ann")
+    command("payouts", "mark", "paid", "--batch", number, "--date", today, "--by", "Ann")
     assert shop.get(f"/v1/payouts/{made['id']}")["status"] == "succeeded"
-    assert shop.balance() == (0, 2_000, 0)
-    marks = site.json("payouts", "mark", "returned", made["id"], "pyo_x", "--by", "Ann", status=1)
-    assert (marks["marked"][0]["stage"], marks["refused"][0]["code"]) == ("returned", "not_found")
-    assert shop.balance() == (0, 5_000, 0)
+    assert shop.balance() == (0, 20_000, 0)
+    marks = command("payouts", "mark", "returned", made["id"], "pyo_x", "--by", "Ann", status=1)
+    assert marks.stdout == "Marked returned: 1.\nRefused pyo_x: There is no such payout.\n"
+    assert shop.balance() == (0, 50_000, 0)
+    command("beneficiary", "remove", shop.id, "USD", "--by", "Ann")
+    assert checked(payout(shop, 1))["held_for"] == "no_beneficiary"
     assert IBAN not in site.server.log.read_text()
 
 
@@ -150,46 +160,81 @@ def test_reconciled_unreconciled_and_unsettled_money_stand_apart(site, finance):
     assert summed("cash-forecast", "expected", provider="gamma") == [0]
 
 
-def test_the_exported_journal_has_the_balances_of_the_api(site, shops, finance):
+def test_the_exported_journal_has_the_balances_of_the_api(site, shops, finance, command):
     shops[2].charge(700), checked(payout(shops[2], 1_234))
     balances = beancount_balances(site.run("export", "journal", "--format", "beancount").stdout)
     for shop in shops:
         names = (account_name(account, shop.id) for account in (PENDING, AVAILABLE, RESERVED))
         assert tuple(-100 * balances[name, "USD"] for name in names) == shop.balance()
     trial = net(finance.get("/v1/reports/trial-balance")["data"])
-    assert trial == net(site.json("report", "trial-balance")["data"])
     for (account, currency), amount in trial.items():
         assert account.startswith("merchant_") or (
             100 * balances[account_name(account, ""), currency] == amount
         )
-    rows = rows_of(site.run("export", "journal", "--format", "csv").stdout)
+    rows = rows_of(command("export", "journal", "--format", "csv").stdout)
     assert sum(Decimal(row["amount"]) for row in rows if row["account"] == RESERVED) == (
         Decimal(trial[RESERVED, "USD"]) / 100
     )
-    closing = shops[2].get("/v1/statement")["data"][-1]
+    statement = shops[2].get("/v1/statement")
+    assert statement == json.loads(command("report", "statement", shops[2].id, "--json").stdout)
+    closing = statement["data"][-1]
     assert (closing["pending"], closing["available"], closing["reserved"]) == (700, 3_766, 1_234)
 
 
-def test_a_day_is_closed_by_command_and_by_api(site, finance):
-    today = datetime.now(UTC).date()
-    assert "does not end until" in site.run("close", "day", today + timedelta(1), status=2).stderr
-    assert site.json("close", "month", "2024-02")["ends_at"] == "2024-03-01T00:00:00.000000Z"
+def test_account_codes_can_come_from_a_file(site, shops, finance, command):
+    path = site.root / "codes.toml"
+    path.write_text("bank = 1200\n")
+    export = ("export", "journal", "--account-codes", path)
+    assert "bank: a code is quoted text" in command(*export, status=2).stderr
+    accounts = {row["account"] for row in finance.get("/v1/reports/journal")["data"]}
+    codes = {account: f"0{index}" for index, account in enumerate(accounts)}
+    path.write_text("".join(f'"{account}" = "{code}"\n' for account, code in codes.items()))
+    assert {
+        row["account"]: row["account_code"] for row in rows_of(command(*export).stdout)
+    } == codes
+
+
+def test_a_day_is_closed_by_command_and_by_api_once_its_cases_are_explained(site, finance, command):
+    tomorrow = datetime.now(UTC).date() + timedelta(1)
+    assert "does not end until" in command("close", "day", tomorrow, status=2).stderr
+    assert "is not a day" in command("close", "day", "2024-02", status=2).stderr
+
+    site.merchant().charge(900)
+    sheet = Sheet(site.sandbox.settle("alpha"))
+    unrelated = {name: "" for name in sheet.columns if name.endswith(("_id", "]"))}
+    odd = {"balance_transaction_id": "txn_odd", "reporting_category": "novelty"}
+    sheet.add(sheet.rows[0], **unrelated | odd)
+    settle(site, "alpha", sheet.text())
     body = {"period": "2024-03-01", "by": "Ann"}
+    refused = site.admin.post("/v1/periods", body)
+    assert (refused.status_code, refused.json()["code"]) == (409, "close_blocked")
+    listed = command("close", "month", "2024-02", status=1).stdout
+    for blocker in refused.json()["blockers"]:
+        assert blocker["id"] in listed
+        command("cases", "note", blocker["id"], "Asked the provider.", "--by", "Ann")
+
+    closed = json.loads(command("close", "month", "2024-02", "--json").stdout)
+    assert closed["ends_at"] == "2024-03-01T00:00:00.000000Z"
     assert finance.post("/v1/periods", body).status_code == 403
     assert checked(site.admin.post("/v1/periods", body))["closed_by"] == "Ann"
-    assert finance.get("/v1/periods/2024-02")["data"] == []
+    assert [row["period"] for row in finance.get("/v1/periods")["data"]] == [
+        "2024-02",
+        "2024-03-01",
+    ]
+    assert "Closed by: Ann" in command("close", "show", "2024-03-01").stdout
     assert finance.http.get("/v1/periods/2024-01").status_code == 404
     assert finance.get("/v1/reports/trial-balance", period="2024-03-01")["closed"]
-    assert site.json("close", "verify")["ok"]
-    assert site.json("audit", "verify")["problems"] == []
+    assert "each as it was frozen" in command("close", "verify").stdout
+    assert json.loads(command("audit", "verify", "--json").stdout)["problems"] == []
 
 
 REPORTS = ["trial-balance", "reconciliation", "cash-forecast", "providers", "failover", "payouts"]
 
 
 @pytest.mark.parametrize("report", REPORTS)
-def test_a_report_is_the_same_in_each_format_and_closed_to_merchants(shops, finance, report):
+def test_a_report_is_the_same_every_way_and_closed_to_merchants(shops, finance, command, report):
     path = f"/v1/reports/{report}"
+    assert json.loads(command("report", report, "--json").stdout) == finance.get(path)
     count = len(finance.get(path)["data"])
     assert len(rows_of(finance.http.get(path, params={"format": "csv"}).text)) == count
     table = finance.http.get(path, params={"format": "table"}).text
