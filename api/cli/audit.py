@@ -3,8 +3,8 @@
 import gc
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,8 +22,9 @@ from api.cli.common import (
 from api.service import open_database
 from domain.money import EXPONENTS, format_money
 from infra.clock import system_clock
+from infra.database import Database
 from infra.installation import Installation
-from reconciliation.audit import Problem, Verdict, checkpoints, verify_shard
+from reconciliation.audit import Problem, Verdict, checkpoints, verify_shards
 from reconciliation.audit.checkpoints import AuditInputError, Checkpoint
 from reconciliation.audit.export import export_books, verify_export
 from reconciliation.audit.shard import TAMPERED, problem_from
@@ -59,9 +60,9 @@ def verify(
 
     async def work() -> Verdict:
         try:
-            async with open_database(Installation.load(folder)) as database:
+            async with open_shards(Installation.load(folder)) as databases:
                 with progress_bar("Verifying") as progress:
-                    return await verify_shard(database, progress, genuine, forged)
+                    return await verify_shards(databases, progress, genuine, forged)
         except TAMPERED as error:
             return Verdict(0, [problem_from(error)])
 
@@ -98,9 +99,9 @@ def checkpoint(
         installation = Installation.load(folder)
         with _readable():
             key = checkpoints.signing_key(installation.folder)
-        async with open_database(installation) as database, database.own_connection() as connection:
+        async with open_shards(installation) as databases:
             signed = await checkpoints.sign_checkpoint(
-                connection, installation.settings.installation, key, system_clock()
+                databases, installation.settings.installation, key, system_clock()
             )
         with _writing(output) as write:
             write(signed.model_dump_json().encode() + b"\n")
@@ -122,10 +123,10 @@ def export(
 
     async def work() -> None:
         installation = Installation.load(folder)
-        async with open_database(installation) as database, database.own_connection() as connection:
+        async with open_shards(installation) as databases:
             with _writing(output) as write, progress_bar("Exporting") as progress:
                 name = installation.settings.installation
-                await export_books(connection, name, book, write, progress)
+                await export_books(databases, name, book, write, progress)
 
     run(work())
 
@@ -134,25 +135,40 @@ def verify_offline(
     file: Annotated[Path, typer.Argument(help="What `audit export` wrote.")],
     kept: CheckpointsOption = None,
     key: PublicKeyOption = None,
+    period: Annotated[
+        str | None,
+        typer.Option("--closed", help="Print this closed day's or month's trial balance instead."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check an export and print its balances. It needs no installation and no database."""
     genuine, forged = _authenticate(kept, key)
     with _readable(), progress_bar("Verifying") as progress:
-        verdict, only, signed_events, balances = verify_export(file, genuine, progress)
+        verdict, only, signed, balances, periods = verify_export(file, genuine, progress, period)
     verdict = Verdict(verdict.events, forged + verdict.problems)
     columns = ("book", "account", "currency", "amount")
     rows = [dict(zip(columns, (*at, n), strict=True)) for at, n in balances.items() if verdict.ok]
     if as_json:
-        more = {"only": only, "signed_events": signed_events, "balances": rows}
+        more = {"only": only, "signed_events": signed, "closed_periods": periods, "balances": rows}
         print_json(_document(verdict) | more)
     else:
         print_balances(rows)
         _show(verdict)
         if verdict.ok:
             whose = f"only {only}" if only else "every book"
-            print(f"The file holds {whose}. Checkpoints vouch for {signed_events:,} of its events.")
+            print(f"The file holds {whose}. Checkpoints vouch for {signed:,} of its events.")
+        if verdict.ok and periods:
+            print(f"Closed periods that equal the sum of their entries: {len(periods):,}.")
     raise typer.Exit(0 if verdict.ok else 1)
+
+
+@asynccontextmanager
+async def open_shards(installation: Installation) -> AsyncIterator[list[Database]]:
+    async with AsyncExitStack() as stack:
+        yield [
+            await stack.enter_async_context(open_database(installation, number))
+            for number in range(installation.settings.database.shard_count)
+        ]
 
 
 def collect_seldom() -> None:

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from api.cli.audit import collect_seldom, print_balances, printable
+from api.cli.audit import collect_seldom, open_shards, print_balances, printable
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, fail, print_json, progress_bar, run
-from api.service import open_database
 from domain.values import Instant, to_instant
 from infra.installation import Installation
 from infra.reading.chains import DamagedLogError
@@ -39,14 +38,14 @@ def replay(
 
     async def work() -> Replayed | int:
         try:
-            async with open_database(Installation.load(folder)) as database:
+            async with open_shards(Installation.load(folder)) as databases:
                 with progress_bar("Replaying") as progress:
                     if diff or scope != Scope():
-                        return await replay_aside(database, scope, diff=diff, progress=progress)
-                    return await rebuild(database, progress)
+                        return await replay_aside(databases, scope, diff=diff, progress=progress)
+                    return sum([await rebuild(database, progress) for database in databases])
         except (DamagedLogError, *TAMPERED) as error:
             detail = printable(problem_from(error).detail)
-            fail(f"{detail} Nothing was changed. Run `counterfoil audit verify`.", 1)
+            fail(f"{detail} Its read models are unchanged. Run `counterfoil audit verify`.", 1)
 
     collect_seldom()
     outcome = run(work())

@@ -3,5 +3,5 @@ from infra.shard import Duty
 from reconciliation.selfcheck import SelfCheck
 
 
-def duties(service: Service) -> dict[str, Duty]:
-    return {"self-check": SelfCheck(service.database, service.clock).run}
+def shard_duties(service: Service) -> dict[str, Duty]:
+    return {"self-check": SelfCheck(service.database, service.clock, service.number).run}

@@ -18,3 +18,8 @@ CREATE TABLE self_check_findings (
     found_at timestamptz NOT NULL DEFAULT now(),
     problem  json NOT NULL
 );
+
+-- They are about this one database, so a standby keeps its own.
+COMMENT ON TABLE last_verification IS 'local';
+COMMENT ON TABLE self_check_progress IS 'local';
+COMMENT ON TABLE self_check_findings IS 'local';

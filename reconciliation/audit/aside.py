@@ -1,6 +1,7 @@
 """Replaying into temporary tables, to look at or to compare. The live ones are never touched."""
 
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from infra.reading.chains import DamagedLogError, recorded_heads
 from infra.reading.projector import create_tables
 from infra.reading.rebuild import ahead_of_log, checkpoint, one_moment, only_rebuilder
 from infra.reading.replay import Progress, Replay
+from infra.routing import place_of
 from projections.catalog import MODELS
 from projections.ledger import account_totals
 from reconciliation.audit.tables import TableDifference, compare_slice, tables_in
@@ -122,14 +124,34 @@ class Replayed(NamedTuple):
 
 
 async def replay_aside(
-    database: Database, scope: Scope, *, diff: bool, progress: Progress | None = None
+    databases: Sequence[Database], scope: Scope, *, diff: bool, progress: Progress | None = None
+) -> Replayed:
+    if scope.book is not None:
+        databases = [place_of(scope.book, databases)]
+    if scope.position is not None and len(databases) > 1:
+        raise conflict("several_shards", "Each shard has its own positions: name a merchant too.")
+    parts = [await _replay_shard(database, scope, diff, progress) for database in databases]
+    rows, balances = Counter[str](), Counter[tuple[str, str]]()
+    for part in parts:
+        rows.update(part.rows)
+        balances.update(part.balances)
+    return Replayed(
+        sum(part.events for part in parts),
+        dict(rows),
+        dict(sorted(balances.items())),
+        [each for part in parts for each in part.differences or ()] if diff else None,
+    )
+
+
+async def _replay_shard(
+    database: Database, scope: Scope, diff: bool, progress: Progress | None
 ) -> Replayed:
     projected = await live_position(database) if diff else 0
     if projected is None:
         raise conflict("no_read_models", NO_MODELS)
     async with aside(database, scope) as replayed:
         position, heads = await recorded_heads(replayed.connection)
-        if scope.book and scope.book not in heads:
+        if scope.book is not None and scope.book not in heads:
             raise not_found("merchant")
         if projected > position:
             raise DamagedLogError(ahead_of_log(projected, position))

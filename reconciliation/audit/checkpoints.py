@@ -8,19 +8,20 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from psycopg import AsyncConnection
 from pydantic import Field, ValidationError
 
 from domain.values import Instant, Value, rfc3339
+from infra.database import Database
 from infra.log.rows import GENESIS, Row
 from infra.reading.chains import ChainChecker, DamagedLogError, Problem
+from infra.routing import place_of
 
 SIGNING_KEY = Path("secrets", "audit_signing_key")
 # Room for a million books.
@@ -119,29 +120,34 @@ def _key_in(path: Path) -> bytes:
     raise AuditInputError(f"{path} is neither a key, 64 hexadecimal digits, nor a file with one.")
 
 
-async def book_heads(connection: AsyncConnection, only: str | None = None) -> dict[str, BookHead]:
-    cursor = await connection.execute(
-        "SELECT book, sequence, books.hash, events.hash FROM books"
-        " LEFT JOIN events USING (book, sequence) WHERE book = coalesce(%s, book) ORDER BY book",
-        [only],
-    )
+async def book_heads(databases: Sequence[Database], only: str | None = None) -> dict[str, BookHead]:
+    """The house book's is read first, so the others hold every entry that its closes count."""
     heads = {}
-    for book, sequence, recorded, stored in await cursor.fetchall():
-        if recorded != stored:
-            detail = f"Event {sequence} of {book} is missing, or is not the book's recorded head."
-            raise DamagedLogError(Problem("wrong_head", detail, book, sequence))
-        heads[book] = BookHead(sequence=sequence, hash=recorded.hex())
+    for database in databases:
+        async with database.own_connection() as connection:
+            cursor = await connection.execute(
+                "SELECT book, sequence, books.hash, events.hash FROM books LEFT JOIN events"
+                " USING (book, sequence) WHERE book = coalesce(%s, book) ORDER BY book",
+                [only],
+            )
+            rows = await cursor.fetchall()
+        for book, sequence, recorded, stored in rows:
+            if recorded != stored:
+                detail = f"Event {sequence} of {book} is missing, or is not the book's head."
+                raise DamagedLogError(Problem("wrong_head", detail, book, sequence))
+            if place_of(book, databases) is database:
+                heads[book] = BookHead(sequence=sequence, hash=recorded.hex())
     return heads
 
 
 async def sign_checkpoint(
-    connection: AsyncConnection, installation: str, key: Ed25519PrivateKey, now: Instant
+    databases: Sequence[Database], installation: str, key: Ed25519PrivateKey, now: Instant
 ) -> Checkpoint:
     unsigned = Checkpoint(
         format="counterfoil-checkpoint-1",
         installation=installation,
         signed_at=rfc3339(now),
-        books=await book_heads(connection),
+        books=await book_heads(databases),
         signature="0" * 128,
     )
     return unsigned.model_copy(update={"signature": key.sign(unsigned.statement).hex()})
@@ -164,13 +170,13 @@ def authenticate(
 class Vouchers:
     """Watches a sound chain go by for the heads that checkpoints vouch for."""
 
-    def __init__(
-        self, checkpoints: Iterable[Checkpoint], books: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, checkpoints: Iterable[Checkpoint], holds: Callable[[str], bool]) -> None:
+        self.holds = holds
+        """Whether a book should be among those that go by."""
         self._due: dict[str, dict[int, list[tuple[str, str]]]] = defaultdict(dict)
         for checkpoint in checkpoints:
             for book, head in checkpoint.books.items():
-                if books is None or book in books:
+                if holds(book):
                     claims = self._due[book].setdefault(head.sequence, [])
                     claims.append((head.hash, checkpoint.signed_at))
         self.vouched: dict[str, int] = {}

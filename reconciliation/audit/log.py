@@ -6,12 +6,13 @@ from hashlib import sha256
 from psycopg import AsyncConnection
 
 from domain.events import Aggregate, Event, Fact, fold
+from domain.ids import HOUSE
 from infra.log.mapper import encode
 from infra.log.rows import Row
 from infra.reading.batches import read_rows
 from infra.reading.chains import ChainChecker, Problem, recorded_heads
 from infra.reading.replay import Progress
-from reconciliation.audit.checkpoints import Checkpoint, Vouchers
+from reconciliation.audit.checkpoints import Vouchers
 from reconciliation.audit.records import Verdict
 
 _STEP = 5_000
@@ -52,7 +53,7 @@ class _Snapshots:
 
 
 async def verify_log(
-    connection: AsyncConnection, checkpoints: Iterable[Checkpoint], progress: Progress
+    connection: AsyncConnection, vouchers: Vouchers, progress: Progress
 ) -> tuple[Verdict, list[Problem]]:
     """The verdict on the events, and what else is wrong around them.
 
@@ -66,7 +67,7 @@ async def verify_log(
         query = "SELECT stream, version, topic, sha256(state) FROM snapshots"
         snapshots = _Snapshots(await (await connection.execute(query)).fetchall())
 
-    chains, vouchers = ChainChecker(), Vouchers(checkpoints)
+    chains = ChainChecker()
     events, after = 0, _BEFORE_ANY_POSITION
     gap = wrong_term = None
     while rows := [row for row in await read_rows(connection, after, _STEP) if row.position <= end]:
@@ -80,8 +81,8 @@ async def verify_log(
         progress(events, position)
 
     chains.compare_heads(heads)
-    if not events:
-        gap = Problem("broken_feed", "The log is empty, and an installation's never is.")
+    if not events and vouchers.holds(HOUSE):
+        gap = Problem("broken_feed", "The log is empty, without even the house book.")
     elif not gap and events != position:
         gap = Problem("broken_feed", f"The feed should end at {position}, but ends at {events}.")
     problems = [*chains.problems.values(), *vouchers.problems(chains), *filter(None, [gap])]

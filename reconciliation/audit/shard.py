@@ -1,7 +1,8 @@
-"""Verifying a whole shard while it goes on taking payments."""
+"""Verifying whole shards while they go on taking payments."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 from psycopg import AsyncConnection
@@ -9,10 +10,11 @@ from psycopg import AsyncConnection
 from infra.database import Database
 from infra.log.feed import feed_position
 from infra.reading.chains import DamagedLogError, Problem
-from infra.reading.rebuild import ahead_of_log
+from infra.reading.rebuild import ahead_of_log, checkpoint
 from infra.reading.replay import Progress
+from infra.routing import place_of
 from reconciliation.audit.aside import NO_MODELS, Scope, aside, live_position
-from reconciliation.audit.checkpoints import Checkpoint
+from reconciliation.audit.checkpoints import Checkpoint, Vouchers
 from reconciliation.audit.log import verify_log
 from reconciliation.audit.models import compare_payments_with_ledger
 from reconciliation.audit.records import Verdict, record_verification
@@ -24,30 +26,54 @@ TAMPERED = (psycopg.ProgrammingError, psycopg.DataError, TypeError, ValueError)
 _LOG, _REPLAY, _COMPARISON = (0, 20), (20, 85), (85, 100)
 
 
-async def verify_shard(
-    database: Database,
+async def verify_shards(
+    databases: Sequence[Database],
     progress: Progress | None = None,
     checkpoints: Sequence[Checkpoint] = (),
     forged: Sequence[Problem] = (),
 ) -> Verdict:
-    """The last two are what `authenticate` returns. The verdict is kept for `last_verification`."""
+    """The last two are what `authenticate` returns."""
+    events, problems = 0, []
+    for number, database in enumerate(databases):
+        verdict = await _verify_shard(
+            database,
+            _share(progress, 100 * number // len(databases), 100 * (number + 1) // len(databases)),
+            Vouchers(checkpoints, partial(_is_in, databases, database)),
+            () if number else forged,
+        )
+        events += verdict.events
+        problems += verdict.problems
+    return Verdict(events, problems)
 
-    def stage(start: int, end: int) -> Progress:
-        def report(done: int, total: int) -> None:
-            if progress:
-                progress(start + (end - start) * min(done, total) // max(total, 1), 100)
 
-        return report
+def _is_in(databases: Sequence[Database], database: Database, book: str) -> bool:
+    return place_of(book, databases) is database
 
+
+def _share(progress: Progress | None, start: int, end: int) -> Progress:
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(start + (end - start) * min(done, total) // max(total, 1), 100)
+
+    return report
+
+
+async def _verify_shard(
+    database: Database, progress: Progress, vouchers: Vouchers, forged: Sequence[Problem]
+) -> Verdict:
+    """The verdict is kept for `last_verification`."""
+    stage = partial(_share, progress)
     async with database.own_connection() as connection:
         ((began_at,),) = await (await connection.execute("SELECT now()")).fetchall()
         events, problems, around = 0, list[Problem](), list[Problem]()
         try:
-            (events, problems), around = await verify_log(connection, checkpoints, stage(*_LOG))
+            (events, problems), around = await verify_log(connection, vouchers, stage(*_LOG))
             # A damaged log cannot be replayed, and its problems come first anyway.
-            problems = problems or await _verify_models(
-                database, connection, stage(*_REPLAY), stage(*_COMPARISON)
-            )
+            # A shard that was added and never started has neither events nor read models.
+            if not problems and (events or await checkpoint(connection) is not None):
+                problems = await _verify_models(
+                    database, connection, stage(*_REPLAY), stage(*_COMPARISON)
+                )
         except (DamagedLogError, *TAMPERED) as error:
             problems = [problem_from(error)]
         verdict = Verdict(events, [*problems, *around, *forged])

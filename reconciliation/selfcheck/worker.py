@@ -43,10 +43,15 @@ _COPIED_EVENTS = 500
 _COMPARED_ROWS = 1_000
 _REMEMBERED = 2_000
 
-_PROBLEMS = Gauge("counterfoil_self_check_problems", "Findings that no clean audit has cleared")
-_LAG = Gauge("counterfoil_self_check_lag_events", "New events that are still to be checked")
-_PASSED = Gauge("counterfoil_self_check_pass_timestamp_seconds", "When the last whole pass ended")
-_BUSY = Counter("counterfoil_self_check_busy_seconds", "Time spent checking")
+_PROBLEMS, _LAG, _PASSED = (
+    Gauge(f"counterfoil_self_check_{name}", meaning, ["shard"])
+    for name, meaning in {
+        "problems": "Findings that no clean audit has cleared",
+        "lag_events": "New events that are still to be checked",
+        "pass_timestamp_seconds": "When the last whole pass ended",
+    }.items()
+)
+_BUSY = Counter("counterfoil_self_check_busy_seconds", "Time spent checking", ["shard"])
 
 
 class Place(BaseModel):
@@ -62,8 +67,9 @@ class Place(BaseModel):
 
 
 class SelfCheck:
-    def __init__(self, database: Database, clock: Clock) -> None:
+    def __init__(self, database: Database, clock: Clock, shard: int = 0) -> None:
         self._database = database
+        self._shard = shard
         self._clock = clock
 
     async def run(self) -> None:
@@ -79,14 +85,20 @@ class SelfCheck:
                     with bounded(live, _STEP_SECONDS), bounded(copy, _STEP_SECONDS):
                         has_more = await steps.take_one()
                     spent = loop.time() - began
-                    _BUSY.inc(spent)
+                    self._measure(steps, spent)
                     rest = min(spent * (100 / BUDGET_PERCENT - 1), _LONGEST_REST_SECONDS)
                     await asyncio.sleep(rest if has_more else max(rest, _IDLE_SECONDS))
         except asyncio.CancelledError:
             # The next lease holder reports them from here on.
             for gauge in (_PROBLEMS, _LAG, _PASSED):
-                gauge.set(0)
+                gauge.labels(self._shard).set(0)
             raise
+
+    def _measure(self, steps: "Steps", spent: float) -> None:
+        _BUSY.labels(self._shard).inc(spent)
+        _PROBLEMS.labels(self._shard).set(steps.findings)
+        _LAG.labels(self._shard).set(steps.lag)
+        _PASSED.labels(self._shard).set(steps.place.passed_at / SECOND)
 
 
 class Steps:
@@ -103,6 +115,7 @@ class Steps:
         self._projector: Projector | None = None
         self._stored = ""
         self.place = place
+        self.findings = self.lag = 0
 
     @classmethod
     async def resume(
@@ -110,7 +123,7 @@ class Steps:
     ) -> "Steps":
         await database.use_models(copy, _copy_schema(database))
         # A deposed holder that was frozen would wake up and work on the same copy.
-        name = f"counterfoil-self-check-{database.schema}"
+        name = f"self-check-{database.schema}"
         for connection in (live, copy):
             await connection.execute("SELECT set_config('application_name', %s, false)", [name])
         ((copy_pid,),) = await (await copy.execute("SELECT pg_backend_pid()")).fetchall()
@@ -151,9 +164,7 @@ class Steps:
             )
             self._stored = progress
         cursor = await live.execute("SELECT count(*) FROM self_check_findings")
-        ((findings,),) = await cursor.fetchall()
-        _PROBLEMS.set(findings)
-        _PASSED.set(place.passed_at / SECOND)
+        ((self.findings,),) = await cursor.fetchall()
         return is_behind or place.stage != "resting"
 
     async def _report(self, problems: list[Problem]) -> None:
@@ -176,7 +187,7 @@ class Steps:
             if projected is not None:
                 await self._report(await check_journal(live, entries))
             place.checked = until
-        _LAG.set(end - place.checked)
+        self.lag = end - place.checked
         return place.checked < ready
 
     async def _roll(self) -> list[Problem]:

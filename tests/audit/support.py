@@ -152,5 +152,4 @@ async def soon(probe, seconds=45):
 
 
 async def sign(database):
-    async with database.own_connection() as connection:
-        return await sign_checkpoint(connection, "test", KEY, system_clock())
+    return await sign_checkpoint([database], "test", KEY, system_clock())

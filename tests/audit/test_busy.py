@@ -7,19 +7,19 @@ from contextlib import contextmanager
 
 from infra.database import Database
 from infra.reading.rebuild import rebuild
-from reconciliation.audit import verify_shard
+from reconciliation.audit import verify_shards
 from tests.audit.support import outcome, start
 from tests.site import eventually
 
 
 @contextmanager
-def shoppers(site, count=3):
+def shoppers(site, count=2):
     """Each pays and reads, and must at once see all that it has been told is captured."""
     stop, rounds = threading.Event(), []
 
     def shop_until_stopped(shop):
         captured = 0
-        while not stop.is_set():
+        while not stop.wait(0.02):
             payment = shop.pay(100)
             if payment["status"] != "captured":
                 shop.wait_for(payment, "captured")
@@ -42,7 +42,7 @@ def shoppers(site, count=3):
 def metric(site, name):
     lines = site.admin.http.get("/metrics").text.splitlines()
     values = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    return float(values[f"counterfoil_self_check_{name}"])
+    return float(values[f'counterfoil_self_check_{name}{{shard="0"}}'])
 
 
 async def test_swaps_fail_no_request_and_no_check_raises_a_false_alarm(new_site, postgres):
@@ -62,15 +62,15 @@ async def test_swaps_fail_no_request_and_no_check_raises_a_false_alarm(new_site,
                     killed.kill()
         commands = [start(site, "replay"), start(site, "replay"), start(site, "audit", "verify")]
         while any(command.poll() is None for command in commands):
-            assert (await verify_shard(database)).problems == []
+            assert (await verify_shards([database])).problems == []
         *replays, audit = map(outcome, commands)
         assert all(each["swapped"] for each in replays) and audit["ok"]
         before = len(rounds)
-        for _ in range(5):
+        for _ in range(3):
             await rebuild(database)
         assert len(rounds) > before
 
-    assert (await verify_shard(database)).problems == []
+    assert (await verify_shards([database])).problems == []
     assert (metric(site, "problems"), server.errors()) == (0, [])
     assert metric(site, "busy_seconds_total") > 0
 

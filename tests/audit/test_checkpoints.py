@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from infra.reading.chains import DamagedLogError
 from infra.reading.rebuild import rebuild
-from reconciliation.audit import checkpoints, verify_shard
+from reconciliation.audit import checkpoints, verify_shards
 from reconciliation.audit.checkpoints import AuditInputError, authenticate, read_public_key
 from tests.audit.support import KEY, first_bad, kinds, sign
 
@@ -17,15 +17,15 @@ from tests.audit.support import KEY, first_bad, kinds, sign
 async def cover_tracks(database, su):
     su("DELETE FROM checkpoint")
     await rebuild(database)
-    assert (await verify_shard(database)).ok
+    assert (await verify_shards([database])).ok
 
 
 async def test_a_chain_rewritten_with_valid_hashes_is_caught(history, database, su):
     kept = await sign(database)
     su("UPDATE events SET actor = 'nobody' WHERE book = %s AND sequence = 9", history.shop)
     su.rehash(history.shop)
-    assert (await verify_shard(database)).ok
-    verdict = await verify_shard(database, checkpoints=[kept])
+    assert (await verify_shards([database])).ok
+    verdict = await verify_shards([database], checkpoints=[kept])
     assert (kinds(verdict), first_bad(verdict)) == (["rewritten_book"], (history.shop, 1))
 
 
@@ -34,17 +34,17 @@ async def test_a_log_may_grow_and_earlier_checkpoints_narrow_a_rewrite_down(hist
     kept = [await sign(database)]
     su.restore()
     kept.append(await sign(database))
-    assert (await verify_shard(database, checkpoints=kept)).ok
+    assert (await verify_shards([database], checkpoints=kept)).ok
     su("UPDATE events SET actor = 'nobody' WHERE book = %s AND sequence = 9", history.shop)
     su.rehash(history.shop)
-    assert first_bad(await verify_shard(database, checkpoints=kept)) == (history.shop, 4)
+    assert first_bad(await verify_shards([database], checkpoints=kept)) == (history.shop, 4)
 
 
 async def test_a_chain_cut_short_with_its_head_is_caught(history, database, su):
     kept = await sign(database)
     su.remove("recorded_at > %s", history.midway)
     await cover_tracks(database, su)
-    verdict = await verify_shard(database, checkpoints=[kept])
+    verdict = await verify_shards([database], checkpoints=[kept])
     ends = dict(su("SELECT book, sequence + 1 FROM books"))
     assert {(p.kind, p.book, p.sequence) for p in verdict.problems} == {
         ("truncated_book", book, end) for book, end in ends.items()
@@ -55,13 +55,13 @@ async def test_a_book_removed_whole_is_caught(history, database, su):
     kept = await sign(database)
     su.remove("book = %s", history.other)
     await cover_tracks(database, su)
-    verdict = await verify_shard(database, checkpoints=[kept])
+    verdict = await verify_shards([database], checkpoints=[kept])
     assert (kinds(verdict), first_bad(verdict)) == (["removed_book"], (history.other, 1))
 
 
 async def test_a_head_that_no_event_has_is_not_signed(database, su):
     su("UPDATE books SET hash = sha256(hash)")
-    with pytest.raises(DamagedLogError, match="recorded head"):
+    with pytest.raises(DamagedLogError, match="not the book's head"):
         await sign(database)
 
 

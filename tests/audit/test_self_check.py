@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from domain.values import HOUR
 from infra.reading.rebuild import rebuild
-from reconciliation.audit import standing_findings, verify_shard
+from reconciliation.audit import standing_findings, verify_shards
 from reconciliation.selfcheck import worker
 from reconciliation.selfcheck.worker import SelfCheck, Steps
 
@@ -34,8 +34,10 @@ class Holder:
         return await self.finish()
 
 
-def metric(name):
-    return REGISTRY.get_sample_value(f"counterfoil_self_check_{name}")
+def busy_seconds():
+    return (
+        REGISTRY.get_sample_value("counterfoil_self_check_busy_seconds_total", {"shard": "0"}) or 0
+    )
 
 
 @pytest.fixture
@@ -60,8 +62,11 @@ async def test_a_pass_goes_on_where_the_last_holder_left_it(history, holder, su)
             assert holder.steps.place == place
             assert not su("SELECT 1 FROM pg_stat_activity WHERE pid = %s", deposed)
     assert stages == {"resting", "chains", "models"}
-    assert (metric("problems"), metric("lag_events")) == (0, 0)
-    assert metric("pass_timestamp_seconds") == 7200
+    assert (holder.steps.findings, holder.steps.lag, holder.steps.place.passed_at) == (
+        0,
+        0,
+        2 * HOUR,
+    )
     assert su.one("SELECT to_regnamespace(%s)", f"{history.site.schema}_self_check") is None
 
 
@@ -79,7 +84,7 @@ async def test_new_events_are_checked_without_waiting_for_a_pass(history, holder
     assert [(line["event"], line["log_level"]) for line in lines] == [
         ("self_check_failed", "error")
     ] * 3
-    assert metric("problems") == 3
+    assert holder.steps.findings == 3
 
 
 @pytest.mark.parametrize(
@@ -108,11 +113,11 @@ async def test_a_pass_covers_every_read_model_and_only_a_clean_audit_clears_it(
     problems = await holder.whole_pass()
     assert {problem.table for problem in problems if problem.table} == filled
 
-    await verify_shard(database)
+    await verify_shards([database])
     await rebuild(database)
     assert await holder.finish() == problems
-    await verify_shard(database)
-    assert (await holder.finish(), metric("problems")) == ([], 0)
+    await verify_shards([database])
+    assert (await holder.finish(), holder.steps.findings) == ([], 0)
 
 
 async def test_a_missing_table_is_a_finding_and_not_a_crash(holder, su):
@@ -125,7 +130,7 @@ async def test_a_missing_table_is_a_finding_and_not_a_crash(holder, su):
 
 async def test_it_rests_nineteen_times_as_long_as_it_works(database, monkeypatch):
     loop, rests = asyncio.get_running_loop(), []
-    busy_before, real_time, skipped = metric("busy_seconds_total"), loop.time, 0
+    busy_before, real_time, skipped = busy_seconds(), loop.time, 0
 
     async def take_one(self):
         nonlocal skipped
@@ -141,6 +146,6 @@ async def test_it_rests_nineteen_times_as_long_as_it_works(database, monkeypatch
         patch.setattr(Steps, "take_one", take_one)
         patch.setattr(asyncio, "sleep", rest)
         await SelfCheck(database, lambda: 0).run()
-    busy = metric("busy_seconds_total") - busy_before
+    busy = busy_seconds() - busy_before
     assert busy >= 0.5
     assert rests == [pytest.approx(min(19 * busy, 60))]

@@ -5,7 +5,7 @@ import pytest
 from domain.ledger import MerchantBalance, balance_id
 from infra.log.mapper import encode
 from infra.log.rows import Row
-from reconciliation.audit import aside, last_verification, verify_shard
+from reconciliation.audit import aside, last_verification, verify_shards
 from tests.audit.support import first_bad, kinds
 
 EDITS = {
@@ -27,7 +27,7 @@ EDITS = {
 
 
 async def test_sound_books_pass_and_the_verdict_is_kept(history, database):
-    verdict = await verify_shard(database)
+    verdict = await verify_shards([database])
     assert verdict == (history.events, [])
     async with database.own_connection() as connection:
         assert (await last_verification(connection)).verdict == verdict
@@ -45,7 +45,7 @@ async def test_an_edited_event_is_named(history, database, su, column):
     for sequence in (1, su.first_entry(history.shop)):
         edit = f"UPDATE events SET {column} = {EDITS[column]} WHERE book = %s AND sequence = %s"
         su(edit, history.shop, sequence)
-        verdict = await verify_shard(database)
+        verdict = await verify_shards([database])
         assert first_bad(verdict) == (history.shop, sequence), verdict
         su.restore()
 
@@ -53,7 +53,7 @@ async def test_an_edited_event_is_named(history, database, su, column):
 async def test_an_event_moved_to_another_book_does_not_incriminate_that_book(history, database, su):
     su("DELETE FROM events WHERE book = %s AND sequence > 4", history.other)
     su("UPDATE events SET book = %s WHERE book = %s AND sequence = 5", history.other, history.shop)
-    problems = {p.book: p for p in (await verify_shard(database)).problems}
+    problems = {p.book: p for p in (await verify_shards([database])).problems}
     assert (problems[history.shop].kind, problems[history.shop].sequence) == ("misfiled_event", 5)
     assert problems[history.other].kind == "truncated_book"
 
@@ -62,7 +62,7 @@ async def test_a_removed_event_is_named_wherever_it_stood(history, database, su)
     last = su.one("SELECT sequence FROM books WHERE book = %s", history.shop)
     for sequence in (1, 7, last):
         su("DELETE FROM events WHERE book = %s AND sequence = %s", history.shop, sequence)
-        verdict = await verify_shard(database)
+        verdict = await verify_shards([database])
         assert (first_bad(verdict), verdict.events) == (
             (history.shop, sequence),
             history.events - 1,
@@ -77,13 +77,13 @@ async def test_of_two_swapped_events_the_first_is_named(history, database, su, c
         total = su.one(f"SELECT sum({column}) FROM events {pair}", history.shop)
         su(f"UPDATE events SET {column} = {column} - %s {pair}", total, history.shop)
         su(f"UPDATE events SET {column} = -{column} {pair}", history.shop)
-    assert first_bad(await verify_shard(database)) == (history.shop, 5)
+    assert first_bad(await verify_shards([database])) == (history.shop, 5)
 
 
 async def test_each_damaged_book_is_named_once_and_the_earliest_damage_first(history, database, su):
     su("UPDATE events SET actor = 'x' WHERE book = %s AND sequence > 20", history.shop)
     su("UPDATE events SET actor = 'x' WHERE book = %s AND sequence > 1", history.other)
-    problems = (await verify_shard(database)).problems
+    problems = (await verify_shards([database])).problems
     assert [(p.book, p.sequence) for p in problems] == [(history.other, 2), (history.shop, 21)]
 
 
@@ -99,7 +99,7 @@ async def test_valid_hashes_do_not_excuse_an_entry(history, database, su, old, n
     sequence = su.first_entry(history.shop)
     su.replace(history.shop, sequence, old, new)
     su.rehash(history.shop)
-    verdict = await verify_shard(database)
+    verdict = await verify_shards([database])
     assert (kinds(verdict), first_bad(verdict)) == ([kind], (history.shop, sequence))
 
 
@@ -110,14 +110,14 @@ async def test_events_that_make_no_sense_are_a_problem_and_not_a_crash(history, 
     )
     su.replace(history.shop, routed, '"attempt_id":"pay_', '"attempt_id":"zzz_')
     su.rehash(history.shop)
-    assert kinds(await verify_shard(database)) == ["unreplayable_log"]
+    assert kinds(await verify_shards([database])) == ["unreplayable_log"]
 
 
 async def test_a_journal_that_disagrees_with_its_payments_is_found(history, database, su):
     sequence = su.first_entry(history.shop)
     su.replace(history.shop, sequence, "merchant_pending", "merchant_available")
     su.rehash(history.shop)
-    assert "pending_differs" in kinds(await verify_shard(database))
+    assert "pending_differs" in kinds(await verify_shards([database]))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ async def test_a_journal_that_disagrees_with_its_payments_is_found(history, data
 )
 async def test_the_tables_around_the_events_are_checked(database, su, statement, kind):
     su(statement)
-    assert kinds(await verify_shard(database))[0] == kind
+    assert kinds(await verify_shards([database]))[0] == kind
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ async def test_a_row_lost_from_any_read_model_is_found(database, su, monkeypatch
     assert {"payments", "entries", "api_keys", "disputes", "settlement_lines"} <= filled
     for table in filled:
         su(f"DELETE FROM {table} WHERE ctid = (SELECT max(ctid) FROM {table})")
-    problems = (await verify_shard(database)).problems
+    problems = (await verify_shards([database])).problems
     assert {problem.table for problem in problems} == filled
     assert all(" in 1 of its rows" in problem.detail for problem in problems)
 
@@ -200,7 +200,7 @@ async def test_changed_and_added_rows_are_shown(history, database, su, monkeypat
     su("UPDATE attempts SET amount = amount + 1")
     su("INSERT INTO account_totals VALUES ('zzz', 'bank', 'USD', 5), ('', 'bank', 'USD', 5)")
     su("UPDATE api_keys SET role = 'admin' WHERE book = %s", history.shop)
-    details = {p.table: p.detail for p in (await verify_shard(database)).problems}
+    details = {p.table: p.detail for p in (await verify_shards([database])).problems}
     assert details.keys() == {"attempts", "account_totals", "api_keys"}
     assert f" in {su.one('SELECT count(*) FROM attempts')} of its rows" in details["attempts"]
     assert "2 of its rows ( bank USD is only in the live table)" in details["account_totals"]
@@ -221,10 +221,10 @@ async def test_a_snapshot_must_be_what_the_log_gives(history, database, su):
         snapshot.topic,
         encode(snapshot),
     )
-    assert (await verify_shard(database)).ok
+    assert (await verify_shards([database])).ok
     su("UPDATE snapshots SET version = version - 1")
     su("INSERT INTO snapshots VALUES (%s, 1, 'x', '')", history.shop)
-    assert kinds(await verify_shard(database)) == ["wrong_snapshot"] * 2
+    assert kinds(await verify_shards([database])) == ["wrong_snapshot"] * 2
 
 
 def test_the_command_exits_with_1_and_names_the_event(history, su, cli):
