@@ -162,6 +162,12 @@ def _hear_of_operation(
             made_elsewhere=True,
         )
         hear(desk, operation, answer, source)
+        payment = desk.payment
+        if report.action == "refund" and payment.captured_by and not payment.captured:
+            summary = "A refund was made at the provider of a capture that failed."
+            desk.open_case(
+                "refunded_without_capture", desk.file.attempt(payment.captured_by), summary
+            )
 
 
 def _require_room(desk: Desk, authorization: Attempt, amount: int) -> None:

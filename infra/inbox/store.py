@@ -1,6 +1,6 @@
 """The inbox's tables, for the receiver and the workers. Each batch is one statement."""
 
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 
 import orjson
 from psycopg import sql
@@ -117,7 +117,7 @@ class PostgresInbox:
                 return 0
             return (await connection.execute(_ROUSE, [now, provider, _json([*moved_on])])).rowcount
 
-    async def arrivals(self) -> AsyncIterator[str]:
+    async def arrivals(self) -> AsyncGenerator[str, None]:
         """The provider's name whenever any process has stored something of its."""
         async with self._database.own_connection() as connection:
             await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(self._channel)))
