@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from domain.ids import PPM, draw
 from domain.pricing import Pricing
+from domain.risk.policy import RiskPolicy
 from domain.values import DAY, HOUR, MINUTE, SECOND, Duration
 
 
@@ -49,6 +50,7 @@ class NetworkRules:
 class Policy:
     providers: Mapping[str, ProviderTerms] = field(default_factory=dict)
     network: NetworkRules = field(default_factory=NetworkRules)
+    risk: RiskPolicy = field(default_factory=RiskPolicy)
 
     warm_ppm: int = 30_000
     slow_p95: Duration = 1_500_000

@@ -56,6 +56,14 @@ def _reason(file: PaymentFile, status: PaymentStatus) -> str | None:
     payment = file.payment
     if status == "needs_attention":
         return "undo_failed" if payment.ending else "retries_exhausted"
+    screening = payment.screening
+    if (
+        screening
+        and screening.held
+        and screening.held_until
+        and not (payment.ending or payment.captured)
+    ):
+        return "held_for_fraud_check" if payment.wants_score else "held_for_review"
     if status != "pending":
         return payment.reason
     if payment.ending:

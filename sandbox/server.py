@@ -17,6 +17,7 @@ from aiohttp import web
 from sandbox.cast import NAMES, build_providers
 from sandbox.controls import control
 from sandbox.courier import Courier
+from sandbox.fraud import FraudVendor
 from sandbox.provider import Provider
 from sandbox.wire import Request, Response
 from sandbox.world import World
@@ -61,6 +62,7 @@ class _Site:
         origins = {name: f"http://{_HOST}:{port.number}" for name, port in ports.items()}
         self._ports = ports
         self._providers = build_providers(world, origins)
+        self._fraud = FraudVendor(time.monotonic)
         self._switching = asyncio.Lock()
         self.courier = Courier(world, [each.backend.outbox for each in self._providers.values()])
 
@@ -73,6 +75,8 @@ class _Site:
                     await self._ports[name].listen(partial(self._play, provider))
 
     async def control(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path in FraudVendor.PATHS:
+            return _write(await self._fraud.answer(await _read(request)))
         response = control(self._providers, await _read(request))
         await self.switch_ports()
         self.courier.wake()

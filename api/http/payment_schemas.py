@@ -19,6 +19,7 @@ from api.http.fields import (
     Time,
     Token,
 )
+from api.http.shopper_schema import ShopperDetails
 from domain.card_numbers import holds_card_number
 from domain.payments.attempt import AttemptStatus
 from domain.payments.file import OperationStatus, PaymentStatus
@@ -100,6 +101,7 @@ class NewPayment(Input):
     approved_offline_at: Time | None = Field(
         default=None, description="For a store-and-forward sale: when you approved it."
     )
+    shopper: ShopperDetails | None = None
 
     @model_validator(mode="after")
     def _saving_needs_a_customer(self) -> Self:

@@ -8,6 +8,7 @@ from domain.payments.file import PaymentFile, Task
 from domain.payments.operations import send_queued
 from domain.payments.reauthorizing import replace_authorization
 from domain.payments.unknowns import check, escalate, miss_answer
+from domain.risk.holds import enforce_rejection, time_out_hold
 
 
 def advance(desk: Desk) -> PaymentFile:
@@ -39,6 +40,10 @@ def _do(desk: Desk, task: Task) -> None:
             stop(desk, "failed", "authentication_abandoned" if challenged else "expired")
         case "lapse":
             stop(desk, "canceled", "authorization_expired")
+        case "reject":
+            enforce_rejection(desk)
+        case "end_hold":
+            time_out_hold(desk)
         case "send":
             send_queued(desk, desk.file.attempt(task.attempt_id))
         case "miss_answer":

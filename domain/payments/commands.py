@@ -14,11 +14,13 @@ from domain.payments.desk import Desk, payment_streams
 from domain.payments.ending import stop
 from domain.payments.file import PaymentFile
 from domain.payments.operations import open_operation
-from domain.payments.orders import order_stream
+from domain.payments.orders import order_stream, refuse_taken_order
 from domain.payments.payment import Payment
 from domain.payments.request import PaymentRequest
 from domain.platform import PLATFORM_ID, Platform
 from domain.refusals import conflict, invalid, key_reused, not_found
+from domain.risk.assessing import Evidence
+from domain.risk.holds import decide_risk
 from domain.routing import exclusions
 from domain.values import HOUR, Duration
 
@@ -65,6 +67,8 @@ class PaymentCommand(Command[Reply]):
 @dataclass(frozen=True, kw_only=True)
 class TakePayment(PaymentCommand):
     request: PaymentRequest
+    evidence: Evidence | None = None
+    """For the fraud check, where there is one. A repeat need not bring the same."""
 
     def streams(self) -> tuple[str, ...]:
         streams = payment_streams(self.payment_id)
@@ -75,10 +79,19 @@ class TakePayment(PaymentCommand):
     def decide(self, decision: Decision) -> Reply:
         request = self.request
         if earlier := decision.find(self.payment_id, Payment):
-            if not request.repeats(earlier.request):
+            if not (request.repeats(earlier.request) or _was_recalled(earlier.request, request)):
                 raise key_reused()
             return Reply(Desk(decision, earlier).file, replayed=True)
 
+        pricing = self.admit(decision).pricing.only(request.currency)
+        desk = Desk(decision, open_payment(decision, self.payment_id, request, pricing))
+        if self.evidence is not None:
+            decide_risk(desk, self.evidence)
+        return self.reply(desk)
+
+    def admit(self, decision: Decision) -> MerchantProfile:
+        """Every refusal of a new payment. It records nothing."""
+        request = self.request
         merchant = decision.get(book_of(self.payment_id), Merchant).profile
         platform = decision.get(PLATFORM_ID, Platform)
         excluded = exclusions(request, merchant, platform, decision.policy)
@@ -88,9 +101,15 @@ class TakePayment(PaymentCommand):
             raise invalid("no_eligible_provider", detail, "payment_method")
         if request.approved_offline_at is not None:
             _check_offline_sale(merchant, request, request.approved_offline_at - decision.now)
-        pricing = merchant.pricing.only(request.currency)
-        payment = open_payment(decision, self.payment_id, request, pricing)
-        return self.reply(Desk(decision, payment))
+        if request.order_id is not None:
+            refuse_taken_order(decision, request.order_id, self.payment_id)
+        return merchant
+
+
+def _was_recalled(known: PaymentRequest, request: PaymentRequest) -> bool:
+    """One that came back on a provider's word, after a loss, has only its amount to go by."""
+    same_sum = (known.amount, known.currency) == (request.amount, request.currency)
+    return same_sum and not known.tokens and known.vault is None
 
 
 def _check_offline_sale(merchant: MerchantProfile, request: PaymentRequest, lead: Duration) -> None:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from domain.payments.attempt import AT_PROVIDER, OPEN, Attempt
 from domain.payments.payment import Payment
+from domain.risk.screening import Screening
 from domain.traffic import Priority
 from domain.values import MINUTE, Instant
 
@@ -19,7 +20,16 @@ _STUCK_CAPTURE_AGE = 5 * MINUTE
 
 class Task(NamedTuple):
     kind: Literal[
-        "expire", "lapse", "route", "send", "miss_answer", "check", "escalate", "reauthorize"
+        "expire",
+        "lapse",
+        "route",
+        "send",
+        "miss_answer",
+        "check",
+        "escalate",
+        "reauthorize",
+        "reject",
+        "end_hold",
     ]
     due_at: Instant
     attempt_id: str = ""
@@ -119,7 +129,13 @@ class PaymentFile(NamedTuple):
         elif live and payment.authorized_until and (not capture or capture.status == "queued"):
             yield Task("lapse", payment.authorized_until)
 
+        held = payment.is_held
+        if payment.screening and not payment.ending:
+            yield from self._risk_tasks(payment.screening)
+
         for attempt in self.attempts:
+            if held and attempt.status == "queued" and attempt.action == "capture":
+                continue
             if attempt.due_at is not None and attempt.status == "sent":
                 # It needs no provider, so the alert is set even while nothing can be asked.
                 yield Task("miss_answer", attempt.due_at, attempt.id)
@@ -129,9 +145,18 @@ class PaymentFile(NamedTuple):
             if attempt.alert_at is not None:
                 yield Task("escalate", attempt.alert_at, attempt.id)
 
-        if capture and capture.status == "queued" and payment.reauthorize_at:
+        if capture and capture.status == "queued" and payment.reauthorize_at and not held:
             stuck_at = capture.created_at + _STUCK_CAPTURE_AGE
             yield Task("reauthorize", max(payment.reauthorize_at, stuck_at), capture.id)
+
+    def _risk_tasks(self, screening: Screening) -> Iterator[Task]:
+        if screening.stage == "rejected":
+            capture = self.open_capture
+            # Only the result of a capture that has been sent can tell a void from a refund.
+            if not screening.enforced and not (capture and capture.status in AT_PROVIDER):
+                yield Task("reject", self.payment.asked.at)
+        elif screening.held and screening.held_until and not self.payment.captured:
+            yield Task("end_hold", screening.held_until)
 
 
 def operation_status(attempt: Attempt) -> OperationStatus:

@@ -1,5 +1,6 @@
 """Captures, voids and refunds: durable instructions to the provider that approved the payment."""
 
+from domain.ids import derive_id
 from domain.ledger import AVAILABLE, PLATFORM_FEES, RESERVED, Posting, reverse
 from domain.money import format_money, share
 from domain.payments import postings
@@ -12,7 +13,7 @@ from domain.payments.attempt import (
     OperationRequeued,
 )
 from domain.payments.desk import Desk
-from domain.payments.payment import AttemptAdded, RefundFailed, RefundRequested
+from domain.payments.payment import AttemptAdded, Payment, RefundFailed, RefundRequested
 from domain.providers import Action, Answer, Instruction
 from domain.refusals import conflict
 
@@ -85,12 +86,23 @@ def _fee_share(desk: Desk, change: int) -> int:
     return share(payment.fee, refunds, payment.captured) - payment.fee_returned
 
 
-def _refuse_overdraft(desk: Desk, needed: int, currency: str) -> None:
+def fraud_refund_id(payment: Payment) -> str:
+    return derive_id("ref", payment.book, f"fraud:{payment.id}")
+
+
+def _funds(desk: Desk) -> tuple[int, str]:
     if desk.payment.settled:
-        funds, name = desk.balance.owed(AVAILABLE, currency), "the available balance"
-    else:
-        # A chargeback returns none of the fee, so it can leave less than the refund needs.
-        funds, name = desk.payment.pending, "what is pending of this payment"
+        return desk.balance.owed(AVAILABLE, desk.payment.request.currency), "the available balance"
+    # A chargeback returns none of the fee, so it can leave less than the refund needs.
+    return desk.payment.pending, "what is pending of this payment"
+
+
+def can_afford_refund(desk: Desk, amount: int) -> bool:
+    return amount - _fee_share(desk, amount) <= max(0, _funds(desk)[0])
+
+
+def _refuse_overdraft(desk: Desk, needed: int, currency: str) -> None:
+    funds, name = _funds(desk)
     if needed > max(0, funds):
         raise conflict(
             "insufficient_funds",
@@ -144,3 +156,5 @@ def release_refund(desk: Desk, refund: Attempt, *, after_success: bool) -> None:
         )
     )
     desk.post("refund_released", refund.id, entry)
+    if desk.payment.screening and refund.id == fraud_refund_id(desk.payment):
+        desk.open_case("fraud_not_refunded", refund, "It was found to be fraud; its refund failed.")

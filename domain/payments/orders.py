@@ -35,14 +35,18 @@ def order_stream(book: str, order_id: str) -> str:
     return derive_id("ord", book, order_id)
 
 
+def refuse_taken_order(decision: Decision, order_id: str, payment_id: str) -> None:
+    if order := decision.find(order_stream(book_of(payment_id), order_id), Order):
+        holder = decision.get(order.payment_id, Payment)
+        if not holder.ended and holder.replaced_by != payment_id:
+            state = "is already paid by" if holder.captured else "has an open payment,"
+            raise conflict("order_has_payment", f"This order {state} {holder.id}.")
+
+
 def take_order(decision: Decision, order_id: str, payment_id: str) -> None:
+    refuse_taken_order(decision, order_id, payment_id)
     stream = order_stream(book_of(payment_id), order_id)
-    order = decision.find(stream, Order)
-    if order is None:
+    if decision.find(stream, Order) is None:
         decision.open(stream, OrderOpened(payment_id=payment_id))
-        return
-    holder = decision.get(order.payment_id, Payment)
-    if not holder.ended and holder.replaced_by != payment_id:
-        state = "is already paid by" if holder.captured else "has an open payment,"
-        raise conflict("order_has_payment", f"This order {state} {holder.id}.")
-    decision.record(stream, OrderPassedOn(payment_id=payment_id))
+    else:
+        decision.record(stream, OrderPassedOn(payment_id=payment_id))

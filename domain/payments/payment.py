@@ -8,6 +8,7 @@ from domain.ledger import AVAILABLE, PENDING
 from domain.payments.request import PaymentRequest
 from domain.pricing import Pricing
 from domain.providers import DisputeStatus
+from domain.risk.screening import Screening
 from domain.routing import Routing
 from domain.values import Instant
 
@@ -66,6 +67,21 @@ class Payment(NamedTuple):
     overdue: tuple[str, ...] = ()
     """The items that have had a case for want of a line."""
     imported: bool = False
+
+    screening: Screening | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self.screening is not None and self.screening.held
+
+    @property
+    def steps_up(self) -> bool:
+        return self.screening is not None and self.screening.action == "step_up"
+
+    @property
+    def wants_score(self) -> bool:
+        screening = self.screening
+        return screening is not None and screening.stage == "awaiting_score" and not self.ending
 
     @property
     def book(self) -> str:

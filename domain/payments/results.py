@@ -26,6 +26,7 @@ from domain.payments.payment import (
     RefundSucceeded,
 )
 from domain.providers import Answer
+from domain.risk.holds import hold_capture
 
 CONFLICT = "conflicting_reports"
 
@@ -154,7 +155,9 @@ def _authorization_approved(desk: Desk, attempt: Attempt, answer: Answer, source
             else None,
         )
         desk.record(authorized)
-        if payment.request.capture == "automatic":
+        if payment.is_held:
+            hold_capture(desk, expires_at)
+        elif payment.request.capture == "automatic":
             open_operation(desk, attempt, "capture", attempt.amount)
 
 

@@ -6,6 +6,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from domain.policy import Policy
 from infra.settings.base import Seconds, Secret, Section, in_domain_units
 from infra.settings.finance import FinanceSettings
+from infra.settings.fraud import FraudSettings
 from infra.settings.kafka import KafkaSettings
 from infra.settings.notifications import NotificationSettings
 from infra.settings.payments import (
@@ -66,6 +67,7 @@ class Settings(BaseSettings):
     webhooks: WebhookSettings = WebhookSettings()
     reconciliation: ReconciliationSettings = ReconciliationSettings()
     finance: FinanceSettings = FinanceSettings()
+    fraud: FraudSettings = FraudSettings()
     region: RegionSettings = RegionSettings()
     kafka: KafkaSettings = KafkaSettings()
     notifications: NotificationSettings = NotificationSettings()
@@ -88,5 +90,6 @@ class Settings(BaseSettings):
         return Policy(
             providers={name: self.providers[name].terms(name, a) for name, a in adapters.items()},
             network=self.card_networks.rules(),
+            risk=self.fraud.policy(),
             **values,
         )

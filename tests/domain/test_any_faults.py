@@ -7,13 +7,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from domain.ledger import PLATFORM_FEES, SUSPENSE, imbalance, receivable
-from domain.payments.commands import CompleteChallenge
+from domain.payments.commands import CompleteChallenge, TakePayment
 from domain.payments.operators import RedriveDeadLetter, SettleUnknown
 from domain.payments.reports import HearReport
+from domain.payments.request import PaymentRequest
 from domain.policy import Policy
 from domain.pricing import Pricing
 from domain.providers import Answer
 from domain.refusals import RefusalError
+from domain.risk.assessing import Evidence
+from domain.risk.commands import Rescore, ReviewPayment
 from domain.values import DAY, HOUR, MINUTE, SECOND
 from tests.domain.model import ModelProvider
 from tests.memory import MemoryBooks, provider_terms
@@ -23,7 +26,10 @@ REFUSED = Answer(outcome="not_processed", outage=True)
 PATIENCE = 10 * MINUTE
 """How late a provider may be. What it does later is surplus."""
 
+GOOD, DOUBTFUL, BAD = 5_000, 450_000, 925_000
+
 picks = st.integers(0, 7)
+verdicts = st.sampled_from([GOOD, BAD, DOUBTFUL, "approved", "rejected"])
 cards = st.sampled_from(["good", "good", "challenged", "soft", "good", "hard"])
 fates = st.sampled_from(
     [
@@ -69,6 +75,7 @@ class Faults(RuleBasedStateMachine):
         self.asked, self.canceled = [], []
         self.late_requests, self.late_answers = [], []
         self.beyond_all_patience = set()
+        self.held, self.frauds = {}, set()
 
     @property
     def payments(self):
@@ -79,17 +86,47 @@ class Faults(RuleBasedStateMachine):
         via=st.sampled_from(["ab", "ca", "c", "a"]),
         capture=st.sampled_from(["automatic", "manual"]),
         initiator=st.sampled_from(["recurring", "shopper", "shopper"]),
+        unscored=st.sampled_from([False, False, True]),
         script=scripts,
     )
-    def open_the_shop(self, via, capture, initiator, script):
-        fields = {"via": via, "capture": capture, "initiator": initiator}
-        self.fields = fields | {"customers": dict.fromkeys(via, "customer")}
+    def open_the_shop(self, via, capture, initiator, unscored, script):
+        self.via = via
+        self.request = PaymentRequest(
+            amount=1_001,
+            currency="USD",
+            tokens=dict.fromkeys(via, "token"),
+            customers=dict.fromkeys(via, "customer"),
+            capture=capture,
+            initiator=initiator,
+            return_url="https://shop.example",
+        )
+        self.evidence = Evidence(check_id="check", miss="timeout") if unscored else None
         self.pay(script)
 
     @precondition(lambda self: len(self.asked) < 3)
     @rule(script=scripts)
     def pay(self, script):
-        self.asked.append(self.books.pay(1_001, return_url="https://shop.example", **self.fields))
+        payment = self.books.new_id("pay")
+        self.books.do(TakePayment(payment_id=payment, request=self.request, evidence=self.evidence))
+        self.asked.append(payment)
+        if self.evidence:
+            self.held[payment] = self.books.now + self.books.policy.risk.hold_for
+        self.call_providers(script)
+
+    @precondition(lambda self: self.evidence)
+    @rule(which=picks, verdict=verdicts, script=scripts)
+    def a_score_or_a_review_comes(self, which, verdict, script):
+        payment = pick(self.asked, which)
+        if isinstance(verdict, int):
+            command = Rescore(payment_id=payment, score_ppm=verdict)
+        else:
+            command = ReviewPayment(payment_id=payment, outcome=verdict, by="Ada", why="A call.")
+        with suppress(RefusalError):
+            if not self.books.do(command).replayed:
+                if verdict in (GOOD, "approved"):
+                    del self.held[payment]
+                elif verdict in (BAD, "rejected"):
+                    self.frauds.add(payment)
         self.call_providers(script)
 
     @rule(which=picks, amount=st.sampled_from([334, 700, None]), script=scripts)
@@ -139,7 +176,7 @@ class Faults(RuleBasedStateMachine):
         for _ in range(rounds):
             while self.books.errands:
                 errand = self.books.errands.pop()
-                struck = errand.kind == "send" and errand.attempt.provider == self.fields["via"][0]
+                struck = errand.kind == "send" and errand.attempt.provider == self.via[0]
                 self.call(errand, fate if struck else "answered")
             due_at = self.next_due()
             if due_at is None or due_at > self.books.now + HOUR:
@@ -253,6 +290,13 @@ class Faults(RuleBasedStateMachine):
             assert attempt.challenged or attempt.status not in ("not_sent", "abandoned", "queued")
 
     @invariant()
+    def no_held_payment_is_captured_early(self):
+        for payment, until in self.held.items():
+            sends = (a for a in self.books.file(payment).attempts if a.action == "capture")
+            assert all(capture.first_sent_at >= until for capture in sends if capture.sends)
+            assert self.books.now >= until or not any(c.captured for c in self.charges(payment))
+
+    @invariant()
     def the_books_balance_and_refunds_stay_within_captures(self):
         assert not any(imbalance(entry.postings) for entry in self.books.entries())
         assert min(self.books.balance()) >= 0
@@ -320,6 +364,7 @@ class Faults(RuleBasedStateMachine):
             own = [(c.captured, c.refunded) for c in charges if c.reference == payment.approval]
             assert not payment.captured or own == [(payment.captured, payment.refunded)]
             assert not (payment.ended and payment.captured)
+            assert not (net and payment.id in self.frauds)
             kept += net
         for name, provider in self.providers.items():
             theirs = sum(each.captured - each.refunded for each in provider.charges.values())

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import orjson
 from fastapi import Query, Request, Response
 
+from api.checkout import screened
 from api.http import payment_schemas as schemas
 from api.http.fields import IDEMPOTENCY_KEY, Listing, PageQuery, idempotency_key, listing
 from api.http.guard import caller_of, guarded_router, json_response, service_of
@@ -112,6 +113,7 @@ async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
         repeat = RepeatPayment(actor=caller.key_id, payment_id=payment_id, request=asked)
         return await _replay_or_raise(request, repeat, trouble)
     command = TakePayment(actor=caller.key_id, payment_id=payment_id, request=asked)
+    command = await screened(service_of(request), command, body.shopper)
     return await _answer_with_payment(request, command, 201)
 
 

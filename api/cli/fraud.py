@@ -1,0 +1,138 @@
+"""`counterfoil fraud`."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich import box
+from rich.table import Table
+
+from api import fraud
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    console,
+    print_json,
+    run,
+)
+from domain.money import format_money
+from domain.values import Instant, to_instant
+from projections.documents import payment_document
+from projections.paging import PageRequest
+from projections.risk import review_document
+
+PaymentArgument = Annotated[str, typer.Argument(metavar="PAYMENT", help="Its id: pay_...")]
+ByOption = Annotated[str, typer.Option(help="Who reviewed it.")]
+WhyOption = Annotated[str, typer.Option(help="Kept for ever: put no personal data in it.")]
+DayOption = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Midnight, UTC.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Review doubtful payments; see chargebacks.")
+    for command in (reviews, approve, reject, report):
+        group.command()(command)
+    app.add_typer(group, name="fraud")
+
+
+def reviews(
+    limit: Annotated[int, typer.Option(min=1, max=10_000)] = 100,
+    cursor: Annotated[str | None, typer.Option(help="Where the last page ended.")] = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """List the payments that wait for a person, newest first."""
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            page = await fraud.review_queue(service, PageRequest(limit, cursor))
+        return {"data": list(map(review_document, page.rows)), "next_cursor": page.next_cursor}
+
+    found = run(work())
+    if as_json:
+        print_json(found)
+        return
+    for each in found["data"]:
+        score = "no score" if each["score"] is None else f"score {each['score']:g}"
+        state = f"held until {each['held_until'][:16]}Z" if each["held_until"] else "not held"
+        amount = format_money(each["amount"], each["currency"])
+        print(f"{each['payment_id']}  {amount}, {score}, {state}")
+    if found["next_cursor"]:
+        print(f"For more, add --cursor {found['next_cursor']}")
+    elif not found["data"]:
+        print("No payment awaits a review.")
+
+
+def approve(
+    payment_id: PaymentArgument,
+    by: ByOption,
+    why: WhyOption,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """End the hold on a payment's capture."""
+    _review(folder, payment_id, "approved", by, why, as_json)
+
+
+def reject(
+    payment_id: PaymentArgument,
+    by: ByOption,
+    why: WhyOption,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Void a payment as fraud, or refund it if it is captured."""
+    _review(folder, payment_id, "rejected", by, why, as_json)
+
+
+def _review(
+    folder: Path,
+    payment_id: str,
+    outcome: Literal["approved", "rejected"],
+    by: str,
+    why: str,
+    as_json: bool,
+) -> None:
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            reply = await fraud.review(service, payment_id, outcome, actor=actor(), by=by, why=why)
+        return payment_document(reply.file)
+
+    payment = run(work())
+    if as_json:
+        print_json(payment)
+    else:
+        print(f"{payment_id} is {outcome}. Its status is {payment['status']}.")
+
+
+def report(
+    since: DayOption = None,
+    until: DayOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Give the chargeback rate by what decided each payment at checkout."""
+
+    async def work() -> fraud.ChargebackReport:
+        async with books_in(folder) as service:
+            return await fraud.chargeback_report(service, _midnight(since), _midnight(until))
+
+    found = run(work())
+    if as_json:
+        print_json(found.model_dump())
+        return
+    table = Table("Source", box=box.SIMPLE_HEAD)
+    for heading in ("Decided", "Rejected", "Captured", "Charged back", "Rate"):
+        table.add_column(heading, justify="right")
+    for line in found.data:
+        counts = line.decided, line.rejected, line.captured, line.charged_back
+        rate = "" if line.chargeback_percent is None else f"{line.chargeback_percent:.2f}%"
+        table.add_row(line.source, *(f"{count:,}" for count in counts), rate)
+    console().print(table)
+
+
+def _midnight(day: datetime | None) -> Instant | None:
+    return None if day is None else to_instant(day.replace(tzinfo=UTC))

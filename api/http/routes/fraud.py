@@ -1,0 +1,64 @@
+"""Reviewing doubtful payments, and the chargeback rate by decision source."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Request, Response
+
+from api import fraud
+from api.http import fields
+from api.http.fields import Input, Listing, PageQuery, Time, listing
+from api.http.guard import caller_of, guarded_router, json_response, service_of
+from api.http.payment_schemas import Payment
+from projections.documents import payment_document
+from projections.risk import review_document
+
+router = guarded_router("Fraud", "admin")
+reading = guarded_router("Fraud", "admin", "finance")
+routers = [router, reading]
+
+
+class ReviewDecision(Input):
+    by: str
+    why: Annotated[str, fields.NoCardNumber]
+
+
+class FraudPeriod(fields.Query):
+    since: Time | None = None
+    until: Time | None = None
+
+
+async def _review(
+    request: Request,
+    payment_id: str,
+    outcome: Literal["approved", "rejected"],
+    body: ReviewDecision,
+) -> Response:
+    actor = caller_of(request).key_id
+    reply = await fraud.review(service_of(request), payment_id, outcome, actor=actor, **dict(body))
+    return json_response(payment_document(reply.file), replayed=reply.replayed)
+
+
+@router.get("/v1/fraud/reviews", response_model=Listing[fraud.Review])
+async def list_reviews(request: Request, query: Annotated[PageQuery, Query()]) -> Any:
+    """Payments with a doubtful score, and held ones for which no score can be had."""
+    return listing(await fraud.review_queue(service_of(request), query.page), review_document)
+
+
+@router.post("/v1/fraud/reviews/{payment_id}/approve", response_model=Payment)
+async def approve_review(request: Request, payment_id: str, body: ReviewDecision) -> Response:
+    """Ends the hold on its capture. Safe to repeat."""
+    return await _review(request, payment_id, "approved", body)
+
+
+@router.post("/v1/fraud/reviews/{payment_id}/reject", response_model=Payment)
+async def reject_review(request: Request, payment_id: str, body: ReviewDecision) -> Response:
+    """Voids it, or refunds it if it is captured. Safe to repeat."""
+    return await _review(request, payment_id, "rejected", body)
+
+
+@reading.get("/v1/fraud/report")
+async def fraud_report(
+    request: Request, query: Annotated[FraudPeriod, Query()]
+) -> fraud.ChargebackReport:
+    """Of the payments taken from `since`, and before `until`, whenever they were charged back."""
+    return await fraud.chargeback_report(service_of(request), query.since, query.until)

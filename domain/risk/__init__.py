@@ -1,0 +1,1 @@
+"""How likely a payment is to be fraud, and what is done about it."""

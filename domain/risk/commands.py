@@ -1,0 +1,100 @@
+"""What checkout, the rescoring worker and a reviewer ask of a payment."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from domain.approvals import person
+from domain.decision import Command, Decision
+from domain.payments.advance import advance
+from domain.payments.commands import PaymentCommand, Reply, TakePayment
+from domain.payments.desk import Desk
+from domain.payments.payment import Payment
+from domain.payments.request import PaymentRequest
+from domain.refusals import conflict, invalid
+from domain.risk.events import PaymentRescored, PaymentReviewed, RescoreGivenUp
+from domain.risk.holds import resume_capture
+from domain.risk.screening import UNDECIDED
+from domain.traffic import Priority
+
+MAX_WHY_LENGTH = 1000
+
+
+class Vetting(NamedTuple):
+    is_repeat: bool
+    wants_vendor: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class VetPayment(Command[Vetting]):
+    """Refuses what `TakePayment` would, and stores nothing, so that no call is paid for in vain."""
+
+    payment_id: str
+    request: PaymentRequest
+
+    def streams(self) -> tuple[str, ...]:
+        return self._taking().streams()
+
+    def decide(self, decision: Decision) -> Vetting:
+        if decision.find(self.payment_id, Payment):
+            return Vetting(is_repeat=True)
+        merchant, request = self._taking().admit(decision), self.request
+        band = decision.policy.risk.band(merchant.mcc, request.amount, request.currency)
+        return Vetting(is_repeat=False, wants_vendor=band.vendor != "skipped")
+
+    def _taking(self) -> TakePayment:
+        return TakePayment(payment_id=self.payment_id, request=self.request)
+
+
+def _conclude(desk: Desk, verdict: PaymentRescored | PaymentReviewed) -> Reply:
+    was_held = desk.payment.is_held
+    desk.record(verdict)
+    if was_held and not desk.payment.is_held:
+        resume_capture(desk)
+    return Reply(advance(desk))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rescore(PaymentCommand):
+    score_ppm: int
+
+    def decide(self, decision: Decision) -> Reply:
+        # A backlog's captures must leave the providers' rate limits to live payments.
+        desk = Desk(decision, decision.get(self.payment_id, Payment), Priority.BACKLOG)
+        if not (desk.payment.wants_score and desk.payment.approval):
+            return Reply(desk.file, replayed=True)
+        grade = desk.policy.risk.grade(self.score_ppm)
+        return _conclude(desk, PaymentRescored(score_ppm=self.score_ppm, outcome=grade))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GiveUpRescore(PaymentCommand):
+    """No score can be had. The hold stays, for a reviewer or else for the policy to end."""
+
+    reason: str
+
+    def decide(self, decision: Decision) -> Reply:
+        desk = self.desk(decision)
+        if desk.payment.wants_score:
+            desk.record(RescoreGivenUp(reason=self.reason))
+        return Reply(desk.file)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewPayment(PaymentCommand):
+    outcome: Literal["approved", "rejected"]
+    by: str
+    why: str
+
+    def decide(self, decision: Decision) -> Reply:
+        desk, by, why = self.desk(decision), person(self.by), " ".join(self.why.split())
+        if not (0 < len(why) <= MAX_WHY_LENGTH and why.isprintable()):
+            detail = f"why: must give a reason, in at most {MAX_WHY_LENGTH:,} printable characters"
+            raise invalid("invalid_request", detail, "why")
+        payment = desk.payment
+        stage = payment.screening.stage if payment.screening else "unchecked"
+        if stage == ("cleared" if self.outcome == "approved" else "rejected"):
+            return Reply(desk.file, replayed=True)
+        if stage not in UNDECIDED or payment.ending or not payment.approval:
+            detail = f"The payment is {desk.file.status} and {stage.replace('_', ' ')}."
+            raise conflict("not_in_review", f"{detail} It awaits no review.")
+        return _conclude(desk, PaymentReviewed(outcome=self.outcome, by=by, why=why))

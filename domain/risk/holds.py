@@ -1,0 +1,82 @@
+"""What a fraud check does to a payment: decline it, hold its capture, let it go, or undo it."""
+
+from domain.payments.attempt import Attempt
+from domain.payments.desk import Desk
+from domain.payments.ending import stop
+from domain.payments.operations import can_afford_refund, fraud_refund_id, open_operation
+from domain.risk.assessing import Evidence, assess
+from domain.risk.events import (
+    CaptureHeld,
+    HoldTimedOut,
+    RejectionEnforced,
+    RiskDecided,
+    screening_of,
+)
+from domain.values import Instant
+
+FRAUD_SUSPECTED = "fraud_suspected"
+
+
+def decide_risk(desk: Desk, evidence: Evidence) -> None:
+    policy, request = desk.policy.risk, desk.payment.request
+    band = policy.band(desk.merchant.mcc, request.amount, request.currency)
+    can_step_up = request.shopper_present and request.return_url is not None
+    assessment = assess(policy, band, evidence, can_step_up=can_step_up)
+    decided = RiskDecided(
+        action=assessment.action,
+        source=assessment.source,
+        band=band.name,
+        if_unscored="cancel" if assessment.suspect else band.if_unscored,
+        check_id=evidence.check_id,
+        score_ppm=assessment.score_ppm,
+        rule=assessment.rule,
+        miss=evidence.miss,
+    )
+    desk.record(decided)
+    if assessment.action == "decline":
+        stop(desk, "failed", FRAUD_SUSPECTED)
+
+
+def hold_capture(desk: Desk, expires_at: Instant) -> None:
+    policy = desk.policy.risk
+    # Even a short authorization leaves half of its time for the score and half for the capture.
+    margin = min(policy.end_hold_before_expiry, (expires_at - desk.now) // 2)
+    desk.record(CaptureHeld(until=min(desk.now + policy.hold_for, expires_at - margin)))
+
+
+def resume_capture(desk: Desk) -> None:
+    """After a hold. A merchant's own capture is queued already, and now simply falls due."""
+    payment = desk.payment
+    if payment.request.capture == "automatic" and not (payment.captured_by or payment.ending):
+        authorization = _approval(desk)
+        open_operation(desk, authorization, "capture", authorization.amount)
+
+
+def time_out_hold(desk: Desk) -> None:
+    screening = screening_of(desk.payment)
+    in_review = screening.stage == "in_review"
+    outcome = desk.policy.risk.if_unreviewed if in_review else screening.if_unscored
+    desk.record(HoldTimedOut(outcome=outcome))
+    if outcome == "capture":
+        resume_capture(desk)
+    else:
+        stop(desk, "canceled", "fraud_check_timed_out")
+
+
+def enforce_rejection(desk: Desk) -> None:
+    desk.record(RejectionEnforced())
+    payment = desk.payment
+    if not payment.captured:
+        stop(desk, "canceled", FRAUD_SUSPECTED)
+    elif not payment.refundable:
+        return
+    elif can_afford_refund(desk, payment.refundable):
+        refund_id = fraud_refund_id(payment)
+        open_operation(desk, _approval(desk), "refund", payment.refundable, operation_id=refund_id)
+    else:
+        summary = "It was found to be fraud, and the merchant's funds do not cover its refund."
+        desk.open_case("fraud_not_refunded", _approval(desk), summary)
+
+
+def _approval(desk: Desk) -> Attempt:
+    return desk.file.attempt(desk.payment.approval or "")

@@ -1,0 +1,26 @@
+"""Where a payment's fraud check stands. It is part of the Payment aggregate."""
+
+from typing import Literal, NamedTuple
+
+from domain.risk.policy import HoldEnding
+from domain.values import Instant
+
+Action = Literal["approve", "review", "step_up", "decline"]
+Source = Literal["vendor", "cache", "rules", "default"]
+Stage = Literal["awaiting_score", "unscored", "in_review", "cleared", "rejected"]
+
+UNDECIDED = frozenset({"awaiting_score", "unscored", "in_review"})
+
+
+class Screening(NamedTuple):
+    check_id: str
+    action: Action
+    source: Source
+    if_unscored: HoldEnding
+    stage: Stage
+    score_ppm: int | None
+    held: bool
+    """No capture may be sent. A hold can end by policy while the score is still awaited."""
+    held_until: Instant | None = None
+    enforced: bool = False
+    """After a rejection: the payment is being canceled or refunded, or is a case."""

@@ -1,0 +1,1 @@
+"""Asking the fraud vendor: at checkout on a deadline, and afterwards from a queue."""
