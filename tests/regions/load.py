@@ -80,8 +80,9 @@ class Load(Chaos):
 
     async def _judge(self):
         self.regions, regions = [self.site], self.regions
+        self.site = self.site.at(self.shop.id)
         self.shop = self.site.client(self.shop.key, self.shop.id)
-        give_up_at = time.monotonic() + 90
+        give_up_at = time.monotonic() + 60
         while unfinished := await self._unfinished():
             assert time.monotonic() < give_up_at, unfinished[:3]
             await asyncio.sleep(0.3)

@@ -1,6 +1,7 @@
 """Two regions as real processes. Each reaches the witness and the other over links of its own."""
 
 import asyncio
+import copy
 import json
 import shutil
 import signal
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from domain.ids import shard_number
 from domain.regions import Seat
 from infra.installation import Installation, keep_secret
 from infra.regions.witness import _SEAT
@@ -19,6 +21,8 @@ from tests.site import Site, eventually, free_port
 
 class Region(Site):
     """An installation's folder that exists already."""
+
+    _shard = 0
 
     def __init__(self, folder, sandbox, admin_key, port):
         self.root, self.folder, self.sandbox = folder.parent, folder, sandbox
@@ -31,7 +35,21 @@ class Region(Site):
 
     @property
     def schema(self):
-        return self.settings.database.schema_name
+        return self.settings.database.schema_of(self._shard)
+
+    def at(self, book):
+        """The same region, with `sql` looking at the shard of this book."""
+        view = copy.copy(self)
+        view._shard = shard_number(book)
+        return view
+
+    def copy_to(self, root):
+        """The same settings and secrets, on an empty schema."""
+        folder = shutil.copytree(self.folder, root / "installation")
+        other = Region(folder, self.sandbox, self.admin_key, free_port())
+        with other.edit() as document:
+            document["database"]["schema_name"] = f"s{uuid.uuid4().hex[:12]}"
+        return other
 
     def start(self):
         return self.serve(self.port)
@@ -80,10 +98,9 @@ class Pair(ExitStack):
                 provider["not_found_is_final_after_seconds"] = 1
             document["payments"]["check_longest_seconds"] = 1
             document["payments"]["retry_longest_seconds"] = 1
-        copy = shutil.copytree(site.folder, root / "second" / "installation")
-        self.first, self.second = self.regions = [
-            Region(folder, sandbox, site.admin_key, free_port()) for folder in (site.folder, copy)
-        ]
+        self.first = Region(site.folder, sandbox, site.admin_key, free_port())
+        self.second = self.first.copy_to(root / "second")
+        self.regions = [self.first, self.second]
         server = conninfo_to_dict(postgres)
         socket = f"{server['host']}/.s.PGSQL.{server.get('port', 5432)}"
         for own, other in (self.regions, self.regions[::-1]):
@@ -99,8 +116,6 @@ class Pair(ExitStack):
                     "witness": keep_secret(own.folder, "witness", witness),
                     **settings,
                 }
-                if own is self.second:
-                    document["database"]["schema_name"] = f"s{uuid.uuid4().hex[:12]}"
         self.callback(self.mend)
         self.first.json("region", "pair")
 

@@ -1,0 +1,79 @@
+"""Bringing back a charge that only a lost home knew of."""
+
+import pytest
+
+from domain.losses import VOID_WRITE, LostWrite, NoteTail, RecallCharge
+from domain.providers import Answer
+from domain.refusals import RefusalError
+from tests.memory import MemoryBooks
+
+
+def recall(books, payment_id, amount=10_000, captured=None):
+    captured = amount if captured is None else captured
+    return books.do(
+        RecallCharge(
+            attempt_id=f"{payment_id}-b-1",
+            provider="b",
+            answer=Answer(outcome="approved", provider_ref="lost", captured=captured),
+            amount=amount,
+            currency="USD",
+            source="webhook",
+        )
+    )
+
+
+def undoings(books):
+    return [(e.attempt.provider, e.attempt.action, e.attempt.amount) for e in books.errands]
+
+
+def test_a_lost_payment_comes_back_once_and_its_retried_key_charges_nobody():
+    books = MemoryBooks()
+    payment_id = books.new_id("pay", "key")
+
+    assert [recall(books, payment_id), recall(books, payment_id)] == [True, False]
+
+    assert books.pay(via="ab", key="key") == payment_id
+    assert (books.status(payment_id), books.balance()) == ("captured", (10_000, 0, 0))
+    assert books.errands == []
+    with pytest.raises(RefusalError, match="different request"):
+        books.pay(9_999, key="key")
+
+
+@pytest.mark.parametrize(("captured", "undoing"), [(10_000, "refund"), (0, "void")])
+def test_a_lost_approval_of_a_payment_that_was_charged_again_is_undone(captured, undoing):
+    books = MemoryBooks()
+    payment_id = books.charge(via="a")
+
+    recall(books, payment_id, captured=captured)
+
+    assert undoings(books) == [("b", undoing, 10_000)]
+    assert books.balance() == (10_000, 0, 0)
+
+
+def test_a_payment_that_is_still_waiting_adopts_the_charge_that_the_lost_home_made():
+    books = MemoryBooks()
+    books.traffic.down = {"b"}
+    payment_id = books.pay(via="b", initiator="recurring")
+    books.traffic.down = set()
+
+    recall(books, payment_id)
+
+    assert (books.status(payment_id), books.errands) == ("captured", [])
+
+
+def test_a_bare_hold_of_an_unknown_payment_is_never_captured():
+    books = MemoryBooks()
+    assert not recall(books, books.new_id("pay"), captured=0)
+
+
+@pytest.mark.parametrize(("released", "still_open"), [(True, [VOID_WRITE]), (False, [])])
+def test_a_tail_needs_a_person_only_if_it_may_have_been_acknowledged(released, still_open):
+    books = MemoryBooks()
+    write = LostWrite(books.new_id("pay"), 2, 11, 12, "attempt.sent.v1")
+    note = NoteTail(epoch=1, kept_in="aside", released=released, writes=(write,))
+
+    books.do(note)
+    written = len(books.log)
+    books.do(note)
+
+    assert (books.open_cases(), len(books.log)) == (still_open, written)
