@@ -2,6 +2,8 @@
 
 import csv
 import re
+import unicodedata
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -22,7 +24,7 @@ _BRANDS = {
 
 
 def _card_number(text: str) -> str:
-    digits = "".join(text.replace("-", "").split())
+    digits = "".join(unicodedata.normalize("NFKC", text).replace("-", "").split())
     if not re.fullmatch("[1-9][0-9]{11,18}", digits):
         raise ValueError("must have 12 to 19 digits")
     if not luhn.is_valid(digits):
@@ -31,8 +33,8 @@ def _card_number(text: str) -> str:
 
 
 def _whole_number(given: object) -> object:
-    is_typed = isinstance(given, str) and re.fullmatch(r"\s*[0-9]{1,4}\s*", given)
-    return int(str(given)) if is_typed else given
+    typed = isinstance(given, str | Decimal) and re.fullmatch(r"\s*(\d{1,4})(\.0+)?\s*", str(given))
+    return int(typed[1]) if typed else given
 
 
 def _full_year(year: int) -> int:
@@ -42,9 +44,10 @@ def _full_year(year: int) -> int:
 
 
 def _holder(name: str | None) -> str | None:
-    if name and sum(map(str.isdigit, name)) >= 12:
+    printable = "".join(each if each.isprintable() else " " for each in name or "")
+    if sum(map(str.isdigit, printable)) >= 12:
         raise ValueError("must be a name")
-    return " ".join(name.split()) or None if name else None
+    return " ".join(printable.split()) or None
 
 
 class Strict(BaseModel):

@@ -18,6 +18,7 @@ _NUMBER = "4242424242424242"
 @asynccontextmanager
 async def vault_beside(folder: Path) -> AsyncIterator[None]:
     """Runs a vault for the installation in this folder. Enter it before that is served."""
+    # Not at the top, since the stage imports this module.
     from api.demo.stage import child
 
     installation, home = Installation.load(folder), folder / "vault"

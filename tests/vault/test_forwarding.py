@@ -7,12 +7,15 @@ from urllib.parse import parse_qs, quote
 
 import pytest
 from aiohttp import web
+from jsonschema import Draft202012Validator
 
 from domain.providers import Instruction
 from domain.values import SECOND
 from infra.providers import registry
 from infra.providers.connection import Connection, VaultAddress
 from orchestration.providers import Call
+from tests.providers.builders import recorded
+from tests.shared import needs_shared
 from tests.vault.support import CARD, CRYPTOGRAM, CVC, NETWORK_TOKEN, NUMBER, OTHER_SHOP
 from vault.stripping import REMOVED, Stripper
 
@@ -196,3 +199,25 @@ def test_stripping_keeps_what_only_resembles_a_cvc_and_withholds_what_it_cannot_
     text = json.dumps(CARD)
     for body in (f"<p>{NUMBER}</p>".encode(), gzip.compress(text.encode()), text.encode("utf-16")):
         assert STRIPPER.body(body) == ""
+
+
+@needs_shared
+@pytest.mark.parametrize("card", [CARD, NETWORK_TOKEN], ids=["card", "network token"])
+async def test_what_reaches_adyen_fits_its_openapi_description(vault, provider, card):
+    token, kind = (await vault.add(card))["token"], card.get("type", "card")
+    renewal = {"initiator": "recurring", "network_transaction_id": "123456789", "cvc_until": None}
+    for fields in ({}, {"save_for": "recurring"}, renewal):
+        await send(vault, provider, token, vaulted=kind, **fields)
+    components = recorded("adyen/CheckoutService-v72.json")["components"]
+    schema = {"$ref": "#/components/schemas/PaymentRequest", "components": components}
+    bodies = [json.loads(body) for _, _, body in provider.requests]
+    for body in bodies:
+        assert [error.message for error in Draft202012Validator(schema).iter_errors(body)] == []
+        assert "storePaymentMethod" not in body
+    assert [
+        (body["shopperInteraction"], body.get("recurringProcessingModel")) for body in bodies
+    ] == [
+        ("Ecommerce", None),
+        ("Ecommerce", "Subscription"),
+        ("ContAuth", "Subscription"),
+    ]

@@ -11,7 +11,7 @@ from vault.errors import VaultError
 from vault.exports import read_export
 from vault.importing import Import
 
-FIRST = {"id": "card_1", "number": NUMBER, "name": "Zoë Ó", "exp_month": 1, "exp_year": 2020}
+FIRST = {"id": "card_1", "number": NUMBER, "name": "Zoë Ó", "exp_month": 1.0, "exp_year": 2020}
 SECOND = {"id": "pm_2", "number": "378282246310005", "exp_month": "09", "exp_year": "31"}
 JSON = json.dumps(
     {
@@ -27,7 +27,7 @@ CSV = (
     "name,id,card.exp_month,card.exp_year,card.id,card.name,card.number,card.transaction_ids\n"
     f'"Ó, Z",cus_1,1,2020,card_1,Zoë Ó,{NUMBER},\n'
     "None,cus_none,,,,,,\n"
-    ",cus_2,09,31,pm_2,,378282246310005,012345678901234\n"
+    ",cus_2,9.0,31,pm_2,,378282246310005,012345678901234\n"
 )
 
 
