@@ -5,6 +5,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from domain.policy import Policy
 from infra.settings.base import Seconds, Secret, Section, in_domain_units
+from infra.settings.database import DatabaseSettings
 from infra.settings.finance import FinanceSettings
 from infra.settings.fraud import FraudSettings
 from infra.settings.kafka import KafkaSettings
@@ -21,33 +22,6 @@ from infra.settings.region import RegionSettings
 from infra.settings.vault import VaultSettings
 from infra.settings.webhooks import WebhookSettings
 from orchestration.providers import Provider
-
-
-class ShardSettings(Section):
-    url: Secret | None = None
-    """Without one, it shares the first shard's server."""
-
-
-class DatabaseSettings(Section):
-    url: Secret | None = None
-    """Without one, the installation keeps a private cluster."""
-    schema_name: str = Field(default="counterfoil", pattern=r"^[a-z][a-z0-9_]{0,39}$")
-    pool_size: int = Field(default=8, ge=2)
-    lease_seconds: float = Field(default=5, ge=0.5, le=300)
-    read_wait_seconds: Seconds = 5
-    forwarding_host: str = "127.0.0.1"
-    forwarding_port: int = Field(default=0, ge=0, le=65_000)
-    more_shards: tuple[ShardSettings, ...] = Field(default=(), max_length=255)
-
-    @property
-    def shard_count(self) -> int:
-        return 1 + len(self.more_shards)
-
-    def url_of(self, shard: int) -> Secret | None:
-        return (self.more_shards[shard - 1].url if shard else None) or self.url
-
-    def schema_of(self, shard: int) -> str:
-        return f"{self.schema_name}_{shard}" if shard else self.schema_name
 
 
 class Settings(BaseSettings):

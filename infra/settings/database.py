@@ -1,0 +1,39 @@
+"""`[database]`: the shards, and how each is reached."""
+
+from pydantic import Field
+
+from infra.settings.base import Seconds, Secret, Section
+
+
+class ShardSettings(Section):
+    url: Secret | None = None
+    """Without one, it shares the first shard's server."""
+    pooled_url: Secret | None = None
+
+
+class DatabaseSettings(Section):
+    url: Secret | None = None
+    """Without one, the installation keeps a private cluster."""
+    pooled_url: Secret | None = None
+    """A transaction pooler in front of the same database, for all that is short."""
+    schema_name: str = Field(default="counterfoil", pattern=r"^[a-z][a-z0-9_]{0,39}$")
+    pool_size: int = Field(default=8, ge=2)
+    lease_seconds: float = Field(default=5, ge=0.5, le=300)
+    read_wait_seconds: Seconds = 5
+    forwarding_host: str = "127.0.0.1"
+    forwarding_port: int = Field(default=0, ge=0, le=65_000)
+    more_shards: tuple[ShardSettings, ...] = Field(default=(), max_length=255)
+
+    @property
+    def shard_count(self) -> int:
+        return 1 + len(self.more_shards)
+
+    def url_of(self, shard: int) -> Secret | None:
+        return (self.more_shards[shard - 1].url if shard else None) or self.url
+
+    def pooled_url_of(self, shard: int) -> Secret | None:
+        """Never inherited: a pooler's entry leads to one schema."""
+        return self.more_shards[shard - 1].pooled_url if shard else self.pooled_url
+
+    def schema_of(self, shard: int) -> str:
+        return f"{self.schema_name}_{shard}" if shard else self.schema_name
