@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import structlog
+from psycopg import AsyncConnection
 
 from infra.database import Database, bounded
 from infra.reading.projector import CheckpointMovedError, Projector
@@ -50,6 +51,8 @@ class Follower:
 
     async def _follow(self) -> None:
         async with self._database.own_connection() as connection:
+            with bounded(connection):
+                await self._replace_predecessor(connection)
             position = await checkpoint(connection)
             if position is None:
                 log.info("read_models_rebuilding")
@@ -62,6 +65,17 @@ class Follower:
                 if projector.position < self._released:
                     with bounded(connection, _BATCH_SECONDS):
                         await projector.step(self._released, _LIVE_BATCH_EVENTS)
+
+    async def _replace_predecessor(self, connection: AsyncConnection) -> None:
+        """A holder that froze or lost its network in mid-batch still has the checkpoint locked."""
+        name = f"counterfoil-models-{self._database.schema}"
+        await connection.execute("SELECT set_config('application_name', %s, false)", [name])
+        await connection.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE application_name = %s AND datname = current_database()"
+            " AND usename = current_user AND pid <> pg_backend_pid()",
+            [name],
+        )
 
     async def _gather(self) -> None:
         self._news.clear()

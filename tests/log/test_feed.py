@@ -4,10 +4,12 @@ import pytest
 
 from infra.log.postgres import PostgresTenure
 from infra.log.rows import COLUMNS
+from infra.reading import projector
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
 from orchestration.books import UnavailableError
 from projections import ledger
+from projections.model import ReadModel
 from tests.log.commands import Credit
 from tests.log.test_fence import next_row
 from tests.memory import SHOP
@@ -63,3 +65,27 @@ async def test_a_read_is_refused_rather_than_answered_stale(rig):
 
     with pytest.raises(UnavailableError):
         await Reader(rig, patience=0.1).pending()
+
+
+async def test_a_holder_that_froze_while_projecting_does_not_stop_its_successor(rig, monkeypatch):
+    old = Reader(rig)
+    rig.tasks.append(asyncio.create_task(old.follower.run()))
+    writer = await rig.writer_with_a_merchant()
+    await writer.submit(Credit(source="first"))
+    assert await old.pending() == 1
+    frozen = asyncio.Event()
+
+    async def freeze_once(_):
+        if not frozen.is_set():
+            frozen.set()
+            await asyncio.Future()
+
+    monkeypatch.setattr(projector, "MODELS", [*projector.MODELS, ReadModel("", freeze_once)])
+    await writer.submit(Credit(source="second"))
+    old.follower.released(old.follower.position + 1)
+    await frozen.wait()
+
+    new = Reader(rig, patience=10)
+    rig.tasks.append(asyncio.create_task(new.follower.run()))
+
+    assert await new.pending() == 2
