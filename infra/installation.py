@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psycopg
 import pydantic
 import pydantic_settings
 import tomlkit
@@ -21,6 +20,7 @@ from infra.providers.connection import VaultAddress
 from infra.sealing import derive_key
 from infra.settings import Settings
 from infra.settings.base import SettingsError
+from infra.settings.database import read_url
 from infra.vault import Vault
 from orchestration.providers import Provider
 
@@ -83,13 +83,7 @@ class Installation:
         url = self.settings.database.url_of(shard)
         if url is None:
             return private_cluster(self.folder / "postgres")
-        conninfo = url.read(self.folder)
-        try:
-            psycopg.conninfo.conninfo_to_dict(conninfo)
-        except psycopg.ProgrammingError:
-            # The driver's own message would quote the password.
-            raise SettingsError("The database URL is not a PostgreSQL URL.") from None
-        return nullcontext(conninfo)
+        return nullcontext(read_url(url, self.folder))
 
     def revive_database(self) -> None:
         if self.settings.database.url is None:

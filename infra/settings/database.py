@@ -1,8 +1,21 @@
 """`[database]`: the shards, and how each is reached."""
 
+from pathlib import Path
+
+import psycopg
 from pydantic import Field
 
-from infra.settings.base import Seconds, Secret, Section
+from infra.settings.base import Seconds, Secret, Section, SettingsError
+
+
+def read_url(url: Secret, folder: Path) -> str:
+    conninfo = url.read(folder)
+    try:
+        psycopg.conninfo.conninfo_to_dict(conninfo)
+    except psycopg.ProgrammingError:
+        # The driver's own message would quote the password.
+        raise SettingsError("The database URL is not a PostgreSQL URL.") from None
+    return conninfo
 
 
 class ShardSettings(Section):
