@@ -15,6 +15,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from hashlib import blake2b
 from multiprocessing import get_context
 from pathlib import Path
@@ -24,21 +25,19 @@ import uvloop
 from api.cli.common import progress_bar
 from api.service import open_database
 from domain.decision import Command, Decision
-from domain.ids import derive_id
+from domain.ids import book_of, derive_id
+from domain.ledger import balance_id
 from domain.merchants import CreateMerchant, MerchantProfile
-from domain.payments.answers import hear
-from domain.payments.commands import TakePayment
-from domain.payments.desk import Desk, payment_streams
-from domain.payments.request import PaymentRequest
 from domain.policy import Policy
 from domain.pricing import Pricing
-from domain.providers import Answer
 from infra.clock import system_clock
 from infra.installation import Installation
+from infra.log.mapper import decode, encode
 from infra.log.postgres import PostgresLeases
 from infra.log.writer import Writer, WriterLimits
 from infra.reading.rebuild import rebuild
-from tests.memory import Switchboard, provider_terms
+from orchestration.traffic import NoTraffic
+from tests.memory import SHOP, MemoryBooks, provider_terms
 from tests.sandbox.process import SandboxProcess
 from tests.site import COUNTERFOIL, Site
 
@@ -58,31 +57,46 @@ def is_ours(number: int) -> bool:
 def facts_of(number: int) -> tuple[str, int, str]:
     """A payment's id, its amount, and the random part of its ids at the provider."""
     payment_id = derive_id("pay", MERCHANTS[number % len(MERCHANTS)], str(number))
-    return payment_id, 500 + number % 9_500, blake2b(b"%d" % number, digest_size=12).hexdigest()
+    return (
+        payment_id,
+        500 + 97 * (number % 101),
+        blake2b(b"%d" % number, digest_size=12).hexdigest(),
+    )
+
+
+@cache
+def events_of_a_payment(amount: int) -> tuple[str, list[tuple[str, int, str, str]]]:
+    """Decided once by the real rules, since seeding would otherwise outlast what is measured."""
+    policy = Policy(providers={"alpha": provider_terms("alpha")})
+    books = MemoryBooks(policy, pricing=Pricing(rate_ppm=29_000))
+    books.now = system_clock()
+    start = len(books.log)
+    payment_id = books.pay(amount, via=["alpha"])
+    books.answer("approved", provider_ref="pi_@", aliases=("ch_@", "txn_@"), captured=amount)
+    return payment_id, [
+        (*fact[:2], fact.event.topic, encode(fact.event).decode()) for fact in books.log[start:]
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Seed(Command[None]):
-    """Takes payments, and plays the provider that approves each."""
-
     payments: list[tuple[str, int, str]]
 
     def streams(self) -> list[str]:
-        return [stream for each in self.payments for stream in payment_streams(each[0])]
+        return [balance_id(book) for book in MERCHANTS]
 
     def decide(self, decision: Decision) -> None:
         for payment_id, amount, ref in self.payments:
-            request = PaymentRequest(
-                amount=amount, currency="USD", tokens={"alpha": "pm_card_visa"}
-            )
-            file = TakePayment(payment_id=payment_id, request=request).decide(decision).file
-            answer = Answer(
-                outcome="approved",
-                provider_ref=f"pi_{ref}",
-                aliases=(f"ch_{ref}", f"txn_{ref}"),
-                captured=amount,
-            )
-            hear(Desk(decision, file.payment), file.attempts[0], answer, "send")
+            model_id, events = events_of_a_payment(amount)
+            for stream, version, topic, state in events:
+                event = decode(
+                    topic, state.replace(model_id, payment_id).replace("@", ref).encode()
+                )
+                if stream == balance_id(SHOP):
+                    decision.record(balance_id(book_of(payment_id)), event)
+                else:
+                    step = decision.open if version == 1 else decision.record
+                    step(stream.replace(model_id, payment_id), event)
 
 
 async def seed(folder: Path, count: int) -> None:
@@ -90,8 +104,8 @@ async def seed(folder: Path, count: int) -> None:
         tenure = await PostgresLeases(database, timedelta(seconds=60)).take("", serving=True)
         writer = Writer(
             tenure,
-            policy=Policy(providers={"alpha": provider_terms("alpha")}),
-            traffic=Switchboard(),
+            policy=Policy(),
+            traffic=NoTraffic(),
             clock=system_clock,
             on_release=lambda position, effects: None,
             limits=WriterLimits(cache=SEEDED_AT_ONCE),
@@ -106,6 +120,8 @@ async def seed(folder: Path, count: int) -> None:
                 payments = [facts_of(number) for number in numbers if is_ours(number)]
                 await writer.submit(Seed(payments=payments))
                 progress(start, count)
+        # Lets the last snapshots be saved.
+        await writer.submit(Seed(payments=[]))
         running.cancel()
         await tenure.end()
         with progress_bar("Projecting events") as progress:

@@ -91,7 +91,7 @@ class Matcher:
     def _find_authorization(self) -> Attempt:
         file, line, claimed = self._desk.file, self._line, self._claimed
         here = [each for each in file.authorizations if each.provider == claimed.provider]
-        if not here:
+        if not here or self._names_a_lost_attempt(here):
             twice = line.kind == "capture" and file.payment.captured_by
             summary = f"names a payment that we never sent to {claimed.provider}."
             raise MismatchError(DUPLICATE_CHARGE if twice else UNEXPECTED_LINE, summary)
@@ -106,6 +106,13 @@ class Matcher:
                 each.id == file.payment.approval,
             ),
         )
+
+    def _names_a_lost_attempt(self, known: list[Attempt]) -> bool:
+        """As after a loss. Taken for an earlier attempt's, its charge would be wrongly undone."""
+        reference, claimed = self._line.reference or "", self._claimed
+        ours = reference.startswith(f"{self._desk.payment.id}-{claimed.provider}-")
+        fits = any(each.id == reference or self._goes_by(each) for each in known)
+        return ours and not fits and not claimed.place.by_hand
 
     def _goes_by(self, attempt: Attempt) -> bool:
         ref = self._line.approval_ref

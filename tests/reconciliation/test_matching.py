@@ -297,3 +297,10 @@ def test_a_capture_that_failed_before_it_settled_is_not_missed_and_may_still_get
     assert books.miss(payment) == []
     books.settle(payment, line("capture", 10_000), line("capture_reversal", -10_000))
     assert (books.open_cases(), books.balance(), books.total("adjustments")) == ([], (0, 0, 0), 0)
+
+
+def test_a_line_of_an_attempt_that_the_log_lacks_is_not_taken_for_an_earlier_ones(books):
+    payment = books.pay(10_000)
+    books.answer("not_processed")
+    books.settle(payment, line("capture", 10_000, approval_ref="pi_1", reference=f"{payment}-a-2"))
+    assert (books.open_cases(), books.errands) == (["unexpected_line"], [])
