@@ -1,5 +1,6 @@
 """The `counterfoil` command. Each module here adds its own commands with `register(app)`."""
 
+import io
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
@@ -40,4 +41,10 @@ def _module_names() -> set[str]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout.buffer, io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a short write, which cuts off an export.
+        buffered = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+        sys.stdout = io.TextIOWrapper(
+            buffered, sys.stdout.encoding, sys.stdout.errors, line_buffering=True
+        )
     build_app(*sys.argv[1:2])(prog_name="counterfoil")

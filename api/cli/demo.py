@@ -30,8 +30,8 @@ def demo(
 
     async def work() -> None:
         screen = console()
-        screen.print("Starting a private PostgreSQL, three sandbox providers and the service.")
-        async with set_stage(screen, port) as stage:
+        screen.print("Starting PostgreSQL, three sandbox providers, a card vault and the service.")
+        async with set_stage(screen, port, story.prepare) as stage:
             await story.tell(stage)
             if not exit_after:
                 story.invite(stage)

@@ -5,8 +5,8 @@ import json
 import sys
 import tempfile
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -142,7 +142,10 @@ async def child(*words: str) -> AsyncIterator[Document]:
 
 
 @asynccontextmanager
-async def set_stage(console: Console, port: int) -> AsyncIterator[Stage]:
+async def set_stage(
+    console: Console, port: int, prepare: Callable[[Path], AbstractAsyncContextManager[None]]
+) -> AsyncIterator[Stage]:
+    """`prepare` gets the new installation's folder before it is served."""
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen("127.0.0.1", port))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="counterfoil-")))
@@ -150,6 +153,7 @@ async def set_stage(console: Console, port: int) -> AsyncIterator[Stage]:
         admin_key = await install(
             folder, actor="demo", sandbox_url=sandbox_url, database_url=None, schema="counterfoil"
         )
+        await stack.enter_async_context(prepare(folder))
         url = url_of(listener)
         service = await stack.enter_async_context(serving(Installation.load(folder), listener))
         session = await stack.enter_async_context(aiohttp.ClientSession())

@@ -2,18 +2,38 @@
 
 import json
 import shlex
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
 
-from api.demo import books, payments
+from api.demo import books, fraud, notifications, payments, vault
 from api.demo.stage import Stage
+from api.sandbox_link import control
+from infra.installation import Installation
 
 _SCENES = (
     payments.take_payments,
     payments.lose_an_answer,
     payments.ride_out_an_outage,
+    vault.pay_from_the_vault,
+    fraud.outlast_the_fraud_vendor,
+    notifications.tell_the_merchant,
     books.show_balances,
     books.reconcile,
     books.audit,
 )
+
+
+@asynccontextmanager
+async def prepare(folder: Path) -> AsyncIterator[None]:
+    installation = Installation.load(folder)
+    with installation.edit() as settings:
+        # The demo's merchant listens on this machine.
+        settings["notifications"] = {"allow_private_addresses": True, "retry_first_seconds": 0.5}
+    account = await control(installation.settings.sandbox_url or "", "GET", "fraud")
+    fraud.use_sandbox_vendor(installation, json.loads(account))
+    async with vault.vault_beside(folder):
+        yield
 
 
 async def tell(stage: Stage) -> None:

@@ -4,13 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from api.demo.stage import Stage, child
 from api.vault_link import allow_providers, point_at_vault
 from infra.installation import Installation
-
-if TYPE_CHECKING:
-    from api.demo.stage import Stage
 
 _NUMBER = "4242424242424242"
 
@@ -18,9 +15,6 @@ _NUMBER = "4242424242424242"
 @asynccontextmanager
 async def vault_beside(folder: Path) -> AsyncIterator[None]:
     """Runs a vault for the installation in this folder. Enter it before that is served."""
-    # Not at the top, since the stage imports this module.
-    from api.demo.stage import child
-
     installation, home = Installation.load(folder), folder / "vault"
     allow_providers(installation, home)
     async with child("api.cli", "vault", "--dir", str(home), "--port", "0") as ready:
@@ -28,7 +22,7 @@ async def vault_beside(folder: Path) -> AsyncIterator[None]:
         yield
 
 
-async def pay_from_the_vault(stage: "Stage") -> None:
+async def pay_from_the_vault(stage: Stage) -> None:
     stage.scene("One card in the vault pays at alpha, and with alpha down, at gamma")
     grant = await stage.call("/v1/vault/grants", {})
     year = datetime.now(UTC).year + 3
