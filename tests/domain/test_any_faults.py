@@ -112,6 +112,9 @@ class Faults(RuleBasedStateMachine):
         if self.evidence:
             self.held[payment] = self.books.now + self.books.policy.risk.hold_for
         self.call_providers(script)
+        if self.evidence and len(self.asked) == 1:
+            # Left to chance, a merchant's capture would seldom meet a hold.
+            self.capture_or_refund(0, None, script=[])
 
     @precondition(lambda self: self.evidence)
     @rule(which=picks, verdict=verdicts, script=scripts)

@@ -54,11 +54,16 @@ def decision(shop, payment):
     return decided
 
 
-def test_concurrent_repeats_make_one_paid_call_and_a_later_one_none(site, shop, vendor):
+def test_repeats_at_two_processes_make_one_paid_call_and_a_later_one_none(site, shop, vendor):
     vendor(latency=[{"median_ms": 150}])
     key = uuid.uuid4().hex
+    site.serve()
+    forwarding = site.client(shop.key)
     with ThreadPoolExecutor(4) as pool:
-        twins = list(pool.map(lambda _: shop.pay(key=key, shopper=shopper()), range(4)))
+        clients = [forwarding, shop] * 2
+        twins = list(pool.map(lambda each: each.pay(key=key, shopper=shopper()), clients))
+    assert forwarding.pay(shopper=shopper("fraud"))["reason"] == "fraud_suspected"
+    site.servers.pop().stop()
     again = shop.post("/v1/payments", payment_body(shopper=shopper("fraud")), key)
     assert again.headers["Idempotent-Replayed"] == "true"
     assert {twin["id"] for twin in twins} == {again.json()["id"]}
