@@ -15,6 +15,7 @@ from domain.payments import payment as payments
 from domain.payments.authorizing import PaymentNotRouted
 from domain.payments.file import PaymentFile, PaymentStatus
 from domain.refusals import not_found
+from domain.risk import events as risk
 from domain.routing import Candidate, Routing
 from domain.values import Instant, rfc3339
 from infra.log.history import payment_history
@@ -212,6 +213,25 @@ def _of_payment(event: Event, currency: str) -> str | None:
             return f"It failed: {reason}."
         case payments.DisputeUpdated(amount=amount, status=status):
             return f"A dispute of {format_money(amount, currency)} is {status}."
+    return _of_risk(event)
+
+
+def _of_risk(event: Event) -> str | None:
+    match event:
+        case risk.RiskDecided(action=action, source=source, band=band, score_ppm=score):
+            scored = None if score is None else f"score {score / 10_000:g}"
+            facts = ", ".join(filter(None, (f"band {band}", scored, event.rule, event.miss)))
+            return f"The fraud check said {action}, by {source} ({facts})."
+        case risk.CaptureHeld(until=until):
+            return f"Its capture is held, until {_time(until)} at the latest."
+        case risk.PaymentRescored(score_ppm=later, outcome=grade):
+            return f"The vendor scored it {later / 10_000:g}, which is {grade}."
+        case risk.RescoreGivenUp(reason=reason):
+            return f"No score can be had ({reason})."
+        case risk.PaymentReviewed(outcome=verdict, by=by, why=why):
+            return f"{by} {verdict} it: {why}"
+        case risk.HoldTimedOut(outcome=ending):
+            return f"Its hold ran out, and the policy is to {ending}."
     return None
 
 
