@@ -94,7 +94,11 @@ class PostgresInbox:
         }
         async with self._database.pooled() as connection:
             cursor = await connection.execute(_STORE, values)
-            return sum(count for count, _ in await cursor.fetchall())
+            stored = sum(count for count, _ in await cursor.fetchall())
+        if distinct and not stored:
+            # Nothing was written, so nothing has waited for the database's replica.
+            await self._database.confirm()
+        return stored
 
     async def due(
         self, provider: str, now: Instant, limit: int, busy: Collection[str]
