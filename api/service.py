@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -19,10 +19,12 @@ from infra.clock import system_clock
 from infra.cluster import ClusterError
 from infra.database import Database
 from infra.forwarding import Forwarder, receive_commands
+from infra.fraud.wiring import Fraud, open_fraud
 from infra.installation import Installation
 from infra.log.postgres import PostgresLeases
 from infra.log.writer import WriterLimits
 from infra.migrations import migrate
+from infra.other_domains import ForeignDomain, open_other_domains
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
 from infra.regions.freeze import PayoutsUnlessFrozen
@@ -35,7 +37,10 @@ from infra.routing import PatientBooks, ShardRouter, place_of
 from infra.sealing import AesSealer
 from infra.settings import Settings
 from infra.settings.base import SettingsError
+from infra.settings.database import read_url
 from infra.shard import PROJECTIONS, Duty, Shard
+from infra.shard_identity import recognize
+from infra.spreading import Spreader
 from infra.stream.feeds import check_clusters, events_relay
 from infra.stream.relay import Relay
 from infra.tasks import end_tasks
@@ -73,8 +78,12 @@ class Service:
     traffic: TrafficControl
     sealer: Sealer
     clock: Clock
+    fraud: Fraud | None
+    """None without a fraud vendor, and on the command line."""
     region: Outlook | None
     """None for a region that stands alone."""
+    other_domains: dict[str, ForeignDomain] = field(default_factory=dict)
+    """Filled in for the first shard of a serving process."""
 
     @property
     def settings(self) -> Settings:
@@ -88,8 +97,12 @@ class Service:
 @asynccontextmanager
 async def open_database(installation: Installation, number: int = 0) -> AsyncIterator[Database]:
     settings = installation.settings.database
+    pooled_url = settings.pooled_url_of(number)
+    pooler = read_url(pooled_url, installation.folder) if pooled_url else None
     with installation.database(number) as conninfo:
-        database = Database(conninfo, settings.schema_of(number), pool_size=settings.pool_size)
+        database = Database(
+            conninfo, settings.schema_of(number), pool_size=settings.pool_size, pooler=pooler
+        )
         await migrate(database)
         async with database:
             yield database
@@ -98,10 +111,12 @@ async def open_database(installation: Installation, number: int = 0) -> AsyncIte
 @asynccontextmanager
 async def open_databases(installation: Installation) -> AsyncIterator[list[Database]]:
     async with AsyncExitStack() as stack:
-        yield [
+        databases = [
             await stack.enter_async_context(open_database(installation, number))
             for number in range(installation.settings.database.shard_count)
         ]
+        await recognize(databases, installation.settings)
+        yield databases
 
 
 @asynccontextmanager
@@ -153,10 +168,18 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
         forwarder = Forwarder(installation.key("forwarding").hex())
         stack.push_async_callback(forwarder.close)
 
-        services = _assemble(installation, databases, providers, forwarder, region, serving=serving)
+        fraud = await stack.enter_async_context(open_fraud(installation)) if serving else None
+
+        spreader = Spreader(databases[0], timedelta(seconds=settings.database.lease_seconds))
+        services = _assemble(
+            installation, databases, providers, forwarder, region, fraud, spreader, serving=serving
+        )
         for service in services:
             await _start(stack, service, serving=serving)
         house = services[0]
+        if serving and settings.region.other_domains:
+            others = await stack.enter_async_context(open_other_domains(installation))
+            house.other_domains.update(others)
         if serving:
             dispatcher = Dispatcher(
                 house.books, providers, house.traffic, house.sealer, house.clock
@@ -165,6 +188,9 @@ async def open_service(installation: Installation, *, serving: bool) -> AsyncIte
             for service in services:
                 service.shard.handle(Errand, dispatcher.start)
                 stack.callback(service.shard.wind_down, keep=(PROJECTIONS, "relay"))
+            if len(services) > 1:
+                stack.push_async_callback(spreader.leave)
+                stack.push_async_callback(end_tasks, [asyncio.create_task(spreader.run())])
         elif region and region.role == "home":
             stack.push_async_callback(_secure, services)
         yield house
@@ -195,16 +221,19 @@ def _assemble(
     providers: dict[str, Provider],
     forwarder: Forwarder,
     region: Outlook | None,
+    fraud: Fraud | None,
+    spreader: Spreader,
     *,
     serving: bool,
 ) -> list[Service]:
     settings = installation.settings
     policy, breaker = settings.policy(providers), settings.breakers.rules()
     traffic = TrafficControl(
-        {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
+        {name: each.traffic_rules(breaker) for name, each in settings.providers.items()},
+        spreader.share if serving and len(databases) > 1 else lambda: 1.0,
     )
     lease = timedelta(seconds=settings.database.lease_seconds)
-    leases = [PostgresLeases(database, lease) for database in databases]
+    leases = [PostgresLeases(database, lease, spreader.hesitation) for database in databases]
     shards = [
         Shard(
             RegionalLeases(own, region.links[number]) if region else own,
@@ -217,6 +246,7 @@ def _assemble(
         )
         for number, own in enumerate(leases)
     ]
+    spreader.shards = shards
     followers = [Follower(database) for database in databases]
     patience = settings.database.read_wait_seconds if serving else _COMMAND_LINE_READ_SECONDS
     reads = [Reads(*pair, patience) for pair in zip(databases, followers, strict=True)]
@@ -244,6 +274,7 @@ def _assemble(
             traffic=traffic,
             sealer=sealer,
             clock=system_clock,
+            fraud=fraud,
             region=region,
         )
         for number in range(len(databases))

@@ -23,7 +23,13 @@ from infra.settings.base import SettingsError
 
 
 async def install(
-    folder: Path, *, actor: str, sandbox_url: str | None, database_url: str | None, schema: str
+    folder: Path,
+    *,
+    actor: str,
+    sandbox_url: str | None,
+    database_url: str | None,
+    schema: str,
+    domain: str | None = None,
 ) -> str:
     """Returns the first admin key. A run that fails early can simply be repeated."""
     folder = folder.absolute()
@@ -36,6 +42,8 @@ async def install(
     document: dict[str, Any] = {"installation": secrets.token_hex(6)}
     document["secret"] = {"file": "secrets/installation"}
     document["database"] = {"schema_name": schema}
+    if domain:
+        document["region"] = {"domain": domain}
     if sandbox_url:
         document |= {"sandbox_url": sandbox_url, **SANDBOX_SETTINGS}
     if database_url:
@@ -56,7 +64,7 @@ async def install(
         write_privately(folder / SETTINGS_FILE, tomlkit.dumps(document))
         if providers:
             configure_providers(installation, providers)
-        key = new_key("admin")
+        key = new_key(installation.settings.region.domain, "admin")
         async with open_service(installation, serving=False) as service:
             issue = IssueKey(actor=actor, book=HOUSE, role="admin", digest=key.digest)
             await service.books.submit(issue)

@@ -1,5 +1,6 @@
 """A merchant: the owner of one book, and the terms on which its payments are taken."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,24 +29,35 @@ class MerchantProfile(Value):
 class Merchant(NamedTuple):
     id: str
     profile: MerchantProfile
+    revision: int = 0
+    """How often the terms have changed. A sub-account has its parent's count."""
+    parent_id: str | None = None
+    sub_accounts: Mapping[str, str] = {}
+    """Their ids, by name."""
 
 
 class MerchantCreated(Opening[Merchant]):
     topic = "merchant.created.v1"
 
     profile: MerchantProfile
+    parent_id: str | None = None
+    revision: int | None = None
+    """Both only for a sub-account."""
 
     def open(self, stream: str) -> Merchant:
-        return Merchant(stream, self.profile)
+        return Merchant(stream, self.profile, self.revision or 0, self.parent_id)
 
 
 class MerchantUpdated(Change[Merchant]):
     topic = "merchant.updated.v1"
 
     profile: MerchantProfile
+    revision: int | None = None
+    """Only for a sub-account."""
 
     def apply(self, merchant: Merchant) -> Merchant:
-        return merchant._replace(profile=self.profile)
+        revision = self.revision or merchant.revision + 1
+        return merchant._replace(profile=self.profile, revision=revision)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +95,10 @@ class UpdateMerchant(Command[Merchant]):
         merchant = decision.find(self.merchant_id, Merchant)
         if merchant is None:
             raise not_found("merchant")
+        if merchant.parent_id:
+            raise conflict(
+                "is_a_sub_account", "A sub-account has its parent's terms. Change those."
+            )
         changed = {field: getattr(self.changes, field) for field in self.fields}
         profile = MerchantProfile(**{**dict(merchant.profile), **changed})
         if profile == merchant.profile:

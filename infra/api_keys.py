@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
-from domain.ids import HOUSE, singleton_id
+from domain.ids import HOUSE, is_merchant_id, singleton_id
 from domain.keys import Role
 from infra.reading.reads import Reads
 from infra.routing import place_of
@@ -17,7 +17,7 @@ from projections.merchants import Caller
 TRUST_SECONDS = 1.0
 """How long a process trusts a key without asking again. A revocation waits this long to answer."""
 
-_KEY = re.compile(r"cf_[a-z]{1,16}_([0-9a-f]{12})[0-9a-f]{64}")
+_KEY = re.compile(r"cf_(?P<domain>[a-z0-9-]{1,20})_[a-z]{1,16}_(?P<book>[0-9a-f]{12})[0-9a-f]{64}")
 _MAX_TRUSTED = 50_000
 
 
@@ -26,10 +26,15 @@ class NewKey(NamedTuple):
     digest: str
 
 
-def new_key(role: Role, book: str = HOUSE) -> NewKey:
-    """A key names its book, so that it is looked for in one shard only."""
-    secret = f"cf_{singleton_id(role, book)}{secrets.token_hex(32)}"
+def new_key(domain: str, role: Role, book: str = HOUSE) -> NewKey:
+    """A key names its residency domain and its book, so any region knows where to look for it."""
+    secret = f"cf_{domain}_{singleton_id(role, book)}{secrets.token_hex(32)}"
     return NewKey(secret, _digest(secret))
+
+
+def domain_of(secret: str) -> str | None:
+    match = _KEY.fullmatch(secret)
+    return match["domain"] if match else None
 
 
 def _digest(secret: str) -> str:
@@ -41,6 +46,7 @@ class KeyChecker:
         self._shards = shards
         self._trusted: dict[str, tuple[float, Caller]] = {}
         self._asking: dict[str, asyncio.Task[Caller | None]] = {}
+        self._parents: dict[str, str] = {}
 
     async def caller(self, secret: str) -> Caller | None:
         if not (match := _KEY.fullmatch(secret)):
@@ -51,9 +57,24 @@ class KeyChecker:
         if left > 0:
             # Renewed ahead of time, so that a busy merchant's requests never all stall on it.
             if left < TRUST_SECONDS / 2:
-                self._ask(digest, match[1])
+                self._ask(digest, match["book"])
             return caller
-        return await asyncio.shield(self._ask(digest, match[1]))
+        return await asyncio.shield(self._ask(digest, match["book"]))
+
+    async def owns(self, owner: str, book: str) -> bool:
+        """Whether the book is the owner's own or its sub-account's. A parent never changes."""
+        if owner in (book, self._parents.get(book)):
+            return True
+        if not is_merchant_id(book):
+            return False
+        async with place_of(book, self._shards).fresh() as connection:
+            account = await merchants.merchant(connection, book)
+        if account is None or account.parent_id != owner:
+            return False
+        if len(self._parents) >= _MAX_TRUSTED:
+            self._parents.clear()
+        self._parents[book] = owner
+        return True
 
     def _ask(self, digest: str, book_token: str) -> asyncio.Task[Caller | None]:
         task = self._asking.get(digest)

@@ -65,6 +65,8 @@ class Forwarder:
             raise RefusalError(*orjson.loads(body))
         if status == 500:
             raise BrokenInvariantError("The writer could not decide the command; see its log.")
+        if status == 421:
+            raise NotDeliveredError("The lease is changing hands.")
         if status == 401:
             raise NotDeliveredError("The writer belongs to an installation with another secret.")
         raise UnavailableError("The writer could not confirm the request.")
@@ -93,6 +95,8 @@ async def receive_commands(decide: Decide, secret: str, host: str, port: int) ->
         except RefusalError as refusal:
             body = orjson.dumps([refusal.kind, refusal.code, refusal.detail, refusal.field])
             return web.Response(status=409, body=body)
+        except NotDeliveredError:
+            return web.Response(status=421)
         except UnavailableError:
             return web.Response(status=503)
         except Exception:

@@ -15,9 +15,10 @@ from domain.platform import OpenPlatform
 from domain.policy import Policy
 from domain.traffic import Traffic
 from domain.values import Duration
+from infra.forwarding import NotDeliveredError
 from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
-from infra.tasks import end_tasks
+from infra.tasks import end_tasks, run_together
 from orchestration.books import Clock, UnavailableError
 from orchestration.waiting import WaitingRoom
 
@@ -29,6 +30,7 @@ PROJECTIONS = "projections"
 
 _POLL_SECONDS = 0.25
 _TAKEOVER_SECONDS = 1.0
+_RESEND_SECONDS = 0.05
 
 
 class Forwards(Protocol):
@@ -75,6 +77,7 @@ class Shard:
         self._holder: str | None = None
         self._trouble: str | None = None
         self._reachable = asyncio.Event()
+        self._given_up = asyncio.Event()
         self.failing_duties: set[str] = set()
 
     @property
@@ -113,14 +116,37 @@ class Shard:
     def decide_here(self, command: Command[Any], patience: Duration | None) -> Awaitable[Any]:
         """Never forwards, so that a command makes one hop at most."""
         if self._writer is None:
-            raise UnavailableError("This process does not hold the lease.")
+            raise NotDeliveredError("This process does not hold the lease.")
         if patience is not None and isinstance(command, PaymentCommand):
             return self._waiting_room.wait(self._writer.submit, command, patience)
         if self._carrier and type(command) is Secure:
             return self._carrier.secure()
         return self._writer.submit(command)
 
+    async def give_up(self) -> None:
+        """Let another process have the lease, once the commands that are waiting are decided."""
+        if writer := self._writer:
+            given_up, self._writer = self._given_up, None
+            self._reachable.clear()
+            try:
+                await writer.submit(OpenPlatform())
+            finally:
+                given_up.set()
+
     async def _route(self, command: Command[Any], patience: Duration | None) -> Any:
+        if self._writer:
+            return await self.decide_here(command, patience)
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + _TAKEOVER_SECONDS
+        while True:
+            try:
+                return await self._find_holder(command, patience)
+            except NotDeliveredError:
+                if loop.time() > give_up_at:
+                    raise
+                await asyncio.sleep(_RESEND_SECONDS)
+
+    async def _find_holder(self, command: Command[Any], patience: Duration | None) -> Any:
         if not self._reachable.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._reachable.wait(), _TAKEOVER_SECONDS)
@@ -180,7 +206,12 @@ class Shard:
         self._carrier = tenure if isinstance(tenure, Carrier) else None
         self._reachable.set()
         log.info("lease_taken", epoch=tenure.epoch, position=tenure.position)
-        await self._work(writer.run(), duties, tenure.end)
+        self._given_up = asyncio.Event()
+        await self._work(run_together(writer.run(), self._until_given_up()), duties, tenure.end)
+
+    async def _until_given_up(self) -> None:
+        await self._given_up.wait()
+        log.info("lease_given_up")
 
     async def _stand_by(self, understudy: Understudy, duties: Mapping[str, Duty]) -> None:
         """Of the duties it keeps only the read models, so it calls no provider."""

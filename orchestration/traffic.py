@@ -1,6 +1,6 @@
 """Each provider's breaker, rate limit and running estimates: what routing and the workers ask."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -52,8 +52,9 @@ class _Ramp(NamedTuple):
 
 
 class _Lane:
-    def __init__(self, rules: TrafficRules) -> None:
+    def __init__(self, rules: TrafficRules, share: Callable[[], float]) -> None:
         self.rules = rules
+        self._share = share
         self.breaker = Breaker(rules.breaker, rules.timeout)
         self.latency = Latency()
         self.overall = ApprovalRate(rules.approval_prior_ppm)
@@ -67,7 +68,7 @@ class _Lane:
 
     def spare(self, priority: Priority, now: Instant) -> float:
         """Refill the token bucket, and say how much of it this priority may take."""
-        rate = self.rules.calls_per_second * self.throttle.level(now)
+        rate = self.rules.calls_per_second * self._share() * self.throttle.level(now)
         burst = max(2.0, rate / 2)
         seconds = max(0, now - self._filled_at) / SECOND
         self._tokens = min(burst, self._tokens + rate * seconds)
@@ -87,14 +88,17 @@ class _Lane:
     def brace(self, now: Instant) -> None:
         """Another provider has failed: take its traffic on gradually, keeping what we carry."""
         self.spare(Priority.LIVE, now)
-        carried = self._recent_calls / self.rules.calls_per_second
+        carried = self._recent_calls / (self.rules.calls_per_second * self._share() or 1)
         start = min(self.throttle.level(now), max(_BACKUP_STARTS_AT, 2 * carried))
         self.throttle = _Ramp(now, start, self.rules.breaker.ramp)
 
 
 class TrafficControl:
-    def __init__(self, rules: Mapping[str, TrafficRules]) -> None:
-        self._lanes = {provider: _Lane(own) for provider, own in rules.items()}
+    def __init__(
+        self, rules: Mapping[str, TrafficRules], share: Callable[[], float] = lambda: 1.0
+    ) -> None:
+        """`share` says how much of each provider's rate limit is this process's just now."""
+        self._lanes = {provider: _Lane(own, share) for provider, own in rules.items()}
 
     def health(self, provider: str, card: CardKind | None, now: Instant) -> Health:
         lane = self._lanes[provider]
@@ -130,6 +134,8 @@ class TrafficControl:
         if errand.kind != "send":
             return
         self._tell_breaker(errand, answer, now)
+        if answer.is_the_vaults:
+            return
         if not answer.outage:
             refused = answer.outcome == "not_processed"
             lane.refusals_in_a_row = lane.refusals_in_a_row + 1 if refused else 0

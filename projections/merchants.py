@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import orjson
 from psycopg import AsyncConnection
+from psycopg.rows import dict_row
 
 from domain.keys import KeyIssued, KeyRevoked, Role
 from domain.merchants import Merchant, MerchantCreated, MerchantProfile
@@ -13,12 +14,17 @@ from projections.paging import Page, PageRequest, fetch_page
 
 _SCHEMA = """
 CREATE TABLE merchants (
-    position   bigint NOT NULL,
-    created_at bigint NOT NULL,
-    id         text COLLATE "C" PRIMARY KEY,
-    profile    json NOT NULL
+    created_at   bigint NOT NULL,
+    -- The id's digits. They order merchants of the same instant, whatever their shards.
+    number       bigint NOT NULL,
+    revision     bigint NOT NULL,
+    id           text COLLATE "C" PRIMARY KEY,
+    parent_id    text COLLATE "C",
+    profile      json NOT NULL,
+    sub_accounts json
 );
-CREATE INDEX ON merchants (position);
+CREATE INDEX ON merchants (created_at, number);
+CREATE INDEX ON merchants (id) WHERE sub_accounts IS NOT NULL;
 
 CREATE TABLE api_keys (
     sequence   bigint NOT NULL,
@@ -35,19 +41,24 @@ CREATE INDEX ON api_keys (book, sequence);
 CREATE TABLE provider_modes (provider text PRIMARY KEY, mode text NOT NULL, why text NOT NULL);
 """
 
+ORDER = ("created_at", "number")
+
 
 async def _project(batch: Batch) -> None:
     created = {logged.stream: logged for logged in batch.events(MerchantCreated)}
     merchants = [
         {
             "id": merchant.id,
-            "position": created[merchant.id].position if merchant.id in created else 0,
+            "number": int(merchant.id[4:], 16),
             "created_at": created[merchant.id].recorded_at if merchant.id in created else 0,
             "profile": merchant.profile.model_dump(),
+            "revision": merchant.revision,
+            "parent_id": merchant.parent_id,
+            "sub_accounts": dict(merchant.sub_accounts) or None,
         }
         for merchant in batch.changed(Merchant).values()
     ]
-    await upsert(batch, "merchants", merchants, first_only=("position", "created_at"))
+    await upsert(batch, "merchants", merchants, first_only=("created_at",))
 
     keys = [
         {"id": e.stream, "book": e.book, "sequence": e.sequence, "created_at": e.recorded_at}
@@ -88,19 +99,40 @@ async def keys(connection: AsyncConnection, book: str, page: PageRequest) -> Pag
 
 
 def merchant_from(row: dict[str, Any]) -> Merchant:
-    return Merchant(row["id"], MerchantProfile.model_validate_json(orjson.dumps(row["profile"])))
+    profile = MerchantProfile.model_validate_json(orjson.dumps(row["profile"]))
+    return Merchant(
+        row["id"], profile, row["revision"], row["parent_id"], row["sub_accounts"] or {}
+    )
 
 
 async def merchants(
     connection: AsyncConnection, page: PageRequest, only: str | None = None
 ) -> Page:
     select = "SELECT * FROM merchants"
-    return await fetch_page(connection, select, {"id = %s": only}, ("position",), page)
+    return await fetch_page(connection, select, {"id = %s": only}, ORDER, page)
 
 
 async def merchant(connection: AsyncConnection, merchant_id: str) -> Merchant | None:
     rows = (await merchants(connection, PageRequest(1), merchant_id)).rows
     return merchant_from(rows[0]) if rows else None
+
+
+async def parents(connection: AsyncConnection) -> list[Merchant]:
+    cursor = connection.cursor(row_factory=dict_row)
+    await cursor.execute("SELECT * FROM merchants WHERE sub_accounts IS NOT NULL")
+    return list(map(merchant_from, await cursor.fetchall()))
+
+
+async def sub_accounts(connection: AsyncConnection, merchant_id: str) -> list[str]:
+    cursor = await connection.execute(
+        "SELECT value FROM merchants, json_each_text(sub_accounts) WHERE id = %s", [merchant_id]
+    )
+    return [account_id for (account_id,) in await cursor.fetchall()]
+
+
+async def revisions(connection: AsyncConnection, ids: list[str]) -> dict[str, int]:
+    query = "SELECT id, revision FROM merchants WHERE id = ANY(%s)"
+    return dict(await (await connection.execute(query, [ids])).fetchall())
 
 
 async def platform(connection: AsyncConnection) -> Platform:

@@ -1,7 +1,8 @@
 """Lists, newest first, that skip and repeat nothing while new rows arrive."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
@@ -30,6 +31,19 @@ def cut_page(rows: list[dict[str, Any]], order: Sequence[str], limit: int) -> Pa
     more = len(rows) > limit
     cursor = ".".join(f"{rows[limit - 1][column]:x}" for column in order) if more else None
     return Page(rows[:limit], cursor)
+
+
+async def merged_page(
+    fetch: Callable[[PageRequest], Awaitable[list[dict[str, Any]]]],
+    order: Sequence[str],
+    page: PageRequest,
+) -> Page:
+    """One page over all shards. `fetch` gives the rows of every shard's own page, in any order.
+
+    The cursor is the same for all of them, so `order` must begin with a time, not a position.
+    """
+    rows = await fetch(page._replace(limit=page.limit + 1))
+    return cut_page(sorted(rows, key=itemgetter(*order), reverse=True), order, page.limit)
 
 
 async def fetch_page(

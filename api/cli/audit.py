@@ -3,8 +3,8 @@
 import gc
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,10 +19,9 @@ from api.cli.common import (
     progress_bar,
     run,
 )
-from api.service import open_database
+from api.service import open_databases
 from domain.money import EXPONENTS, format_money
 from infra.clock import system_clock
-from infra.database import Database
 from infra.installation import Installation
 from reconciliation.audit import Problem, Verdict, checkpoints, verify_shards
 from reconciliation.audit.checkpoints import AuditInputError, Checkpoint
@@ -60,7 +59,7 @@ def verify(
 
     async def work() -> Verdict:
         try:
-            async with open_shards(Installation.load(folder)) as databases:
+            async with open_databases(Installation.load(folder)) as databases:
                 with progress_bar("Verifying") as progress:
                     return await verify_shards(databases, progress, genuine, forged)
         except TAMPERED as error:
@@ -99,7 +98,7 @@ def checkpoint(
         installation = Installation.load(folder)
         with _readable():
             key = checkpoints.signing_key(installation.folder)
-        async with open_shards(installation) as databases:
+        async with open_databases(installation) as databases:
             signed = await checkpoints.sign_checkpoint(
                 databases, installation.settings.installation, key, system_clock()
             )
@@ -123,7 +122,7 @@ def export(
 
     async def work() -> None:
         installation = Installation.load(folder)
-        async with open_shards(installation) as databases:
+        async with open_databases(installation) as databases:
             with _writing(output) as write, progress_bar("Exporting") as progress:
                 name = installation.settings.installation
                 await export_books(databases, name, book, write, progress)
@@ -160,15 +159,6 @@ def verify_offline(
         if verdict.ok and periods:
             print(f"Closed periods that equal the sum of their entries: {len(periods):,}.")
     raise typer.Exit(0 if verdict.ok else 1)
-
-
-@asynccontextmanager
-async def open_shards(installation: Installation) -> AsyncIterator[list[Database]]:
-    async with AsyncExitStack() as stack:
-        yield [
-            await stack.enter_async_context(open_database(installation, number))
-            for number in range(installation.settings.database.shard_count)
-        ]
 
 
 def collect_seldom() -> None:

@@ -24,18 +24,18 @@ def issue(
     as_json: JsonOption = False,
 ) -> None:
     """Issue a key, and print it this once."""
-    key = new_key(role)
 
-    async def work() -> ApiKey:
+    async def work() -> tuple[ApiKey, str]:
         async with books_in(folder) as service:
+            key = new_key(service.settings.region.domain, role)
             command = IssueKey(actor=actor(), book=HOUSE, role=role, digest=key.digest)
-            return await service.books.submit(command)
+            return await service.books.submit(command), key.secret
 
-    issued = run(work())
+    issued, secret = run(work())
     if as_json:
-        print_json({"id": issued.id, "api_key": key.secret})
+        print_json({"id": issued.id, "api_key": secret})
     else:
-        print(f"{issued.id}\n{key.secret}")
+        print(f"{issued.id}\n{secret}")
 
 
 def revoke(

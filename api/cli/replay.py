@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from api.cli.audit import collect_seldom, open_shards, print_balances, printable
+from api.cli.audit import collect_seldom, print_balances, printable
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, fail, print_json, progress_bar, run
+from api.service import open_databases
 from domain.values import Instant, to_instant
 from infra.installation import Installation
 from infra.reading.chains import DamagedLogError
@@ -38,7 +39,7 @@ def replay(
 
     async def work() -> Replayed | int:
         try:
-            async with open_shards(Installation.load(folder)) as databases:
+            async with open_databases(Installation.load(folder)) as databases:
                 with progress_bar("Replaying") as progress:
                     if diff or scope != Scope():
                         return await replay_aside(databases, scope, diff=diff, progress=progress)

@@ -43,12 +43,20 @@ def init(
         ),
     ] = None,
     schema: Annotated[str, typer.Option(help="The PostgreSQL schema to use.")] = "counterfoil",
+    domain: Annotated[
+        str | None, typer.Option(help="The residency domain of its merchants, such as eu.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Make an installation, and print its first admin key."""
     admin_key = run(
         install(
-            folder, actor=actor(), sandbox_url=sandbox_url, database_url=database_url, schema=schema
+            folder,
+            actor=actor(),
+            sandbox_url=sandbox_url,
+            database_url=database_url,
+            schema=schema,
+            domain=domain,
         )
     )
     if as_json:

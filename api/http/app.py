@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from api.http.domains import DomainLayer
 from api.http.guard import SECURITY_SCHEME
 from api.http.problems import Problem, answer_errors_with_problems
 from api.http.regions import RegionLayer
@@ -49,6 +50,8 @@ def create_app(service: Service | None) -> FastAPI:
     answer_errors_with_problems(app)
     if service and service.region:
         app.add_middleware(RegionLayer, service=service, region=service.region)
+    if service and service.other_domains:
+        app.add_middleware(DomainLayer, service=service)
     for module in sorted(modules_of("api.http.routes"), key=lambda m: m.__name__ not in _BUSIEST):
         for router in module.routers:
             app.include_router(router)

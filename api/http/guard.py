@@ -11,10 +11,19 @@ from fastapi.routing import APIRoute
 from api.http.problems import ProblemError, documented
 from api.service import Service
 from domain.keys import Role
+from domain.refusals import RefusalError
 from projections.merchants import Caller
 
 MAX_BODY_BYTES = 64 * 1024
 SECURITY_SCHEME = "apiKey"
+ACCOUNT_HEADER = "Counterfoil-Account"
+
+_ACCOUNT = {
+    "name": ACCOUNT_HEADER,
+    "in": "header",
+    "description": "The id of one of your sub-accounts. The request is then for its book alone.",
+    "schema": {"type": "string"},
+}
 
 
 def service_of(request: Request) -> Service:
@@ -99,7 +108,12 @@ async def authenticate(request: Request, roles: tuple[Role, ...]) -> Caller:
         raise ProblemError(401, "unauthorized", "The key is unknown or revoked.", "Authorization")
     if caller.role not in roles:
         raise ProblemError(403, "forbidden", f"This takes a key of role {' or '.join(roles)}.")
-    return caller
+    named = request.headers.getlist(ACCOUNT_HEADER)
+    if not named:
+        return caller
+    if len(named) > 1 or not await service_of(request).keys.owns(caller.book, named[0]):
+        raise RefusalError("not_found", "not_found", "There is no such account.", ACCOUNT_HEADER)
+    return caller._replace(book=named[0])
 
 
 def guarded_router(tag: str, *roles: Role) -> APIRouter:
@@ -108,7 +122,9 @@ def guarded_router(tag: str, *roles: Role) -> APIRouter:
     class GuardedRoute(APIRoute):
         def __init__(self, *args: Any, **options: Any) -> None:
             security = {"security": [{SECURITY_SCHEME: list(roles)}]}
-            options["openapi_extra"] = security | (options.get("openapi_extra") or {})
+            extra = options["openapi_extra"] = security | (options.get("openapi_extra") or {})
+            if "merchant" in roles and _ACCOUNT not in (given := extra.get("parameters", [])):
+                extra["parameters"] = [*given, _ACCOUNT]
             super().__init__(*args, **options)
 
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:

@@ -1,7 +1,8 @@
 """The log in PostgreSQL: taking a shard's lease, and writing under it."""
 
+import asyncio
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,7 @@ from infra.log.store import BatchRejectedError, FencedError, HeldElsewhere, Load
 from orchestration.books import UnavailableError
 
 _FENCED = "CF001"
+_LOOK_AGAIN_SECONDS = 0.05
 _COPY = f"COPY events (term, {COLUMNS}) FROM STDIN (FORMAT BINARY)"
 _TYPES = "int8 int8 text int8 int8 int8 text int8 text text bool text bytea bytea"
 
@@ -43,21 +45,30 @@ AND EXISTS (SELECT FROM pg_stat_activity WHERE application_name = shard.holder)
 
 
 class PostgresLeases:
-    def __init__(self, database: Database, lease: timedelta) -> None:
+    def __init__(
+        self, database: Database, lease: timedelta, hesitation: Callable[[], float] = lambda: 0.0
+    ) -> None:
+        """`hesitation` says for how many seconds a free lease is left to other processes."""
+        self._hesitation = hesitation
         self._database = database
         self._lease = lease
 
     async def take(
         self, address: str, *, serving: bool, by_force: bool = False
     ) -> "PostgresTenure | HeldElsewhere":
-        async with self._database.pooled() as connection:
-            cursor = await connection.execute(
-                f"SELECT term, holder, address, {_HOLDER_IS_LIVE} FROM shard", {"serving": serving}
-            )
-            ((term, last_holder, their_address, live),) = await cursor.fetchall()
-        # Our own address there is a term of ours that ended with a commit of unclear outcome.
-        if live and their_address != address and not by_force:
-            return HeldElsewhere(their_address)
+        query = f"SELECT term, holder, address, {_HOLDER_IS_LIVE} FROM shard"
+        loop = asyncio.get_running_loop()
+        began_at = loop.time()
+        while True:
+            async with self._database.pooled() as connection:
+                cursor = await connection.execute(query, {"serving": serving})
+                ((term, last_holder, their_address, live),) = await cursor.fetchall()
+            # Our own address there is a term of ours that ended with a commit of unclear outcome.
+            if live and their_address != address and not by_force:
+                return HeldElsewhere(their_address)
+            if loop.time() >= began_at + self._hesitation():
+                break
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
 
         holder = f"counterfoil-writer-{secrets.token_hex(8)}"
         connection = await self._database.connect(holder)
@@ -155,11 +166,16 @@ class PostgresTenure:
         self.epoch, self._copying = epoch, True
 
     async def save_snapshots(self, snapshots: Sequence[StoredEvent]) -> None:
+        rows = [(s.originator_id, s.originator_version, s.topic, s.state) for s in snapshots]
+        latest = {row[0]: row for row in rows}.values()
+        # Not `executemany`: a cancellation inside its pipeline comes out as another error.
         with bounded(self._connection):
-            await self._cursor.executemany(
-                "INSERT INTO snapshots VALUES (%s, %s, %s, %s) ON CONFLICT (stream) DO UPDATE"
+            await self._cursor.execute(
+                "INSERT INTO snapshots"
+                " SELECT * FROM unnest(%s::text[], %s::bigint[], %s::text[], %s::bytea[])"
+                " ON CONFLICT (stream) DO UPDATE"
                 " SET version = excluded.version, topic = excluded.topic, state = excluded.state",
-                [(s.originator_id, s.originator_version, s.topic, s.state) for s in snapshots],
+                [list(column) for column in zip(*latest, strict=True)],
             )
 
     async def end(self) -> None:

@@ -1,19 +1,27 @@
 """`[region]`: this region's place in its residency domain. Without a witness it stands alone."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from infra.settings.base import Seconds, Secret, Section
 
 NAME = r"^[a-z][a-z0-9-]{0,19}$"
+_URL = r"^https?://[^\s/@]+(/[^\s?#]*[^\s?#/])?$"
+
+
+class OtherDomain(Section):
+    urls: tuple[Annotated[str, Field(pattern=_URL)], ...] = Field(min_length=1, max_length=2)
+    """The API of each of its regions."""
+    secret: Secret
+    """Known to that domain and this one, and used for nothing else."""
 
 
 class RegionSettings(Section):
     domain: str = Field(default="default", pattern=NAME)
     name: str | None = Field(default=None, pattern=NAME)
     """What the witness knows this region by. The two of a pair must differ."""
-    peer_url: str | None = Field(default=None, pattern=r"^https?://[^\s/@]+(/[^\s?#]*[^\s?#/])?$")
+    peer_url: str | None = Field(default=None, pattern=_URL)
     """The API of the domain's other region."""
     witness: Secret | None = None
     """The URL of a PostgreSQL database in a third place."""
@@ -24,6 +32,7 @@ class RegionSettings(Section):
     peer_wait_seconds: Seconds = 2
     """How long the other region or the witness may stay silent before it counts as down."""
     compare_every_seconds: Seconds = 3600
+    other_domains: dict[Annotated[str, Field(pattern=NAME)], OtherDomain] = {}
 
     @property
     def is_paired(self) -> bool:
@@ -33,4 +42,6 @@ class RegionSettings(Section):
     def _all_or_none(self) -> Self:
         if self.is_paired != (self.peer_url is not None) or (self.is_paired and not self.name):
             raise ValueError("a region with a standby needs all of name, peer_url and witness")
+        if self.domain in self.other_domains:
+            raise ValueError("other_domains must not name this region's own domain")
         return self

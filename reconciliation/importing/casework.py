@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from psycopg import AsyncConnection
@@ -29,7 +28,7 @@ from infra.settings import Settings
 from orchestration.books import Books, Clock
 from projections import settlement_queries as queries
 from projections.cases import ORDER, case_document, cases, cases_by_id
-from projections.paging import Page, PageRequest, cut_page
+from projections.paging import Page, PageRequest, merged_page
 from reconciliation.importing.clerk import Clerk
 from reconciliation.importing.shards import Shards
 
@@ -48,12 +47,12 @@ class Caseworker:
     clerk_of: Callable[[str], Clerk]
 
     async def page(self, page: PageRequest, *, is_open: bool | None, **equal: str | None) -> Page:
-        async def one_shards(connection: AsyncConnection) -> list[Document]:
-            one_more = page._replace(limit=page.limit + 1)
-            return (await cases(connection, one_more, is_open=is_open, **equal)).rows
+        async def one_shards(wanted: PageRequest, connection: AsyncConnection) -> list[Document]:
+            return (await cases(connection, wanted, is_open=is_open, **equal)).rows
 
-        rows = sorted(await self.shards.rows(one_shards), key=itemgetter(*ORDER), reverse=True)
-        rows, cursor = cut_page(rows, ORDER, page.limit)
+        rows, cursor = await merged_page(
+            lambda wanted: self.shards.rows(partial(one_shards, wanted)), ORDER, page
+        )
         return Page([case_document(row, self.clock()) for row in rows], cursor)
 
     async def show(self, case_id: str) -> Document:

@@ -2,7 +2,7 @@ from tests.site import checked
 
 
 def test_a_missing_or_unknown_key_is_refused_before_the_body_is_looked_at(site):
-    stranger = site.client("cf_merchant_" + "0" * 76)
+    stranger = site.client("cf_default_merchant_" + "0" * 76)
     keyless = stranger.http.post("/v1/payments", content=b"{", headers={"Authorization": ""})
 
     assert (keyless.status_code, keyless.headers["WWW-Authenticate"]) == (401, "Bearer")

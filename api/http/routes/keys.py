@@ -68,7 +68,7 @@ def _key(row: dict[str, Any]) -> dict[str, Any]:
 async def issue_key(request: Request, body: NewKey) -> Any:
     """To rotate a key, issue a new one, put it to use, and revoke the old one."""
     book = await _book(request, body.merchant_id)
-    key = new_key(body.role, book)
+    key = new_key(service_of(request).settings.region.domain, body.role, book)
     command = IssueKey(
         actor=caller_of(request).key_id,
         book=book,

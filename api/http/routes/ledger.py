@@ -1,5 +1,6 @@
 """Balances and journal entries."""
 
+from collections import Counter, defaultdict
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from api.http.fields import Listing, PageQuery, Time, Token, listing
 from api.http.guard import caller_of, guarded_router, service_of
 from api.http.routes.merchants import known_merchant
 from domain.values import rfc3339
-from projections import ledger
+from projections import ledger, merchants
 
 own = guarded_router("Ledger", "merchant")
 anyones = guarded_router("Ledger", "admin")
@@ -20,6 +21,7 @@ routers = [own, anyones]
 
 class BalanceQuery(fields.Query):
     as_of: Time | None = Field(default=None, description="Count what was recorded by this time.")
+    sub_accounts: bool = Field(default=True, description="Add the sub-accounts' balances.")
 
 
 class EntryQuery(PageQuery):
@@ -63,9 +65,18 @@ def _entry(row: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _balances(request: Request, book: str, query: BalanceQuery) -> dict[str, Any]:
-    async with service_of(request).at(book).reads.fresh() as connection:
+    service = service_of(request)
+    async with service.at(book).reads.fresh() as connection:
         balances = await ledger.balances(connection, book, query.as_of)
-    return {"data": [balance._asdict() for balance in balances]}
+        accounts = await merchants.sub_accounts(connection, book) if query.sub_accounts else []
+    for account_id in accounts:
+        if await service.keys.owns(book, account_id):
+            async with service.at(account_id).reads.fresh() as connection:
+                balances += await ledger.balances(connection, account_id, query.as_of)
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for currency, pending, available, reserved in balances:
+        totals[currency].update(pending=pending, available=available, reserved=reserved)
+    return {"data": [{"currency": currency, **totals[currency]} for currency in sorted(totals)]}
 
 
 async def _entries(

@@ -1,9 +1,10 @@
-"""Creating merchants and changing their terms."""
+"""Creating merchants and their sub-accounts, and changing their terms."""
 
 import secrets
+from collections import Counter
 from typing import Annotated, Any
 
-from fastapi import Query, Request
+from fastapi import Path, Query, Request
 from pydantic import BaseModel, Field
 
 from api.http.fields import (
@@ -19,16 +20,22 @@ from api.http.fields import (
     listing,
 )
 from api.http.guard import caller_of, guarded_router, service_of
+from api.service import Service
 from domain import merchants as domain
-from domain.ids import is_merchant_id, new_merchant_id
+from domain.ids import is_merchant_id, new_merchant_id, shard_number
 from domain.keys import key_id
 from domain.pricing import Pricing, Quote
-from domain.refusals import not_found
+from domain.refusals import invalid, not_found
+from domain.sub_accounts import AddSubAccount, following
 from infra.api_keys import new_key
 from projections import merchants
+from projections.paging import PageRequest, merged_page
 
 router = guarded_router("Merchants", "admin")
-routers = [router]
+own = guarded_router("Merchants", "merchant")
+routers = [router, own]
+
+SubAccountName = Annotated[str, Path(pattern="^[a-z][a-z0-9_-]{0,39}$")]
 
 
 class Fees(Quote):
@@ -66,8 +73,15 @@ class Terms(Input):
         return domain.MerchantProfile(name=name, **terms)
 
 
-class NewMerchant(Terms):
+class Placement(Input):
+    shard: int | None = Field(default=None, ge=0, description="Where its book is, for good.")
+
+
+class NewMerchant(Terms, Placement):
     name: Text
+    domain: Token | None = Field(
+        default=None, description="Its residency domain, for good. It must be the admin key's."
+    )
 
 
 class MerchantChanges(Terms):
@@ -79,6 +93,9 @@ class MerchantChanges(Terms):
 class Merchant(BaseModel):
     id: str
     name: str
+    domain: str
+    shard: int
+    parent_id: str | None = Field(description="Set for a sub-account.")
     pricing: Fees
     country: str | None
     mcc: str | None
@@ -93,10 +110,39 @@ class CreatedMerchant(Merchant):
     api_key_id: str
 
 
-def _document(merchant: domain.Merchant) -> dict[str, Any]:
+class SubAccount(BaseModel):
+    id: str = Field(description="Send it as `Counterfoil-Account`.")
+    name: str
+
+
+def _document(request: Request, merchant: domain.Merchant) -> dict[str, Any]:
     pricing = merchant.profile.pricing
     fees = Fees(**dict(pricing.quote()), pass_on_failover=bool(pricing.pass_on_failover))
-    return {**dict(merchant.profile), "id": merchant.id, "pricing": fees}
+    return dict(merchant.profile) | {
+        "id": merchant.id,
+        "domain": service_of(request).settings.region.domain,
+        "shard": shard_number(merchant.id),
+        "parent_id": merchant.parent_id,
+        "pricing": fees,
+    }
+
+
+def _new_book(service: Service, shard: int | None, beside: list[str]) -> str:
+    """Unless a shard is named, any of those that hold the fewest of the books `beside` it."""
+    count = len(service.shards)
+    if shard is None:
+        held = Counter(map(shard_number, beside))
+        fewest = min(held[number] for number in range(count))
+        shard = secrets.choice([number for number in range(count) if held[number] == fewest])
+    elif shard >= count:
+        raise invalid("invalid_request", f"shard: the last one is {count - 1}", "shard")
+    return new_merchant_id(shard, secrets.token_hex(5))
+
+
+async def _sub_accounts(request: Request, merchant_id: str) -> dict[str, Any]:
+    named = (await known_merchant(request, merchant_id)).sub_accounts
+    accounts = [{"id": account_id, "name": name} for name, account_id in named.items()]
+    return {"data": accounts[::-1], "next_cursor": None}
 
 
 async def known_merchant(request: Request, merchant_id: str) -> domain.Merchant:
@@ -110,8 +156,12 @@ async def known_merchant(request: Request, merchant_id: str) -> domain.Merchant:
 @router.post("/v1/merchants", status_code=201, response_model=CreatedMerchant)
 async def create_merchant(request: Request, body: NewMerchant) -> Any:
     """Opens the merchant's book and issues its first key."""
-    book = new_merchant_id(secrets.randbelow(len(service_of(request).shards)), secrets.token_hex(5))
-    key = new_key("merchant", book)
+    here = service_of(request).settings.region.domain
+    if body.domain not in (None, here):
+        detail = f"This key is of the domain {here!r}. Use an admin key of the merchant's domain."
+        raise invalid("other_domain", detail, "domain")
+    book = _new_book(service_of(request), body.shard, [])
+    key = new_key(here, "merchant", book)
     command = domain.CreateMerchant(
         actor=caller_of(request).key_id,
         merchant_id=book,
@@ -119,7 +169,7 @@ async def create_merchant(request: Request, body: NewMerchant) -> Any:
         key_digest=key.digest,
     )
     merchant = await service_of(request).books.submit(command)
-    return _document(merchant) | {
+    return _document(request, merchant) | {
         "api_key": key.secret,
         "api_key_id": key_id(merchant.id, key.digest),
     }
@@ -127,16 +177,23 @@ async def create_merchant(request: Request, body: NewMerchant) -> Any:
 
 @router.get("/v1/merchants", response_model=Listing[Merchant])
 async def list_merchants(request: Request, query: Annotated[PageQuery, Query()]) -> Any:
-    """Every merchant, with its terms."""
-    async with service_of(request).reads.fresh() as connection:
-        page = await merchants.merchants(connection, query.page)
-    return listing(page, lambda row: _document(merchants.merchant_from(row)))
+    """Every merchant and sub-account, with its terms."""
+
+    async def from_all_shards(page: PageRequest) -> list[dict[str, Any]]:
+        rows = []
+        for shard in service_of(request).shards:
+            async with shard.reads.fresh() as connection:
+                rows += (await merchants.merchants(connection, page)).rows
+        return rows
+
+    page = await merged_page(from_all_shards, merchants.ORDER, query.page)
+    return listing(page, lambda row: _document(request, merchants.merchant_from(row)))
 
 
 @router.get("/v1/merchants/{merchant_id}", response_model=Merchant)
 async def get_merchant(request: Request, merchant_id: str) -> Any:
     """One merchant, with its terms."""
-    return _document(await known_merchant(request, merchant_id))
+    return _document(request, await known_merchant(request, merchant_id))
 
 
 @router.patch("/v1/merchants/{merchant_id}", response_model=Merchant)
@@ -148,4 +205,39 @@ async def update_merchant(request: Request, merchant_id: str, body: MerchantChan
         changes=body.profile(body.name),
         fields=tuple(body.model_fields_set),
     )
-    return _document(await service_of(request).books.submit(command))
+    books = service_of(request).books
+    merchant = await books.submit(command)
+    for account_id in merchant.sub_accounts.values():
+        await books.submit(following(merchant, account_id, command.actor))
+    return _document(request, merchant)
+
+
+@router.put("/v1/merchants/{merchant_id}/sub_accounts/{name}", response_model=SubAccount)
+async def add_sub_account(
+    request: Request, merchant_id: str, name: SubAccountName, body: Placement | None = None
+) -> Any:
+    """Opens another book for the merchant, on the same terms. Safe to repeat."""
+    service, actor = service_of(request), caller_of(request).key_id
+    parent, shard = await known_merchant(request, merchant_id), body.shard if body else None
+    book = _new_book(service, shard, [parent.id, *parent.sub_accounts.values()])
+    parent = await service.books.submit(
+        AddSubAccount(actor=actor, parent_id=parent.id, name=name, account_id=book)
+    )
+    book = parent.sub_accounts[name]
+    if shard not in (None, shard_number(book)):
+        detail = f"shard: this sub-account is already in shard {shard_number(book)}"
+        raise invalid("invalid_request", detail, "shard")
+    await service.books.submit(following(parent, book, actor))
+    return {"id": book, "name": name}
+
+
+@router.get("/v1/merchants/{merchant_id}/sub_accounts", response_model=Listing[SubAccount])
+async def list_merchant_sub_accounts(request: Request, merchant_id: str) -> Any:
+    """As the merchant sees them."""
+    return await _sub_accounts(request, merchant_id)
+
+
+@own.get("/v1/sub_accounts", response_model=Listing[SubAccount])
+async def list_sub_accounts(request: Request) -> Any:
+    """Your further books. Each has its own payments, idempotency keys, balance and payouts."""
+    return await _sub_accounts(request, caller_of(request).book)

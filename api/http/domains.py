@@ -1,0 +1,118 @@
+"""A request whose key names another residency domain passes through to that domain's home.
+
+This is the outermost layer. The body is streamed and never parsed, so nothing of it reaches this
+domain's database, disk or log. A request that has come from another domain is never sent on.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import aiohttp
+from fastapi import Request
+from fastapi.responses import PlainTextResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+from yarl import URL
+
+from api.http.problems import ProblemError, problem_for
+from api.service import Service
+from infra.api_keys import domain_of
+from infra.other_domains import PROOF_HEADER, ROLE_PATH, ForeignDomain
+from infra.tasks import end_tasks
+from orchestration.books import UnavailableError
+
+Result = TypeVar("Result")
+
+# Only what the API reads: the proof for one domain must not lend weight to a caller's own headers.
+_PASSED_ON = frozenset(
+    {"accept", "authorization", "content-length", "content-type"}
+    | {"counterfoil-account", "idempotency-key"}
+)
+_NOT_PASSED_BACK = frozenset({b"connection", b"date", b"keep-alive", b"transfer-encoding"})
+_LONGEST_SILENCE_SECONDS = 300
+
+
+class DomainLayer:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._others = service.other_domains
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            other = self._destination(request)
+            answer = await _send_on(request, other) if other else None
+        except (ProblemError, UnavailableError, ClientDisconnect) as error:
+            return await problem_for(error)(scope, receive, send)
+        if other and answer:
+            return await _pass_back(answer, other, send)
+        if scope["path"] == ROLE_PATH and PROOF_HEADER in request.headers:
+            region = self._service.region
+            at_home = region is None or (region.role == "home" and region.holds_lease)
+            return await PlainTextResponse("home" if at_home else "standby")(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _destination(self, request: Request) -> ForeignDomain | None:
+        if (proof := request.headers.get(PROOF_HEADER)) is not None:
+            sender = self._others.get(proof.partition(" ")[0])
+            if sender is None or not sender.has_sent(proof):
+                raise ProblemError(403, "unknown_domain", "That domain is not known here.")
+            return None
+        if not request.scope["raw_path"].startswith(b"/v1/"):
+            return None
+        secret = request.headers.get("authorization", "").partition(" ")[2].strip()
+        return self._others.get(domain_of(secret) or "")
+
+
+async def _send_on(request: Request, other: ForeignDomain) -> aiohttp.ClientResponse:
+    home, scope = await other.home(), request.scope
+    query = scope["query_string"] and b"?" + scope["query_string"]
+    headers = [(name, value) for name, value in request.headers.items() if name in _PASSED_ON]
+    has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
+    sending = other.session.request(
+        request.method,
+        URL(home + (scope["raw_path"] + query).decode("latin-1"), encoded=True),
+        headers=[*headers, (PROOF_HEADER, other.proof)],
+        data=request.stream() if has_body else None,
+        allow_redirects=False,
+        timeout=aiohttp.ClientTimeout(connect=other.patience, sock_read=_LONGEST_SILENCE_SECONDS),
+    )
+    return await _while_it_answers(other, sending, home)
+
+
+async def _pass_back(answer: aiohttp.ClientResponse, other: ForeignDomain, send: Send) -> None:
+    async with answer:
+        headers = [pair for pair in answer.raw_headers if pair[0].lower() not in _NOT_PASSED_BACK]
+        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+        while True:
+            try:
+                chunk = await _while_it_answers(other, answer.content.readany())
+            except UnavailableError:
+                # The server drops the connection, so the caller sees that the body is unfinished.
+                return
+            more = not answer.content.at_eof()
+            await send({"type": "http.response.body", "body": chunk, "more_body": more})
+            if not more:
+                return
+
+
+async def _while_it_answers(
+    other: ForeignDomain, work: Awaitable[Result], home: str | None = None
+) -> Result:
+    """A report may take minutes, so a frozen home is told from a busy one by asking it again."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=other.patience))[0]:
+            if home not in (await other.home(), None):
+                raise other.unreachable()
+        return task.result()
+    except (aiohttp.ClientError, TimeoutError):
+        # Not chained: the client's own message may quote the request.
+        raise other.unreachable() from None
+    finally:
+        if not task.done():
+            await end_tasks([task])
