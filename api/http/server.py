@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from api.http.app import create_app
+from api.http.connection import HttpConnection
 from api.sandbox_link import link_to_sandbox
 from api.service import Service, open_service
 from infra.installation import Installation
@@ -45,7 +46,7 @@ async def serving(installation: Installation, listener: socket.socket) -> AsyncI
     async with open_service(installation, serving=True) as service:
         config = uvicorn.Config(
             create_app(service),
-            http="httptools",
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
