@@ -15,7 +15,7 @@ from infra.reading.rebuild import drop_schema
 from infra.regions.link import Link
 from infra.regions.peer import BULK_SECONDS
 from infra.regions.promotion import one_at_a_time
-from infra.regions.standing import NEW_TERM, Standing, standing_of
+from infra.regions.standing import NEW_TERM, Standing, depose, standing_of
 from orchestration.books import UnavailableError
 
 _AT_ONCE = 100
@@ -25,9 +25,11 @@ Tail = dict[str, Any]
 
 
 async def rejoin(link: Link) -> None:
-    """Does nothing unless this shard has been deposed."""
+    """Does nothing unless this shard has been replaced as the home."""
     database = link.database
     async with one_at_a_time(link):
+        if (await standing_of(database)).role == "home":
+            await depose(database, (await link.peer.state()).shards[link.number].promised)
         own = await standing_of(database)
         if own.role != "deposed":
             return

@@ -44,14 +44,15 @@ def test_an_async_loss_is_bounded_stated_exactly_and_made_good(new_pair, tmp_pat
 
     # The client repeats its key, and this time the other provider takes it.
     shop = standby.client(shop.key, shop.id)
-    standby.run("provider", "retire", first, "--why", "test")
+    sandbox.fault(first, "down")
     shop.charge(300, via=["alpha", "beta"], key="retried")
+    sandbox.heal()
     assert sorted(standing(standby.charges(retried))) == [("alpha", 300), ("beta", 300)]
     assert shop.read(inherited)["status"] == "pending"
     frozen = shop.post(f"/v1/payouts/pyo_{shop.id[4:]}{'0' * 20}/cancel")
     assert frozen.json()["code"] == "frozen_after_loss"
 
-    for provider in (first, "gamma"):
+    for provider in {first, "alpha", "gamma"}:
         file = tmp_path / f"{provider}.csv"
         file.write_text(sandbox.settle(provider))
         standby.run("reconcile", "--provider", provider, file, status=None)
@@ -63,6 +64,7 @@ def test_an_async_loss_is_bounded_stated_exactly_and_made_good(new_pair, tmp_pat
         assert shop.read(payment)["amount_captured"] == payment["amount"]
         assert len(standing(standby.charges(payment))) == 1
     assert sum(shop.balance()) == 1000
+    eventually(lambda: not standby.sql("SELECT id FROM settlement_lines WHERE state = 'case'"))
 
     standby.links["peer"].mend()
     (kept_aside,) = home.json("region", "rejoin")["tails"]

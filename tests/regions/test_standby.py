@@ -158,6 +158,24 @@ def test_the_periodic_comparison_names_the_merchant_and_hour_that_differ(shared,
     eventually(lambda: differences() == [])
 
 
+def test_a_home_whose_log_is_shorter_than_was_released_does_not_write(pair):
+    """As after a restore from a backup, which would otherwise fork the log."""
+    home, _ = pair.settle()
+    shop = home.merchant()
+    seat = "UPDATE counterfoil_witness.seats SET version = version + 1, seat = {} WHERE name ^@ %s"
+    for link in (region.links["peer"] for region in pair.regions):
+        link.cut()
+    released = "jsonb_set(seat::jsonb, '{{3,4,0}}', '{}')".format
+    home.sql(seat.format(released(1_000_000)), home.settings.installation)
+    home.sql("UPDATE shard SET term = term + 1")
+    try:
+        eventually(lambda: "was restored" in home.server.log.read_text())
+        assert shop.post("/v1/payments", payment_body()).status_code == 503
+    finally:
+        home.sql(seat.format(released(0)), home.settings.installation)
+    eventually(lambda: shop.post("/v1/payments", payment_body(), "k").is_success)
+
+
 def test_a_webhook_that_the_lost_home_acknowledged_is_processed_by_the_new_one(pair):
     home, standby = pair.settle()
     shop = home.merchant()
