@@ -22,7 +22,7 @@ from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch
 from domain.payouts.beneficiaries import ChangeBeneficiary
 from domain.payouts.payout import PAYOUT, MarkPayout, OfferBatch, Outcome, PayoutReply, Reason
-from domain.refusals import RefusalError, not_found
+from domain.refusals import RefusalError, conflict, not_found
 from domain.values import Instant, rfc3339
 from infra.beneficiaries import BankDetails, BeneficiaryStore
 from infra.reading.reads import Reads
@@ -230,7 +230,7 @@ class PayoutOffice:
         well_formed = [each for each in wanted if is_id(each, PAYOUT)]
         rows = await self._everywhere(partial(payouts.payouts_by_id, ids=well_formed))
         numbers: dict[str, int | None] = {row["id"]: row["batch"] for row in rows}
-        exported = set()
+        exported, undelivered = set(), set()
         for number in {number for number in numbers.values() if number is not None}:
             if marking.outcome == "failed":
                 # First out of the batch, or its money could be both given back and paid.
@@ -244,10 +244,16 @@ class PayoutOffice:
                 batch = await self.batch(number)
             if batch.stage == "exported":
                 exported |= {(number, line.payout_id) for line in batch.lines}
+                if marking.outcome == "failed" and not batch.delivered:
+                    undelivered |= {line.payout_id for line in batch.lines}
 
         async def mark_one(payout_id: str) -> PayoutReply | RefusalError:
             if payout_id not in numbers:
                 return not_found("payout")
+            if payout_id in undelivered:
+                # The next export would hand its file over after the money was given back.
+                detail = f"The export of batch {numbers[payout_id]} has not ended. Run it again."
+                return conflict("export_unfinished", detail)
             command = MarkPayout(
                 actor=clerk.actor,
                 payout_id=payout_id,

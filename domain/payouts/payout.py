@@ -33,6 +33,8 @@ Reason = Literal[
     "account_closed", "invalid_account", "refused_by_bank", "withheld", "canceled", "other"
 ]
 
+_BANKS_REASONS = ("account_closed", "invalid_account", "refused_by_bank", "other")
+
 STATUS: Mapping[str, Literal["pending", "succeeded", "failed"]] = {
     "requested": "pending",
     "batched": "pending",
@@ -245,6 +247,13 @@ class MarkPayout(_OnPayout):
         if payout.stage not in (("paid",) if outcome == "returned" else ("requested", "batched")):
             detail = f"{payout.id} is {payout.stage}, so it cannot be marked {outcome}."
             raise conflict("payout_not_markable", detail)
+        if outcome == "failed" and self.exported and self.reason not in _BANKS_REASONS:
+            # Whoever means to withhold it has come too late, and the bank would pay it as well.
+            detail = (
+                f"{payout.id} is in the bank's file, so it can no longer be withheld. If the bank "
+                f"will not pay it, give its reason: one of {', '.join(_BANKS_REASONS)}."
+            )
+            raise conflict("payout_exported", detail)
         at = decision.now if self.effective_at is None else self.effective_at
         if at > decision.now:
             raise invalid("invalid_request", "date: is in the future", "date")

@@ -244,3 +244,31 @@ async def test_bank_details_are_nowhere_in_the_clear_and_cannot_be_swapped(firm,
     assert not await firm.office.set_beneficiary(ANN, victim, "USD", details)
     await pay_run(firm.office, tmp_path)
     assert [row["iban"] for row in collect(tmp_path)] == [IBAN]
+
+
+@pytest.mark.parametrize("reason", [None, "withheld", "canceled"])
+async def test_a_payout_cannot_be_withheld_once_it_is_in_a_file(firm, tmp_path, reason):
+    book = await firm.payee(300)
+    payout = await firm.payout(book, 200)
+    await pay_run(firm.office, tmp_path)
+    marks = await firm.office.mark(BOB, [payout], Marking("failed", reason))
+    assert (marks[payout].code, await firm.balance(book)) == ("payout_exported", (0, 100, 200))
+    await firm.office.mark(BOB, [payout], Marking("failed", "refused_by_bank"))
+    assert await firm.balance(book) == (0, 300, 0)
+
+
+async def test_a_payout_is_not_given_back_while_its_file_has_yet_to_appear(firm, tmp_path):
+    book = await firm.payee(300)
+    payout = await firm.payout(book, 200)
+
+    async def die(command):
+        if isinstance(command, batches.ExportBatch):
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        await pay_run(interrupted_office(firm, after=die), tmp_path)
+    marks = await firm.office.mark(BOB, [payout], Marking("failed", "other"))
+    await pay_run(firm.office, tmp_path)
+    assert [row["payout_id"] for row in collect(tmp_path)] == [payout]
+    assert await firm.balance(book) == (0, 100, 200)
+    assert marks[payout].code == "export_unfinished"

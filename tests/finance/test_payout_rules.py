@@ -43,7 +43,8 @@ class Books(MemoryBooks):
         return payout_id
 
     def mark(self, payout_id, outcome, batch=1, exported=True, **more):
-        fields = {"outcome": outcome, "batch": batch, "exported": exported, **more}
+        fields = {"outcome": outcome, "batch": batch, "exported": exported, "reason": "other"}
+        fields |= more
         return self.do(MarkPayout(payout_id=payout_id, by="Ann", **fields))
 
 
