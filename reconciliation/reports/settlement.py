@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import date
 
 from domain.ledger import provider_settled
+from domain.settlement.claims import DUPLICATE_CHARGE, FEE_MISMATCH
 from domain.settlement.items import CAPTURES
 from projections.costs import QUARTER
 from projections.journal import stream
@@ -17,6 +18,9 @@ _Sums = defaultdict[tuple[str, date, str], Counter[str]]
 _SATURDAY = 5
 _IS_PAYOUT = "kind IN ('payout', 'payout_reversal')"
 
+_OPEN_CASES_OF_POSTED_LINES = (
+    f"SELECT id FROM cases WHERE is_open AND kind IN ('{DUPLICATE_CHARGE}', '{FEE_MISMATCH}')"
+)
 _LINES = f"""
 SELECT provider, currency, effective_at / {QUARTER} * {QUARTER} AS quarter,
     count(*) FILTER (WHERE clear) AS reconciled_lines,
@@ -28,7 +32,7 @@ SELECT provider, currency, effective_at / {QUARTER} * {QUARTER} AS quarter,
     sum(net) FILTER (WHERE NOT clear) AS unreconciled
 FROM (
     SELECT *, state IN ('matched', 'booked')
-        AND (case_id IS NULL OR NOT (SELECT is_open FROM cases WHERE id = case_id)) AS clear
+        AND (case_id IS NULL OR case_id NOT IN (SELECT unnest(%(open)s::text[]))) AS clear
     FROM settlement_lines WHERE effective_at >= %(since)s AND effective_at < %(until)s
         AND state NOT IN ('earlier', 'dismissed') OFFSET 0
 ) AS lines GROUP BY 1, 2, 3
@@ -65,12 +69,17 @@ _LONGEST_IN_TRANSIT = 60 * ONE_DAY
 
 
 async def _by_day(
-    moment: Moment, query: str, span: Span, cases: Sequence[tuple[str, int]] = ()
+    moment: Moment,
+    query: str,
+    span: Span,
+    cases: Sequence[tuple[str, int]] = (),
+    open_cases: Sequence[str] = (),
 ) -> AsyncIterator[tuple[tuple[str, date, str], dict[str, int]]]:
     since, until = moment.calendar.bounds(span)
     values = {
         "since": since,
         "until": until,
+        "open": list(open_cases),
         "captures": list(CAPTURES),
         "payments": [payment_id for payment_id, _ in cases],
         "grosses": [gross for _, gross in cases],
@@ -89,8 +98,11 @@ def _rows(sums: _Sums, day_column: str, figures: tuple[str, ...]) -> Iterator[Ro
 async def reconciliation(moment: Moment, span: Span) -> Report:
     """A line is reconciled once it is posted and has no open case."""
     sums: _Sums = defaultdict(Counter)
+    # A second charge's case is in its merchant's shard, and its line in the house book's.
+    found = moment.rows(lambda shard: stream(shard, _OPEN_CASES_OF_POSTED_LINES, {}))
+    open_cases = [row["id"] async for row in found]
     for query in (_LINES, _UNSETTLED):
-        async for key, row in _by_day(moment, query, span):
+        async for key, row in _by_day(moment, query, span, open_cases=open_cases):
             sums[key].update(row)
     figures = (
         *("reconciled_lines", "gross", "fees", "reconciled", "paid_out"),

@@ -1,0 +1,23 @@
+from api.duties.settlement import clerk_of
+from domain.settlement.placing import ClaimLines, Sighting, Target
+from reconciliation.reports.calendar import Span
+from reconciliation.reports.settlement import reconciliation
+from tests.reconciliation.memory import line
+
+
+async def test_a_line_counts_once_in_whichever_shard_its_case_is(firm):
+    async def counts():
+        (row,) = await firm.report(reconciliation, span=Span())
+        return row["reconciled"], row["unreconciled"]
+
+    payments = [await firm.charge(await firm.merchant(), 1_000) for _ in firm.service.shards]
+    second_charges = tuple(
+        Sighting(line("capture", 1_000, approval_ref=f"2-{each}"), firm.clock(), Target(each))
+        for each in payments
+    )
+    claims = await firm.do(ClaimLines(provider="a", file_id="", sightings=second_charges))
+    await clerk_of(firm.service, "a").post(claim.to_post for claim in claims)
+    assert await counts() == (0, 2_000)
+    for each in payments:
+        await firm.answer(each, "approved", provider_ref=f"refund-{each}")
+    assert await counts() == (2_000, 0)
