@@ -155,6 +155,8 @@ async def _save(folder: Path, name: str, given: dict[str, Any], *, update: bool)
     with installation.edit() as document:
         table = document.setdefault("providers", {}).setdefault(name, {})
         if fee := given.pop("fee", None):
+            if earlier and "fixed" in fee:
+                fee["fixed"] = earlier.fee.fixed | fee["fixed"]
             table.setdefault("fee", tomlkit.inline_table()).update(fee)
         table.update(given)
         settings = parse_settings(tomlkit.dumps(document), folder / SETTINGS_FILE)

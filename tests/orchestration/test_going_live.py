@@ -136,3 +136,10 @@ def test_an_update_changes_only_what_is_given(counterfoil, with_one_test_provide
     provider = Installation.load(Path(".counterfoil")).settings.providers["one"]
     assert (provider.fee.percent, provider.fee.fixed) == ("1.5", {"EUR": 25})
     assert settings_text(".counterfoil").startswith("# Ours.\n")
+
+
+def test_a_fixed_fee_in_one_currency_leaves_those_in_others(counterfoil, with_one_test_provider):
+    for fees in ("EUR=25 --fee-fixed GBP=20", "USD=30", "GBP=21"):
+        counterfoil(*shlex.split(f"provider add one --update --fee-fixed {fees}"))
+    provider = Installation.load(Path(".counterfoil")).settings.providers["one"]
+    assert provider.fee.fixed == {"EUR": 25, "GBP": 21, "USD": 30}
