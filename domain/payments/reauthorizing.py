@@ -35,7 +35,9 @@ def replace_authorization(desk: Desk, capture: Attempt) -> Desk | None:
         return None
     # The hold that we have is worth more than a new authorization, which can be declined.
     stuck = capture.parked or desk.is_down(capture.provider)
-    if not stuck or all(map(desk.is_down, backups)):
+    # The linked payment has no fraud check, so a bad score that came later could not undo it.
+    in_doubt = payment.screening is not None and payment.screening.stage != "cleared"
+    if in_doubt or not stuck or all(map(desk.is_down, backups)):
         desk.record(ReauthorizationPutOff(until=desk.now + _RECONSIDER_AFTER))
         return None
     linked_id = derive_id("pay", desk.book, f"replaces:{payment.id}")

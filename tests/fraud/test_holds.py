@@ -2,6 +2,8 @@
 
 import pytest
 
+from domain.payments.commands import TakePayment
+from domain.payments.request import PaymentRequest
 from domain.refusals import RefusalError
 from domain.risk.commands import GiveUpRescore, Rescore, ReviewPayment
 from domain.risk.policy import Band, RiskPolicy
@@ -169,3 +171,23 @@ def test_a_review_can_be_repeated_but_not_reversed(books, outcome, other, sent):
     with pytest.raises(RefusalError, match="awaits no review"):
         books.review(payment, other)
     assert books.sent() == [sent]
+
+
+@pytest.mark.parametrize(("score", "moves"), [(GOOD, True), (DOUBTFUL, False), (BAD, False)])
+def test_only_a_cleared_payment_is_authorized_again_at_a_backup(score, moves):
+    books = MemoryBooks(reauthorize=True)
+    saved = {"tokens": {"a": "token", "b": "token"}, "customers": {"a": "at-a", "b": "at-b"}}
+    request = PaymentRequest(amount=10_000, currency="USD", **saved)
+    payment = books.new_id("pay")
+    books.traffic.down = {"b"}
+    books.do(TakePayment(payment_id=payment, request=request, evidence=missed()))
+    books.answer("approved", provider_ref="ref")
+    books.traffic.down = {"a"}
+    books.wait(3 * DAY, payment)
+    assert books.file(payment).open_capture and not books.state(payment).is_held
+
+    books.wait(4 * DAY - HOUR, payment)
+    assert books.errands == []
+    books.do(Rescore(payment_id=payment, score_ppm=score))
+    books.wait(10 * MINUTE, payment)
+    assert [errand.attempt.provider for errand in books.errands] == ["b"] * moves
