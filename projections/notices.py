@@ -16,6 +16,7 @@ from domain.payments import payment as payments
 from domain.payments.attempt import Attempt
 from domain.payments.payment import Payment
 from domain.payouts.payout import STATUS, Payout, PayoutMarked
+from domain.risk import events as risk
 from domain.values import rfc3339
 from projections.model import Batch, Logged, ReadModel, insert
 from projections.paging import Page, PageRequest, fetch_page
@@ -23,6 +24,7 @@ from projections.paging import Page, PageRequest, fetch_page
 NoticeType = Literal[
     "payment.requires_action",
     "payment.authorized",
+    "payment.hold_released",
     "payment.captured",
     "payment.canceled",
     "payment.failed",
@@ -61,6 +63,9 @@ _OF_PAYMENTS = (
     payments.RefundFailed,
     payments.DisputeUpdated,
     payments.DisputeFundsMoved,
+    risk.PaymentRescored,
+    risk.PaymentReviewed,
+    risk.HoldTimedOut,
 )
 _OF_ATTEMPTS = (
     attempts.AttemptChallenged,
@@ -82,7 +87,10 @@ def _of_payment(event: Any, payment: Payment) -> News | None:
         case payments.PaymentCaptured:
             return "payment.captured", {"amount": event.amount}
         case payments.PaymentAuthorized if payment.request.capture == "manual":
-            return "payment.authorized", {}
+            hold = payment.screening.first_hold if payment.screening else None
+            return "payment.authorized", {"reason": hold}
+        case risk.PaymentRescored | risk.PaymentReviewed | risk.HoldTimedOut:
+            return _of_hold(event, payment)
         case payments.PaymentCanceled:
             return "payment.canceled", {"reason": event.reason}
         case payments.PaymentFailed:
@@ -103,6 +111,18 @@ def _of_payment(event: Any, payment: Payment) -> News | None:
             if event.amount > 0:
                 return "dispute.funds_withdrawn", moved
             return "dispute.funds_reinstated", moved
+    return None
+
+
+def _of_hold(event: Any, payment: Payment) -> News | None:
+    """An automatic payment's merchant is not told of its hold, and waits for the capture."""
+    if payment.request.capture != "manual":
+        return None
+    if event.outcome == "capture":
+        return "payment.hold_released", {"reason": "fraud_check_timed_out"}
+    # Only a standing hold times out, so one that has did so before this verdict.
+    if event.outcome in ("good", "approved") and not risk.screening_of(payment).timed_out:
+        return "payment.hold_released", {}
     return None
 
 

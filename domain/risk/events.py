@@ -98,7 +98,7 @@ class HoldTimedOut(Change[Payment]):
     outcome: HoldEnding
 
     def apply(self, payment: Payment) -> Payment:
-        return _with(payment, held=False)
+        return _with(payment, held=False, timed_out=True)
 
 
 class RejectionEnforced(Change[Payment]):

@@ -24,3 +24,11 @@ class Screening(NamedTuple):
     held_until: Instant | None = None
     enforced: bool = False
     """After a rejection: the payment is being canceled or refunded, or is a case."""
+    timed_out: bool = False
+
+    @property
+    def first_hold(self) -> str | None:
+        """Why it was held when the issuer approved, whatever has happened since."""
+        if self.action == "review":
+            return "held_for_review"
+        return "held_for_fraud_check" if self.source in ("rules", "default") else None

@@ -6,8 +6,10 @@ import pytest
 from domain.ids import book_of
 from domain.payments.operators import CancelDeadLetter
 from domain.payouts.payout import PayoutMarked, PayoutRequested
+from domain.risk.commands import Rescore, ReviewPayment
 from projections.model import Logged
 from projections.notices import MODEL, notice_document, notices_after
+from tests.fraud.support import DOUBTFUL, GOOD, missed, taking
 from tests.memory import SHOP, MemoryBooks
 
 
@@ -103,4 +105,40 @@ async def test_a_payout_that_the_bank_returns_is_told(books, told):
     assert await told() == [
         ("payout.succeeded", None, False),
         ("payout.failed", "account_closed", True),
+    ]
+
+
+def held(books, evidence, capture="manual"):
+    payment = books.new_id("pay")
+    books.do(taking(payment, evidence=evidence, capture=capture))
+    books.answer("approved", provider_ref="ref")
+    return payment
+
+
+async def test_a_hold_is_told_as_it_began_and_so_is_its_release(books, told):
+    held(books, missed(score_ppm=GOOD))
+    books.do(Rescore(payment_id=held(books, missed()), score_ppm=GOOD))
+    doubted = held(books, missed(cached_ppm=DOUBTFUL))
+    books.do(ReviewPayment(payment_id=doubted, outcome="approved", by="Ada", why="Called."))
+    books.do(Rescore(payment_id=held(books, missed()), score_ppm=DOUBTFUL))
+    books.do(Rescore(payment_id=held(books, missed(), "automatic"), score_ppm=GOOD))
+
+    assert [each[:2] for each in await told()] == [
+        ("payment.authorized", None),
+        ("payment.authorized", "held_for_fraud_check"),
+        ("payment.hold_released", None),
+        ("payment.authorized", "held_for_review"),
+        ("payment.hold_released", None),
+        ("payment.authorized", "held_for_fraud_check"),
+    ]
+
+
+async def test_a_hold_that_policy_ended_is_not_released_again_by_its_score(books, told):
+    payment = held(books, missed())
+    books.skip_to_next_task(payment)
+    books.do(Rescore(payment_id=payment, score_ppm=GOOD))
+
+    assert [each[:2] for each in await told()] == [
+        ("payment.authorized", "held_for_fraud_check"),
+        ("payment.hold_released", "fraud_check_timed_out"),
     ]
