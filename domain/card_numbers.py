@@ -1,6 +1,7 @@
 """Recognising a card number in text, so that it never reaches a log that cannot be erased."""
 
 import re
+import unicodedata
 
 # A whole run of digits, plain or in groups, that is not part of a longer word, id or number.
 _CANDIDATE = re.compile(
@@ -24,8 +25,12 @@ def passes_checksum(digits: str) -> bool:
 
 
 def holds_card_number(text: str) -> bool:
-    for match in _CANDIDATE.finditer(text):
-        digits = re.sub("[ -]", "", match[0])
-        if _ISSUED.fullmatch(digits) and passes_checksum(digits):
-            return True
+    # A number pasted from a page or a form has no-break spaces, tabs or full-width digits.
+    plain = " ".join(unicodedata.normalize("NFKC", text).split())
+    for match in _CANDIDATE.finditer(plain):
+        groups = re.split("[ -]", match[0])
+        # The last group may be the CVC or the expiry, typed after the number.
+        for digits in ("".join(groups), "".join(groups[:-1])):
+            if _ISSUED.fullmatch(digits) and passes_checksum(digits):
+                return True
     return False

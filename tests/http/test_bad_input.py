@@ -102,10 +102,24 @@ def test_the_largest_amount_and_metadata_are_taken_whole(shop):
     assert shop.balance()[0] == 999_999_999_999
 
 
-@pytest.mark.parametrize("amount", [0, -1, 1.5])
+@pytest.mark.parametrize("amount", [0, -1, 1.5, None])
 def test_a_refund_of_nothing_or_less_is_refused(shop, amount):
     answer = shop.post(f"/v1/payments/{shop.pay()['id']}/refunds", {"amount": amount})
     assert refusal(answer) == (422, "invalid_request", "amount")
+
+
+def test_an_amount_in_the_wrong_place_is_refused_and_not_taken_for_everything(shop):
+    captured, held = shop.pay(), shop.pay(capture="manual")
+
+    answers = [
+        shop.post(f"/v1/payments/{captured['id']}/refunds?amount=100"),
+        shop.post(f"/v1/payments/{held['id']}/captures?amount=100"),
+        shop.post(f"/v1/payments/{held['id']}/cancel", {"amount": 100}),
+    ]
+
+    assert list(map(refusal, answers)) == [(422, "invalid_request", "amount")] * 3
+    assert [shop.read(captured), shop.read(held)] == [captured, held]
+    assert shop.post(f"/v1/payments/{held['id']}/cancel", {}).json()["status"] == "canceled"
 
 
 def test_bad_text_among_good_requests_fails_alone(shop):
@@ -142,6 +156,13 @@ def test_a_card_number_is_refused_and_neither_echoed_nor_logged(site, body):
         ("5555-5555-5555-4444", True),
         ("3782 822463 10005", True),
         ("card:6011111111111117", True),
+        ("4242 4242 4242 4242 314", True),
+        ("5555-5555-5555-4444-1234", True),
+        ("3782 822463 10005 1234", True),
+        ("4242\u00a04242\u00a04242\u00a04242", True),
+        ("4242  4242\t4242\n4242", True),
+        ("\uff14\uff12" * 8, True),
+        ("4242 4242 4242 4241 314", False),
         ("4242424242424241", False),
         ("1767225600000009", False),
         ("pi_4242424242424242", False),
