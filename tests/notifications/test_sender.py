@@ -1,6 +1,10 @@
+import os
 import ssl
+import subprocess
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -47,16 +51,40 @@ async def test_a_proxy_in_the_environment_is_not_used(new_receiver, monkeypatch)
     assert (len(receiver.calls), proxy.calls) == (1, [])
 
 
-async def test_a_certificate_that_nobody_vouches_for_is_refused(receiver, tmp_path):
+def serve_tls(receiver, folder):
+    """As `shop.test`. Returns the file that vouches for it."""
     key = ec.generate_private_key(ec.SECP256R1())
     name, now = x509.Name.from_rfc4514_string("CN=shop.test"), datetime.now(UTC)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(days=1))
-    pem = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
-    pem += key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    (tmp_path / "own.pem").write_bytes(pem)
+    names = x509.SubjectAlternativeName([x509.DNSName("shop.test")])
+    certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
+    (folder / "ca.pem").write_bytes(certificate.public_bytes(Encoding.PEM))
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (folder / "key.pem").write_bytes(private)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "own.pem")
+    context.load_cert_chain(folder / "ca.pem", folder / "key.pem")
     receiver.socket = context.wrap_socket(receiver.socket, server_side=True)
+    return folder / "ca.pem"
 
+
+async def test_a_certificate_that_nobody_vouches_for_is_refused(receiver, tmp_path):
+    serve_tls(receiver, tmp_path)
     assert await send(f"https://shop.test:{receiver.server_port}") == Reception(error="tls")
     assert receiver.calls == []
+
+
+def test_a_trusted_certificate_gets_the_event_only_under_its_own_name(receiver, tmp_path):
+    # A process of its own, since aiohttp reads the trusted authorities as it is imported.
+    program = (
+        f"import asyncio, sys; from {__name__} import send\n"
+        "for url in sys.argv[1:]: print(*asyncio.run(send(url)))"
+    )
+    urls = [f"https://{host}:{receiver.server_port}" for host in ("shop.test", "other.test")]
+    said = subprocess.check_output(
+        [sys.executable, "-c", program, *urls],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"SSL_CERT_FILE": str(serve_tls(receiver, tmp_path))},
+        text=True,
+    )
+    assert said.splitlines() == ["200 None", "None tls"]
+    assert receiver.ids() == ["evt_1"]
