@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from api.http.problems import ProblemError, documented
@@ -116,6 +117,19 @@ async def authenticate(request: Request, roles: tuple[Role, ...]) -> Caller:
     return caller._replace(book=named[0])
 
 
+def _check_query(request: Request, *, takes_one: bool) -> None:
+    """FastAPI would drop these in silence, and `refunds?amount=100` would refund everything."""
+    query = request.query_params
+    for name in query:
+        if not takes_one:
+            why = "This route takes no query."
+        elif len(query.getlist(name)) > 1:
+            why = "may be given only once"
+        else:
+            continue
+        raise RequestValidationError([{"loc": ("query", name), "msg": why}])
+
+
 def guarded_router(tag: str, *roles: Role) -> APIRouter:
     """Routes that only keys of these roles can reach."""
 
@@ -129,10 +143,13 @@ def guarded_router(tag: str, *roles: Role) -> APIRouter:
 
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handle, takes_json = super().get_route_handler(), self.body_field is not None
+            takes_query = bool(self.dependant.query_params)
 
             async def guard(request: Request) -> Response:
                 caller = request.scope["caller"] = await authenticate(request, roles)
                 request.scope["service"] = service_of(request).at(caller.book)
+                if request.scope["query_string"]:
+                    _check_query(request, takes_one=takes_query)
                 if takes_json:
                     request = checked = _CheckedRequest(request.scope, request.receive)
                     await checked.parse()

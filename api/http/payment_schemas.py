@@ -4,7 +4,15 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from api.http.fields import (
     Amount,
@@ -38,7 +46,11 @@ Metadata = Annotated[
 
 
 def _absolute_url(url: str) -> str:
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        # Its own message quotes the input.
+        raise ValueError("must be an absolute URL") from None
     if not (parts.scheme and parts.netloc) or parts.scheme in ("javascript", "data", "file"):
         raise ValueError("must be an absolute URL")
     return url
@@ -136,7 +148,21 @@ class NewPayment(Input):
 
 
 class NewOperation(Input):
-    amount: Amount | None = Field(default=None, description="Leave it out for all that is left.")
+    amount: Annotated[Amount | None, WithJsonSchema(TypeAdapter(Amount).json_schema())] = Field(
+        default=None, description="Leave it out for all that is left."
+    )
+
+    @field_validator("amount", mode="before")
+    @classmethod
+    def _not_null(cls, amount: object) -> object:
+        # JavaScript writes NaN as null, so a slip in the caller's sums would take everything.
+        if amount is None:
+            raise ValueError("must be an integer, or be left out for all that is left")
+        return amount
+
+
+class Cancellation(Input):
+    """A payment is cancelled whole, so there is nothing to say."""
 
 
 class ChallengeResult(Input):

@@ -26,6 +26,8 @@ async def migrate(database: Database) -> None:
             raise MigrationError("Counterfoil needs PostgreSQL 15 or later.")
         if connection.info.parameter_status("server_encoding") != "UTF8":
             raise MigrationError("Counterfoil needs a database whose encoding is UTF8.")
+        # A process that froze here would otherwise keep every other one from starting.
+        await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [database.schema])
         await connection.execute(
             sql.SQL(

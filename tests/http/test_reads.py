@@ -88,6 +88,7 @@ def test_a_history_pages_and_keeps_the_platforms_terms_to_itself(shop):
         "cursor=1",
         "status=paid",
         "stauts=captured",
+        "status=captured&status=failed",
         "reference=a%00b",
         "created_after=yesterday",
         "created_after=2026-01-01T00:00:00",

@@ -19,6 +19,8 @@ from domain.values import SECOND
 from orchestration.books import UnavailableError
 from projections.payment_queries import Unfinished, unfinished_attempts
 
+_READY_WITHIN_SECONDS = 3
+
 public = APIRouter(tags=["Health"])
 private = guarded_router("Health", "admin")
 routers = [public, private]
@@ -62,9 +64,14 @@ async def _trouble(service: Service) -> str | None:
     if failing := service.shard.failing_duties:
         return f"Workers keep failing ({', '.join(sorted(failing))})."
     try:
-        await service.reads.catch_up()
+        # Not cancelled when time is up, since cancelling a query waits for a frozen server too.
+        reading = asyncio.ensure_future(service.reads.catch_up())
+        reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait_for(asyncio.shield(reading), _READY_WITHIN_SECONDS)
     except UnavailableError as error:
         return str(error)
+    except TimeoutError:
+        return "The database or the read models are too slow."
     return None
 
 

@@ -153,7 +153,9 @@ async def refund_payment(
 
 
 @router.post("/v1/payments/{payment_id}/cancel", response_model=schemas.Payment)
-async def cancel_payment(request: Request, payment_id: str) -> Response:
+async def cancel_payment(
+    request: Request, payment_id: str, body: schemas.Cancellation | None = None
+) -> Response:
     """It stays `pending` until nothing is in doubt and any approval is undone. Safe to repeat."""
     command = CancelPayment(actor=caller_of(request).key_id, payment_id=_own(request, payment_id))
     return await _answer_with_payment(request, command, 200)
