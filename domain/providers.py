@@ -35,8 +35,6 @@ class Instruction(Value):
 
     approval_ref: str | None = None
     """For a capture, void or refund: the provider's id of the authorization."""
-    approval_reference: str | None = None
-    """For a void: our reference of the authorization, in case the provider gave it no id yet."""
 
     token: str | None = None
     customer: str | None = None

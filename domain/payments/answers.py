@@ -43,9 +43,11 @@ def send_failed(desk: Desk, attempt: Attempt, answer: Answer) -> None:
         return
     only_send = attempt.status == "sent"
     not_ours = answer.outcome == "rejected" or answer.code == "reference_mismatch"
-    if only_send and attempt.details and not_ours and attempt.answer:
-        # The shopper's details were refused, or were another payment's. The challenge still stands.
-        _challenged(desk, attempt, attempt.answer, "send")
+    if attempt.details and not_ours:
+        # The shopper's details were refused, or were another payment's. The challenge still stands,
+        # and should an earlier send have passed it after all, that approval is heard as any other.
+        challenge = attempt.answer if only_send else None
+        _challenged(desk, attempt, challenge or Answer(outcome="requires_action"), "send")
     elif not only_send or attempt.details or answer.outcome not in ("not_processed", "rejected"):
         mark_unknown(desk, attempt, answer)
     elif answer.outcome == "rejected":

@@ -33,6 +33,8 @@ IN_DOUBT = frozenset({"sent", "unknown"})
 AT_PROVIDER = IN_DOUBT | {"pending"}
 OPEN = AT_PROVIDER | {"queued", "requires_action"}
 
+CARD_IDS = ("saved_token", "network_transaction_id")
+
 Source = Literal["send", "lookup", "webhook", "settlement", "operator", "timer"]
 
 
@@ -277,15 +279,20 @@ class AttemptReversed(Heard):
 
 
 class AttemptDescribed(Change[Attempt]):
-    """More is known of an approved attempt: other ids that it goes by, or that it is captured."""
+    """More is known of an approved attempt: other ids, its card's, or that it is captured."""
 
     topic = "attempt.described.v1"
 
     aliases: tuple[str, ...] = ()
     captured: int = 0
+    saved_token: str | None = None
+    network_transaction_id: str | None = None
 
     def apply(self, attempt: Attempt) -> Attempt:
         attempt = attempt._replace(aliases=_merged(attempt.aliases, self.aliases))
+        if attempt.answer and (self.saved_token or self.network_transaction_id):
+            card = self.model_dump(include=set(CARD_IDS), exclude_none=True)
+            attempt = attempt._replace(answer=attempt.answer.model_copy(update=card))
         if not self.captured:
             return attempt
         # Money has moved, so it needs undoing afresh, even if it was taken for released.

@@ -49,7 +49,6 @@ def open_operation(
             endpoint=original.endpoint,
             account=original.account,
             approval_ref=authorization.provider_ref,
-            approval_reference=authorization.id if action == "void" else None,
         ),
         at=desk.now,
         approval=authorization.id,

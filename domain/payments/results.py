@@ -5,6 +5,7 @@ from domain.ids import derive_id
 from domain.ledger import reverse
 from domain.payments import postings
 from domain.payments.attempt import (
+    CARD_IDS,
     OPEN,
     Attempt,
     AttemptApproved,
@@ -168,6 +169,11 @@ def _describe(desk: Desk, attempt: Attempt, answer: Answer, source: Source) -> N
         names = (answer.provider_ref, *(name for name in names if name != attempt.provider_ref))
     if aliases := tuple(alias for alias in names if alias not in attempt.aliases):
         attempt = desk.note(attempt, AttemptDescribed(aliases=aliases))
+    if known := attempt.answer:
+        # Whichever word came first may have lacked what a renewal needs.
+        missing = {name: getattr(answer, name) for name in CARD_IDS if not getattr(known, name)}
+        if any(missing.values()):
+            attempt = desk.note(attempt, AttemptDescribed(**missing))
     if attempt.action != "authorize" or not answer.captured or attempt.captured:
         return
     if attempt.id == desk.payment.approval and desk.payment.captured_by:

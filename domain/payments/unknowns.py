@@ -14,6 +14,7 @@ from domain.payments.attempt import (
     Source,
 )
 from domain.payments.desk import Desk
+from domain.payments.ending import stop
 from domain.policy import ProviderTerms
 from domain.providers import CARD_GONE, CVC_GONE, Answer
 from domain.traffic import Priority
@@ -89,6 +90,9 @@ def check(desk: Desk, attempt: Attempt) -> None:
         desk.note(attempt, AttemptChecked())
     elif desk.may_send(attempt.provider, Priority.UNKNOWN):
         # The only way to learn anything, so it goes even if the payment is no longer wanted.
+        if attempt.action == "authorize" and desk.now >= desk.payment.asked.expires_at:
+            # It may be this send that makes the charge, long after the shopper has gone.
+            stop(desk, "failed", "expired")
         _resend(desk, desk.note(attempt, AttemptChecked()), desk.new_send(terms))
 
 

@@ -6,16 +6,13 @@ from infra.providers.wire import token
 MAX_REFERENCE_LENGTH = 60
 
 
-def flaw_in(instruction: Instruction, *, voids_by_reference: bool = False) -> str | None:
+def flaw_in(instruction: Instruction) -> str | None:
     reference = instruction.reference
     if not token(reference) or len(reference) > MAX_REFERENCE_LENGTH:
         return "bad_reference"
     if instruction.action == "authorize":
         return None if instruction.token else "no_token"
-    target = instruction.approval_ref
-    if instruction.action == "void" and voids_by_reference:
-        target = target or instruction.approval_reference
-    return None if token(target) else "no_approval_ref"
+    return None if token(instruction.approval_ref) else "no_approval_ref"
 
 
 def rejected(code: str) -> Answer:

@@ -183,6 +183,15 @@ def test_details_that_are_refused_leave_the_challenge_open(books):
     assert books.file(payment).open_authorization.answer.next_action == "sealed"
 
 
+def test_details_that_are_refused_on_a_resend_do_not_leave_the_payment_unknown(books):
+    payment = challenged(books, via="c")
+    come_back(books, payment)
+    books.answer("not_processed")
+    until_a_call(books, payment)
+    books.answer("rejected")
+    assert books.status(payment) == "requires_action"
+
+
 @pytest.mark.parametrize("outcome", ["not_processed", "unknown"])
 def test_a_completion_that_gets_no_result_never_moves_the_payment_elsewhere(books, outcome):
     payment = challenged(books, via="ab")

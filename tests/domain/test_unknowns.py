@@ -178,6 +178,15 @@ def test_a_receipt_whose_webhook_never_comes_becomes_a_case(books, action, patie
     assert (books.now - START, books.open_cases()) == (patience, ["unresolved_unknown"])
 
 
+def test_an_answer_that_a_webhook_overtook_still_gives_the_saved_card(books):
+    payment = books.pay(via="c", capture="manual")
+    errand = books.errands.pop()
+    books.report(errand.attempt.id, "approved", provider_ref="at-c")
+    card = {"saved_token": "kept", "network_transaction_id": "123"}
+    books.answer("approved", errand, provider_ref="at-c", **card)
+    assert books.file(payment).attempts[0].answer.model_dump(include=set(card)) == card
+
+
 def test_a_surplus_charge_goes_to_suspense_and_is_refunded(books):
     payment, abandoned = charged_at_b_after_leaving_a(books)
     books.report(abandoned, "approved", provider_ref="at-a", captured=8_400)
@@ -273,3 +282,17 @@ def test_a_void_that_an_operator_finds_never_ran_is_made_afresh(books):
     books.now += SECOND
     settle_unknown(books, void, "not_done")
     assert (calls(books), books.open_cases()) == (["void a"], [])
+
+
+def test_a_charge_that_a_resend_makes_after_the_payments_lifetime_is_undone(books):
+    payment = books.pay(via="c")
+    time_out(books)
+    books.traffic.down = {"c"}
+    books.wait(6 * HOUR, payment)
+    books.traffic.down = set()
+    books.wait(SECOND, payment)
+    assert books.status(payment) == "pending"
+    books.answer("approved", provider_ref="at-c")
+    assert books.answer("approved").attempt.action == "void"
+    assert (books.status(payment), books.state(payment).reason) == ("failed", "expired")
+    assert books.balance() == (0, 0, 0)

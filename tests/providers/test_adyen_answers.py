@@ -154,7 +154,8 @@ async def test_a_receipt_is_only_pending(server, adyen, action):
 )
 async def test_each_error_has_its_class(server, adyen, status, code, transient, outcome):
     server.play(reply(status, adyen_error(code), transient_error=transient))
-    assert await adyen.send(call()) == Answer(outcome=outcome, code=code, outage=status >= 500)
+    outage = status >= 500 or status == 429
+    assert await adyen.send(call()) == Answer(outcome=outcome, code=code, outage=outage)
     assert len(server.seen) == 1
 
 

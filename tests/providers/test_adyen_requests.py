@@ -28,7 +28,6 @@ CALLS = {
     "capture": call("capture"),
     "refund": call("refund"),
     "void": call("void"),
-    "void by reference": call("void", approval_ref=None, approval_reference="att_0"),
 }
 
 
@@ -58,7 +57,6 @@ async def test_every_request_fits_the_openapi_description(server, adyen, name):
         ("capture", "modifications_api", "capture_authorised_payment", ("pi_1",)),
         ("refund", "modifications_api", "refund_captured_payment", ("pi_1",)),
         ("void", "modifications_api", "cancel_authorised_payment_by_psp_reference", ("pi_1",)),
-        ("void by reference", "modifications_api", "cancel_authorised_payment", ()),
     ],
 )
 async def test_path_and_headers_are_the_librarys(

@@ -226,10 +226,9 @@ async def test_a_challenge_is_finished_with_what_the_shopper_brings_back(rig, ch
 async def test_a_void_of_an_open_challenge_leaves_no_hold(rig):
     made = rig.call(challenge=True, return_url=BACK)
     asked = await rig.provider.send(made)
-    names = {"approval_ref": asked.provider_ref, "approval_reference": made.instruction.reference}
-    answer = await rig.finish(rig.call("void", **names))
+    answer = await rig.finish(rig.call("void", approval_ref=asked.provider_ref))
     # With no id there is no payment yet, and none is made unless we pass on the details.
-    assert answer.outcome == ("approved" if asked.provider_ref else "declined")
+    assert answer.outcome == ("approved" if asked.provider_ref else "rejected")
     assert "authorized" not in [charge["status"] for charge in rig.charges()]
 
 

@@ -48,7 +48,7 @@ class Adyen:
 
     async def send(self, call: Call) -> Answer:
         instruction = call.instruction
-        if flaw := flaw_in(instruction, voids_by_reference=True):
+        if flaw := flaw_in(instruction):
             return rejected(flaw)
         try:
             made = request(instruction, instruction.account or self.account)

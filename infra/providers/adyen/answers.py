@@ -78,8 +78,10 @@ def _error(reply: Reply) -> Answer:
         if reply.headers.get("transient-error") == "true":
             return Answer(outcome="not_processed", code=error_code)
         return rejected(error_code)
-    # A 429 too: Adyen does not say that it means nothing was done.
-    return Answer(outcome="unknown", code=error_code, outage=reply.status >= 500)
+    # A 429 too: Adyen does not say that it means nothing was done. Each one therefore ties a
+    # payment to Adyen as a 5xx does, and the breaker has to keep further ones away.
+    outage = reply.status >= 500 or reply.status == 429
+    return Answer(outcome="unknown", code=error_code, outage=outage)
 
 
 def _payment(call: Call, result: PaymentResult) -> Answer:

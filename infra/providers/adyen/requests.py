@@ -37,9 +37,6 @@ def request(instruction: Instruction, account: str) -> Request:
         case "authorize":
             path = "/payments"
             body |= _payment(instruction)
-        case "void" if not instruction.approval_ref:
-            path = "/cancels"
-            body["paymentReference"] = instruction.approval_reference
         case "void":
             path = f"/payments/{instruction.approval_ref}/cancels"
         case "capture" | "refund":
