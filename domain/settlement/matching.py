@@ -336,6 +336,12 @@ class Matcher:
     def _hear_of_dispute(self, taken: int) -> None:
         desk, line, authorization = self._desk, self._line, self._authorization
         require_capture(desk, authorization)
+        place, payment = self._claimed.place, desk.payment
+        # One person matches by hand, so that may move no more than the payment itself has.
+        fits = -payment.disputed <= taken <= payment.captured - payment.disputed
+        if place.by_hand and not place.account and not fits:
+            summary = "moves more than that payment has. An adjustment can give it to its merchant."
+            raise MismatchError(UNEXPECTED_LINE, summary)
         payments_own = {line.key, line.approval_ref}
         payments_own |= {ref for a in desk.file.attempts for ref in (a.provider_ref, *a.aliases)}
         ref = next((r for r in (*line.aliases, line.provider_ref) if r not in payments_own), None)

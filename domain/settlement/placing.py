@@ -252,7 +252,9 @@ class ClaimLines(Command[list[Claim]]):
         if same_currency and amounts(line) in known.former:
             return Claim(known.id, False)
         differs = not same_currency or amounts(line) != amounts(was)
-        if known.place.state == "case" and same_currency and (differs or _says_more(line, was)):
+        is_held = known.place.state == "case" and (differs or _says_more(line, was))
+        # What was dismissed is the line as that file had it, not the provider's transaction.
+        if same_currency and (is_held or (known.place.state == "dismissed" and differs)):
             line = line._replace(account=was.account, batch=was.batch, payout_date=was.payout_date)
             choice = _choose(account, self.provider, line, sighting.target)
             return Claim(known.id, False, _to_post(move_line(decision, known, choice, line=line)))

@@ -38,6 +38,7 @@ from domain.settlement.claims import (
     DUPLICATE_LINE,
     MISSING,
     UNEXPECTED_LINE,
+    WRONG_ARITHMETIC,
     ClaimedLine,
 )
 from domain.settlement.items import CAPTURES, Item, awaits_line, items_of, settlement_of
@@ -146,7 +147,14 @@ def _is_in_opening_balances(desk: Desk, claimed: ClaimedLine) -> bool:
         return False
     if claimed.line.kind == "capture":
         return any(settled.by == payment.id for settled in payment.settlements)
-    return claimed.before_cut_over
+    # A file may date a refund or chargeback by its payment. Those that we have booked are later.
+    line = claimed.line
+    names = {line.key, line.provider_ref, line.operation_reference} - {None}
+    booked: set[str | None] = {ref for item in items_of(desk.file) for ref in item.refs}
+    booked |= {
+        r for a in desk.file.attempts if a.action == "refund" for r in (a.id, a.provider_ref)
+    }
+    return claimed.before_cut_over and not names & booked
 
 
 def _overcharge(terms: ProviderTerms, line: Line, capture: Item, tolerance: int) -> int:
@@ -182,6 +190,9 @@ def _settle(desk: Desk, claimed: ClaimedLine) -> tuple[list[Item], str | None]:
     items, is_news = matcher.items(), len(decision.facts) > facts
     _check(desk, claimed, items, matcher.amount)
     first, total = items[0], sum(item.amount for item in items)
+    # A day that held the settlement without its item would close with a negative receivable.
+    if is_news or first.attempt.created_at > claimed.effective_at:
+        claimed = claimed._replace(effective_at=desk.now)
     case = None
     if is_news and first.kind == "surplus_charge" and first not in items_of(before):
         summary = f"{claimed.provider} settled a charge that its payment does not own."
@@ -222,6 +233,8 @@ def _check(desk: Desk, claimed: ClaimedLine, items: list[Item], amount: int | No
     difference = (amount or 0) - total if differs else 0
     if line.currency == first.currency:
         difference += line.net + line.fee - line.gross
+    elif line.problem and not claimed.place.account:
+        raise MismatchError(WRONG_ARITHMETIC, "does not add up. Write it off, or adjust it.")
     allowed, currency = claimed.place.allowance or (0, first.currency)
     if difference and (currency != first.currency or abs(difference) > abs(allowed)):
         summary = f"differs: {ours}."

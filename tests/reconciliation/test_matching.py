@@ -8,6 +8,8 @@ from domain.ledger import BANK, FX, SUSPENSE
 from domain.pricing import Pricing
 from domain.refusals import RefusalError
 from domain.settlement.gaps import Gap, explain
+from domain.settlement.placing import ClaimLines, Sighting, Target
+from domain.values import DAY
 from tests.memory import two_providers_and_one_without_lookup
 from tests.reconciliation.memory import SettlingBooks, line
 
@@ -90,6 +92,22 @@ def test_lines_and_webhooks_in_any_order_book_everything_once(data, ids_are_shar
     assert books.total("provider_receivable:a") == 0
     assert books.total("provider_settled:a") == 9_000 - 230 - 1_500
     assert len(books.state(payment).disputes) == 1
+
+
+@pytest.mark.parametrize("days_after_its_line", [-1, 1])
+def test_nothing_is_settled_on_an_earlier_day_than_it_is_booked(books, days_after_its_line):
+    """The line tells of an unknown attempt, or its file counts days in another time zone."""
+    lines_day = books.now - days_after_its_line * DAY
+    payment = books.pay(10_000)
+    if days_after_its_line < 0:
+        books.answer("unknown")
+    else:
+        books.answer("approved", provider_ref="pi_1", captured=10_000)
+    books.now += 2 * DAY
+    sighting = Sighting(line("capture", 10_000, approval_ref="pi_1"), lines_day, Target(payment))
+    books.post(books.do(ClaimLines(provider="a", file_id="", sightings=(sighting,)))[0].to_post)
+    at = {entry.kind: entry.effective_at for entry in books.entries()}
+    assert at["capture"] <= at["release"] == at["settlement"]
 
 
 def test_a_line_with_another_amount_is_one_case_and_settles_nothing(books):

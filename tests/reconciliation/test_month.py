@@ -149,9 +149,14 @@ def test_a_month_yields_exactly_the_planted_cases_and_receivables_equal_the_unse
         assert totals(site, f"provider_receivable:{provider}") == {"USD": unsettled[provider]}
     days = site.sql(
         "SELECT DISTINCT (to_timestamp(effective_at / 1000000) AT TIME ZONE 'UTC')::date"
-        " FROM entries WHERE kind IN ('settlement', 'release', 'provider_payout') ORDER BY 1"
+        " FROM entries WHERE kind = 'provider_payout' ORDER BY 1"
     )
-    assert days == [(FIRST_DAY + timedelta(day),) for day in range(30)]
+    assert days == [(FIRST_DAY + timedelta(day),) for day in range(2, 30, 3)]
+    # The lines are dated before their payments, whose money must not settle before it is booked.
+    assert not site.sql(
+        "SELECT 1 FROM entries AS s JOIN entries AS c USING (payment_id) WHERE c.kind = 'capture'"
+        " AND s.kind IN ('settlement', 'release') AND s.effective_at < c.effective_at"
+    )
 
     # Each can be ended. A remainder that a case explained then becomes a case of its own.
     def write_off(cases):

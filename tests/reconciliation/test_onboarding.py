@@ -91,3 +91,13 @@ def test_a_bad_row_of_opening_balances_is_named(tmp_path, row, cause):
     path.write_text(f"account,merchant_id,currency,amount_minor\nbank,,EUR,1\n{row}\n")
     with pytest.raises(SettlementFileError, match=f"line 3: .*{cause}"):
         read_balances(path, ["bank", AVAILABLE])
+
+
+def test_our_refund_of_an_earlier_payment_settles_whatever_date_its_line_has():
+    books = SettlingBooks()
+    books.do(DescribeProviderAccount(provider="a", cut_over="2027-01-10"))
+    earlier = EarlierPayment(SHOP, "psp_1", 10_000, "USD", books.now, settled=False)
+    books.do(ImportPayments(provider="a", payments=(earlier,)))
+    books.refunded(payment := earlier.payment_id("a"), 4_000, ref="re_1")
+    books.settle(payment, line("refund", -4_000, provider_ref="re_1", date="2027-01-05"))
+    assert books.total("provider_settled:a") == -4_000

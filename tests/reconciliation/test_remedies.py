@@ -3,7 +3,8 @@ import pytest
 from domain.approvals import Thresholds, person, same_person
 from domain.ledger import AVAILABLE, SUSPENSE, WRITE_OFFS
 from domain.refusals import RefusalError
-from domain.settlement.casework import ApproveRemedy, NoteCase, RejectRemedy
+from domain.settlement.casework import ApproveRemedy, NoteCase, RejectRemedy, RematchLine, place_at
+from domain.settlement.placing import Target
 from tests.reconciliation.memory import SettlingBooks, line
 from tests.reconciliation.test_matching import with_contract
 
@@ -95,6 +96,14 @@ def test_a_dismissed_line_leaves_nothing_in_the_books(books):
     assert (books.open_cases(), books.total("provider_settled:a")) == ([], 0)
 
 
+def test_a_dismissed_line_is_booked_once_a_file_corrects_it(books):
+    books.settle(payment := books.charge(10_000), wrong := line("capture", 9_900, key="txn_1"))
+    books.remedy("dismiss")
+    books.settle(payment, line("capture", 10_000, key="txn_1"), wrong)
+    assert (books.open_cases(), books.balance()) == ([], (0, 10_000, 0))
+    assert books.total("provider_settled:a") == 10_000
+
+
 def test_a_line_is_charged_to_a_merchant_only_as_far_as_its_balance_goes(books):
     payment = books.charge(1_000)
     books.settle(payment, line("capture", 1_000))
@@ -175,3 +184,25 @@ def test_a_note_is_kept_once_and_never_holds_a_card_number(books):
     assert len(case.notes) == 1
     card = NoteCase(case_id=case.id, by="Ada", text="paid with 4242 4242 4242 4242")
     assert refusal(books.work, card) == "invalid_request"
+
+
+def rematch(books, held, payment):
+    place, claimed = place_at(Target(payment), by_hand=True), books.claimed(held)
+    command = RematchLine(line_id=claimed.id, turn=claimed.turn, place=place, by="Ada", why="ours")
+    return books.post(books.do(command))
+
+
+@pytest.mark.parametrize(
+    ("kind", "gross", "available"),
+    [("chargeback_reversal", 5_000_000, 100), ("chargeback", -101, 100), ("chargeback", -100, 0)],
+)
+def test_matching_by_hand_is_no_way_around_the_second_approver(books, kind, gross, available):
+    books.settle(payment := books.charge(100), line("capture", 100))
+    books.settle(None, held := line(kind, gross, provider_ref="dp_1"))
+    rematch(books, held, payment)
+    assert books.balance() == (0, available, 0)
+
+
+def test_a_converted_line_that_does_not_add_up_cannot_be_matched_by_hand(books):
+    books.settle(None, held := line("capture", 9_200, 200, "EUR", net=8_000, problem="it is off"))
+    assert rematch(books, held, books.charge(10_000)) == "rejected"
