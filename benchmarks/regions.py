@@ -20,7 +20,7 @@ _PRICING = {"percent": "2.9", "fixed": {"USD": 30}}
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--connections", type=int, default=32)
+    parser.add_argument("--connections", type=int, default=16)
     parser.add_argument("--round-trip-ms", type=int, default=20)
     options = parser.parse_args(argv)
 
