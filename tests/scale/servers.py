@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import psycopg
+from psycopg.rows import dict_row
 
 from infra.cluster.folder import account_for
 from infra.cluster.programs import find_programs, run_as
@@ -81,10 +82,18 @@ class PgBouncer(Daemon):
             "\n".join(["[databases]", *lines, "[pgbouncer]"])
             + f"\nunix_socket_dir = {self.folder}\nlisten_port = 5432\npool_mode = transaction"
             + f"\nauth_type = trust\nauth_file = {self.folder}/users\n"
+            + "stats_users = counterfoil\n"
         )
         for name in ("users", "ini"):
             (self.folder / name).chmod(0o644)
         self.launch(PGBOUNCER, self.folder / "ini")
+
+    def transactions(self, entry):
+        with psycopg.connect(
+            self.url("pgbouncer"), autocommit=True, row_factory=dict_row
+        ) as console:
+            rows = console.execute("SHOW STATS").fetchall()
+        return next(row["total_xact_count"] for row in rows if row["database"] == entry)
 
     def kill(self):
         self.process.kill()

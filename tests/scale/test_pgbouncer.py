@@ -65,4 +65,4 @@ def test_the_service_works_through_a_pooler_that_is_set_up_as_it_asks(other_serv
             assert site.json("audit", "verify")["problems"] == []
             assert server.errors() == []
             server.stop()
-            assert (pooler.folder / "log").read_text().count("new connection to server") == 2
+            assert pooler.transactions("postgres") > len(payments)
