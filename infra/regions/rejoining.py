@@ -33,6 +33,9 @@ async def rejoin(link: Link) -> None:
         own = await standing_of(database)
         if own.role != "deposed":
             return
+        async with database.pooled(None) as connection:
+            # Only a home erases shoppers' details, and these would never have one again.
+            await connection.execute("DELETE FROM fraud_checks")
         cut = await link.peer.call("cut", shard=link.number, epoch=own.epoch)
         if cut is None:
             raise UnavailableError("The other region's promotion is not finished.")
@@ -121,6 +124,7 @@ async def _set_aside(link: Link, own: Standing, cut: int, lossless: bool) -> Non
     }
     async with database.own_connection() as connection:
         await drop_schema(connection, database.read_schema)
+        await connection.execute("TRUNCATE changes, parcels")
         # Two statements in one message are one transaction.
         await connection.execute(
             sql.SQL("ALTER SCHEMA {0} RENAME TO {1}; COMMENT ON SCHEMA {1} IS {2}").format(

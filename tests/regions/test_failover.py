@@ -124,6 +124,10 @@ async def test_a_planned_switchover_needs_no_kafka_and_waits_for_no_lease(pair, 
         pair.kafka.freeze()
         await soon(pair.is_exposed)
         await load.goes_on()
+        home.sql(
+            "INSERT INTO fraud_checks (at, amount, id, currency, card, details)"
+            " VALUES (9e18, 1, 'check', 'USD', 'card', 'sealed')"
+        )
         done = await asyncio.to_thread(standby.run, "region", "promote")
         load.site = standby
         pair.kafka.start()
@@ -133,6 +137,7 @@ async def test_a_planned_switchover_needs_no_kafka_and_waits_for_no_lease(pair, 
     assert pair.settle() == (standby, home)
     assert epoch_of(standby) == epoch + 1
     assert tails(home, epoch) == []
+    assert home.sql("SELECT details FROM fraud_checks") == []
 
 
 async def test_payments_outlast_the_witness_then_kafka_then_the_standby_with_kafka(pair, load):
