@@ -20,6 +20,8 @@ class ProviderTerms:
     timeout: Duration
     not_found_is_final_after: Duration
     fee: Pricing = field(default_factory=Pricing)
+    refund_fee: Pricing | None = None
+    dispute_fee: Pricing | None = None
     # `None` admits every value.
     currencies: frozenset[str] | None = None
     countries: frozenset[str] | None = None

@@ -104,6 +104,8 @@ CREATE TABLE settlement_files (
     received_at bigint NOT NULL,
     lines       bigint NOT NULL,
     is_claimed  boolean NOT NULL,
+    first_day   date,
+    last_day    date,
     id          text COLLATE "C" PRIMARY KEY,
     provider    text NOT NULL,
     sha256      text NOT NULL,
@@ -121,6 +123,7 @@ CREATE TABLE dispute_refs (
 """
 
 _MOVABLE = [
+    "currency",
     "gross",
     "fee",
     "net",
@@ -244,13 +247,12 @@ async def _rows_before(batch: Batch, line_ids: list[str]) -> Mapping[str, Mappin
 def _batch_changes(
     batch: Batch, rows: list[dict[str, Any]], earlier: Mapping[str, Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """A line's batch, account and currency never change once it has them."""
+    """A line's batch and account never change once it has them. Its currency may be corrected."""
     events = batch.events(LineClaimed, LineMoved, LineBatched, LineFlagged)
     touched = {logged.stream: logged.recorded_at for logged in events}
     changes: dict[tuple[str, str | None, str, str], dict[str, Any]] = {}
-    for row in rows:
-        if row["batch"] is None:
-            continue
+
+    def change_of(row: Mapping[str, Any], touched_at: int) -> dict[str, Any]:
         key = row["provider"], row["provider_account"], row["batch"], row["currency"]
         change = changes.get(key)
         if change is None:
@@ -262,15 +264,39 @@ def _batch_changes(
                 **dict.fromkeys(("lines", "payouts", "remainder", "touched_at"), 0),
                 "payout_date": None,
             }
-        change["touched_at"] = max(change["touched_at"], touched[row["id"]])
+        change["touched_at"] = max(change["touched_at"], touched_at)
         if row["payout_date"]:
             change["payout_date"] = max(change["payout_date"] or "", row["payout_date"])
+        return change
+
+    for row in rows:
         for sign, state in ((1, row), (-1, earlier.get(row["id"]))):
-            if state and state["batch"] and state["state"] != "dismissed":
-                change["lines"] += sign
-                change["remainder"] += sign * state["net"]
-                change["payouts"] += sign * (state["kind"] == "payout")
+            if state and state["batch"]:
+                change = change_of(state, touched[row["id"]] if sign > 0 else 0)
+                if state["state"] != "dismissed":
+                    change["lines"] += sign
+                    change["remainder"] += sign * state["net"]
+                    change["payouts"] += sign * (state["kind"] == "payout")
+    for left, moment in _batches_left(batch, earlier):
+        change_of(left, moment)
     return [change | {"remainder": str(change["remainder"])} for change in changes.values()]
+
+
+def _batches_left(
+    batch: Batch, earlier: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each corrected line as its old batch had it, and when it left, wherever events are cut."""
+    corrections = [(each, line) for each in batch.events(LineMoved) if (line := each.event.line)]
+    if not corrections:
+        return
+    currencies = {key: row["currency"] for key, row in earlier.items()}
+    currencies |= {each.stream: each.event.line.currency for each in batch.events(LineClaimed)}
+    lines = batch.changed(ClaimedLine)
+    for logged, line in corrections:
+        was, currencies[logged.stream] = currencies[logged.stream], line.currency
+        if line.batch and was != line.currency:
+            claimed = lines[logged.stream]._replace(line=line._replace(currency=was))
+            yield _line_row(claimed, 0, 0), logged.recorded_at
 
 
 async def _project_files(batch: Batch) -> None:

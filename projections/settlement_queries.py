@@ -4,6 +4,7 @@ Lines and batches are in the house book's shard, so no query joins them to a mer
 """
 
 from collections.abc import Collection, Sequence
+from datetime import date
 from typing import Any, NamedTuple
 
 import orjson
@@ -13,8 +14,9 @@ from domain.settlement.claims import BATCH_MISMATCH, MISSING
 from domain.settlement.gaps import Gap
 from domain.settlement.items import CAPTURES
 from domain.settlement.placing import Target
-from domain.values import Instant
+from domain.values import Instant, rfc3339
 from projections.paging import Page, PageRequest, fetch_page
+from projections.periods import Blocker
 
 _EACH = "json_array_elements_text(%(names)s::json) AS wanted (name)"
 
@@ -96,6 +98,47 @@ async def targets(
 async def providers_knowing(connection: AsyncConnection, refs: Collection[str]) -> list[str]:
     query = "SELECT DISTINCT provider FROM provider_refs WHERE ref = ANY(%(refs)s)"
     return [provider for (provider,) in await _rows(connection, query, refs=list(refs))]
+
+
+async def importers(connection: AsyncConnection, sha256: str) -> dict[str, bool]:
+    """The providers that have any file, and whether each has this one."""
+    query = "SELECT provider, bool_or(sha256 = %(sha256)s) FROM settlement_files GROUP BY 1"
+    return dict(await _rows(connection, query, sha256=sha256))
+
+
+async def known_lines(connection: AsyncConnection, ids: Collection[str]) -> list[str]:
+    query = f"""SELECT name FROM {_EACH} CROSS JOIN LATERAL (
+        SELECT FROM settlement_lines WHERE id = name LIMIT 1) AS found"""
+    return [found for (found,) in await _rows(connection, query, names=_names(ids))]
+
+
+async def unfinished_imports(
+    connection: AsyncConnection, last_day: date, ends_at: Instant
+) -> list[Blocker]:
+    """What would still be booked up to this day, if every import got to its end.
+
+    A file that is lost cannot be finished, so a later, whole export of its days stands for it.
+    """
+    query = """
+        SELECT id, received_at,
+               format('%%s of %%s is not imported whole. Import it again.', name, provider)
+        FROM settlement_files AS file
+        WHERE NOT is_claimed AND lines > 0
+          AND coalesce(first_day <= %(last_day)s, received_at < %(ends_at)s)
+          AND NOT EXISTS (
+            SELECT FROM settlement_files
+            WHERE is_claimed AND provider = file.provider AND position > file.position
+              AND lines >= file.lines
+              AND coalesce(first_day <= file.first_day AND last_day >= file.last_day,
+                           file.first_day IS NULL))
+        UNION ALL
+        SELECT min(id), min(claimed_at),
+               format('Lines of %%s are not posted yet: %%s. Import their file again.',
+                      provider, count(*))
+        FROM settlement_lines WHERE state = 'claimed' AND effective_at < %(ends_at)s
+        GROUP BY provider"""
+    rows = await _rows(connection, query, last_day=last_day, ends_at=ends_at)
+    return [Blocker("unfinished_import", key, None, why, rfc3339(at)) for key, at, why in rows]
 
 
 async def known_merchants(connection: AsyncConnection, ids: Collection[str]) -> list[str]:

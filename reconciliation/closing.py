@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from domain.approvals import person
@@ -11,7 +12,7 @@ from domain.periods import CLOSED_MEANWHILE, ClosePeriod, Cut, PeriodClosed, ref
 from domain.refusals import RefusalError, not_found
 from domain.values import rfc3339
 from orchestration.books import Books
-from projections import journal, periods
+from projections import journal, periods, settlement_queries
 from projections.periods import Blocker
 from reconciliation.reports.balances import balances_report
 from reconciliation.reports.calendar import Period
@@ -62,8 +63,10 @@ async def _plan(moment: Moment, period: Period, actor: str, by: str) -> Closing 
     refuse_unless_ended(period.name, ends_at, moment.now)
     shards = await moment.connections()
     blockers, count = await periods.blockers(shards, ends_at, MAX_BLOCKERS_SHOWN)
-    if blockers:
-        return Closing(None, tuple(blockers), count)
+    imports = await settlement_queries.unfinished_imports(moment.house, period.last_day, ends_at)
+    if blockers or imports:
+        oldest = sorted(blockers + imports, key=attrgetter("since"))[:MAX_BLOCKERS_SHOWN]
+        return Closing(None, tuple(oldest), count + len(imports))
     cuts: list[Cut] = []
     for shard in shards if ends_at > calendar.open_from else ():
         cuts += await journal.next_cuts(shard, ends_at)

@@ -71,7 +71,7 @@ def _close(folder: Path, name: str, by: str | None, as_json: bool, *, is_day: bo
     elif closed:
         print(f"{name} is closed, in {closed.time_zone}. See `counterfoil close show {name}`.")
     else:
-        print(f"{name} stays open. Resolve these unknowns, and close or explain these cases:")
+        print(f"{name} stays open. Resolve these unknowns, cases and unfinished imports:")
         for blocker in blockers:
             print(f"  {blocker.id}  {printable(blocker.detail)}")
         if count > len(blockers):

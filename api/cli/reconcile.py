@@ -26,6 +26,10 @@ from reconciliation.importing.importer import Outcome, check_file, import_files
 from reconciliation.readers import ReadOptions, SettlementFileError
 
 ProviderOption = Annotated[str, typer.Option("--provider", help="Its name in counterfoil.toml.")]
+MistakenOption = Annotated[
+    str | None,
+    typer.Option(help="Go on although these lines were imported under this provider by mistake."),
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -48,6 +52,7 @@ def reconcile(
     encoding: EncodingOption = ReadOptions.encoding,
     decimal_mark: DecimalMarkOption = None,
     date_order: DateOrderOption = None,
+    mistaken_provider: MistakenOption = None,
 ) -> None:
     """Import, match and book settlement files. It is always safe to run again.
 
@@ -58,7 +63,10 @@ def reconcile(
     async def work() -> Outcome:
         async with books_in(folder) as service:
             with progress_bar("Reconciling lines") as progress:
-                return await import_files(clerk_of(service, provider, actor()), checked, progress)
+                clerk = clerk_of(service, provider, actor())
+                return await import_files(
+                    clerk, checked, progress, mistaken_provider=mistaken_provider
+                )
 
     # The caches hold many small, acyclic values, which the collector would walk for nothing.
     gc.freeze()

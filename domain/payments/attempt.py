@@ -84,6 +84,10 @@ class Attempt(NamedTuple):
     cost: int | None = None
     preferred: tuple[str, ...] | None = None
 
+    approved_at: Instant | None = None
+    """When its money was booked. No settlement of it is dated before that."""
+    reversed_at: Instant | None = None
+
     @property
     def action(self) -> Action:
         return self.instruction.action
@@ -237,6 +241,11 @@ class AttemptApproved(Heard):
     topic = "attempt.approved.v1"
     status = "approved"
 
+    at: Instant | None = None
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return super().apply(attempt)._replace(approved_at=self.at)
+
 
 class AttemptDeclined(Heard):
     topic = "attempt.declined.v1"
@@ -277,6 +286,11 @@ class AttemptReversed(Heard):
     topic = "attempt.reversed.v1"
     status = "reversed"
 
+    at: Instant | None = None
+
+    def apply(self, attempt: Attempt) -> Attempt:
+        return super().apply(attempt)._replace(reversed_at=self.at)
+
 
 class AttemptDescribed(Change[Attempt]):
     """More is known of an approved attempt: other ids, its card's, or that it is captured."""
@@ -287,6 +301,7 @@ class AttemptDescribed(Change[Attempt]):
     captured: int = 0
     saved_token: str | None = None
     network_transaction_id: str | None = None
+    at: Instant | None = None
 
     def apply(self, attempt: Attempt) -> Attempt:
         attempt = attempt._replace(aliases=_merged(attempt.aliases, self.aliases))
@@ -297,7 +312,11 @@ class AttemptDescribed(Change[Attempt]):
             return attempt
         # Money has moved, so it needs undoing afresh, even if it was taken for released.
         return attempt._replace(
-            status="approved", captured=self.captured, parked=False, left_standing=False
+            status="approved",
+            captured=self.captured,
+            parked=False,
+            left_standing=False,
+            approved_at=self.at,
         )
 
 

@@ -9,13 +9,22 @@ from domain.events import Change
 from domain.ids import book_of
 from domain.ledger import MerchantBalance, Posting, balance_id, post
 from domain.merchants import Merchant, MerchantProfile
-from domain.payments.attempt import Attempt, Send
+from domain.payments.attempt import (
+    Attempt,
+    AttemptApproved,
+    AttemptDescribed,
+    AttemptReversed,
+    Send,
+)
 from domain.payments.file import PaymentFile
 from domain.payments.payment import Payment
 from domain.platform import PLATFORM_ID, Platform
 from domain.policy import ProviderTerms
 from domain.traffic import CardKind, Priority
 from domain.values import Duration, Instant
+
+# These can put money into a provider's receivable, so its settlement must know their time.
+_DATED = (AttemptApproved, AttemptDescribed, AttemptReversed)
 
 
 class Errand(NamedTuple):
@@ -75,6 +84,8 @@ class Desk:
         return attempt
 
     def note(self, attempt: Attempt, event: Change[Attempt]) -> Attempt:
+        if type(event) in _DATED and "at" not in event.model_fields_set:
+            event = event.model_copy(update={"at": self.now})
         changed = self.decision.record(attempt.id, event)
         attempts = [changed if other.id == attempt.id else other for other in self.file.attempts]
         self.file = PaymentFile(self.payment, tuple(attempts))

@@ -69,6 +69,7 @@ class Payment(NamedTuple):
     imported: bool = False
 
     screening: Screening | None = None
+    uncaptured_at: Instant | None = None
 
     @property
     def is_held(self) -> bool:
@@ -337,6 +338,7 @@ class DisputeFundsMoved(Change[Payment]):
     """Positive when the provider takes money back."""
     aliases: tuple[str, ...] = ()
     surplus: bool = False
+    at: Instant | None = None
 
     def apply(self, payment: Payment) -> Payment:
         disputes = tuple(
@@ -424,6 +426,7 @@ class UncapturedRestFound(Change[Payment]):
     topic = "payment.uncaptured_rest_found.v1"
 
     amount: int
+    at: Instant | None = None
 
     def apply(self, payment: Payment) -> Payment:
-        return payment._replace(uncaptured=self.amount)
+        return payment._replace(uncaptured=self.amount, uncaptured_at=self.at)

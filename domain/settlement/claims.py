@@ -64,7 +64,7 @@ class ClaimedLine(NamedTuple):
     """Counts its places. A payment's verdict holds for one turn, for ever."""
     case_id: str | None = None
     """Its latest case. A line that is posted can have one too, such as for its fee."""
-    former: tuple[tuple[int, int, int], ...] = ()
+    former: tuple[tuple[str, int, int, int], ...] = ()
     """The amounts that it had in files which a later one corrected."""
 
     @property
@@ -72,8 +72,8 @@ class ClaimedLine(NamedTuple):
         return self.id if self.turn == 1 else f"{self.id}/{self.turn}"
 
 
-def amounts(line: Line) -> tuple[int, int, int]:
-    return line.gross, line.fee, line.net
+def amounts(line: Line) -> tuple[str, int, int, int]:
+    return line.currency, line.gross, line.fee, line.net
 
 
 def line_id(provider: str, key: str) -> str:

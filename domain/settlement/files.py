@@ -23,6 +23,9 @@ class FileReceived(Opening[ImportedFile]):
     name: str
     format: str
     lines: int
+    first_day: str | None = None
+    """Of its lines, as YYYY-MM-DD."""
+    last_day: str | None = None
 
     def open(self, stream: str) -> ImportedFile:
         return ImportedFile(stream, self)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from domain.payments.attempt import Attempt
 from domain.payments.file import PaymentFile
 from domain.payments.payment import ItemsSettled, Payment
+from domain.values import Instant
 
 CAPTURES = ("capture", "surplus_charge")
 REFUNDS = ("refund", "surplus_refund")
@@ -33,6 +34,8 @@ class Item(NamedTuple):
     attempt: Attempt
     refs: tuple[str, ...] = ()
     """For a dispute's movement: its own ids, then the dispute's."""
+    moved_at: Instant | None = None
+    """For a dispute's movement: when it was booked."""
 
     @property
     def id(self) -> str:
@@ -78,7 +81,21 @@ def items_of(file: PaymentFile) -> Iterator[Item]:
                 -moved.amount,
                 file.attempt(dispute.news.approval),
                 (moved.key, *moved.aliases, dispute.news.provider_ref),
+                moved.at,
             )
+
+
+def booked_at(payment: Payment, item: Item) -> Instant:
+    """When its entry is effective. Zero if its event does not say."""
+    if item.refs:
+        return item.moved_at or 0
+    if item.kind.startswith("uncaptured"):
+        return payment.uncaptured_at or 0
+    attempt = item.attempt
+    # An attempt that we first hear of as reversed has both of its entries made then.
+    if item.kind.endswith("_reversed"):
+        return attempt.reversed_at or 0
+    return attempt.approved_at or attempt.reversed_at or 0
 
 
 def settlement_of(payment: Payment, item: Item) -> ItemsSettled | None:

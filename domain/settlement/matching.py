@@ -228,7 +228,7 @@ class Matcher:
         if not desk.payment.uncaptured and desk.payment.captured_by and (rest := self._rest()) > 0:
             owed = receivable(self._claimed.provider)
             entry = move(rest, self.currency, debit=owed, credit=SUSPENSE)
-            desk.record(UncapturedRestFound(amount=rest))
+            desk.record(UncapturedRestFound(amount=rest, at=desk.now))
             desk.post("uncaptured_credited", desk.payment.captured_by, entry)
             desk.post("uncaptured_reversed", desk.payment.captured_by, reverse(entry))
         return self._one([kind])
@@ -342,6 +342,10 @@ class Matcher:
         if place.by_hand and not place.account and not fits:
             summary = "moves more than that payment has. An adjustment can give it to its merchant."
             raise MismatchError(UNEXPECTED_LINE, summary)
+        # Over all of its disputes, since a file may give a reversal another id than its chargeback.
+        moved = [m.amount for each in disputes_of(desk, authorization) for m in each.movements]
+        if taken < 0 and sum(moved) + taken < 0:
+            raise conflict(TOO_EARLY, "It gives back more than is known to be charged back.")
         payments_own = {line.key, line.approval_ref}
         payments_own |= {ref for a in desk.file.attempts for ref in (a.provider_ref, *a.aliases)}
         ref = next((r for r in (*line.aliases, line.provider_ref) if r not in payments_own), None)

@@ -248,13 +248,12 @@ class ClaimLines(Command[list[Claim]]):
             batched = LineBatched(batch=line.batch, payout_date=line.payout_date)
             known = decision.record(known.id, batched)
         was = known.line
-        same_currency = line.currency == was.currency
-        if same_currency and amounts(line) in known.former:
+        if amounts(line) in known.former:
             return Claim(known.id, False)
-        differs = not same_currency or amounts(line) != amounts(was)
+        differs = amounts(line) != amounts(was)
         is_held = known.place.state == "case" and (differs or _says_more(line, was))
         # What was dismissed is the line as that file had it, not the provider's transaction.
-        if same_currency and (is_held or (known.place.state == "dismissed" and differs)):
+        if is_held or (known.place.state == "dismissed" and differs):
             line = line._replace(account=was.account, batch=was.batch, payout_date=was.payout_date)
             choice = _choose(account, self.provider, line, sighting.target)
             return Claim(known.id, False, _to_post(move_line(decision, known, choice, line=line)))
@@ -270,7 +269,7 @@ class ClaimLines(Command[list[Claim]]):
             at=decision.now,
             provider=self.provider,
             payment_id=known.place.payment_id,
-            amount=line.net - was.net if same_currency else line.net,
+            amount=line.net - was.net if line.currency == was.currency else line.net,
             currency=line.currency,
         )
         return Claim(known.id, False, conflict=open_case(decision, HOUSE, opened).id)

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from domain.cases import case_id, close_case
 from domain.decision import Command, Decision
-from domain.ids import PPM
 from domain.ledger import (
     ADJUSTMENTS,
     AVAILABLE,
@@ -23,13 +22,11 @@ from domain.ledger import (
     provider_settled,
     receivable,
 )
-from domain.lines import Line
 from domain.money import format_money
 from domain.payments.advance import advance
 from domain.payments.desk import Desk
 from domain.payments.payment import ItemsSettled, LineRejected, Payment
 from domain.platform import PLATFORM_ID
-from domain.policy import ProviderTerms
 from domain.refusals import RefusalError
 from domain.settlement.batching import Savepoint, for_each
 from domain.settlement.claims import (
@@ -41,7 +38,8 @@ from domain.settlement.claims import (
     WRONG_ARITHMETIC,
     ClaimedLine,
 )
-from domain.settlement.items import CAPTURES, Item, awaits_line, items_of, settlement_of
+from domain.settlement.fees import overcharge
+from domain.settlement.items import CAPTURES, Item, awaits_line, booked_at, items_of, settlement_of
 from domain.settlement.matching import Matcher, MismatchError
 from domain.values import Instant
 
@@ -131,14 +129,14 @@ class PostLines(Command[list[Verdict]]):
     def _posted(
         self, desk: Desk, claimed: ClaimedLine, items: list[Item], case: str | None
     ) -> Verdict:
-        if not items or items[0].kind not in CAPTURES:
+        if not items:
             return Verdict(claimed.id, claimed.turn, "posted")
-        capture, overcharge = items[0], 0
+        first, excess = items[0], 0
         terms = desk.policy.providers.get(claimed.provider)
         if terms and claimed.place.allowance is None:
-            overcharge = _overcharge(terms, claimed.line, capture, self.fee_tolerance)
-        asked = capture.currency, capture.attempt.created_at
-        return Verdict(claimed.id, claimed.turn, "posted", None, case, overcharge, asked)
+            excess = overcharge(terms, claimed.line, first, desk.file, self.fee_tolerance)
+        asked = (first.currency, first.attempt.created_at) if first.kind in CAPTURES else None
+        return Verdict(claimed.id, claimed.turn, "posted", None, case, excess, asked)
 
 
 def _is_in_opening_balances(desk: Desk, claimed: ClaimedLine) -> bool:
@@ -155,22 +153,6 @@ def _is_in_opening_balances(desk: Desk, claimed: ClaimedLine) -> bool:
         r for a in desk.file.attempts if a.action == "refund" for r in (a.id, a.provider_ref)
     }
     return claimed.before_cut_over and not names & booked
-
-
-def _overcharge(terms: ProviderTerms, line: Line, capture: Item, tolerance: int) -> int:
-    contract = terms.fee
-    if not contract.rate_ppm and not any(contract.fixed.values()):
-        return 0
-    excess = line.fee - contract.fee(line.gross, line.currency)
-    if abs(excess) <= tolerance:
-        return 0
-    if capture.currency == line.currency and line.fee == contract.fee(
-        capture.amount, line.currency
-    ):
-        return 0
-    # In a few currencies a provider counts in larger units than ISO 4217, and rounds to those.
-    unit = next((u for u in (1, 10, 100) if not terms.cannot_carry(PPM + u, line.currency)), 1)
-    return 0 if abs(excess) <= unit // 2 + tolerance else excess
 
 
 def _settle(desk: Desk, claimed: ClaimedLine) -> tuple[list[Item], str | None]:
@@ -193,6 +175,8 @@ def _settle(desk: Desk, claimed: ClaimedLine) -> tuple[list[Item], str | None]:
     # A day that held the settlement without its item would close with a negative receivable.
     if is_news or first.attempt.created_at > claimed.effective_at:
         claimed = claimed._replace(effective_at=desk.now)
+    elif (booked := booked_at(desk.payment, items[-1])) > claimed.effective_at:
+        claimed = claimed._replace(effective_at=booked)
     case = None
     if is_news and first.kind == "surplus_charge" and first not in items_of(before):
         summary = f"{claimed.provider} settled a charge that its payment does not own."

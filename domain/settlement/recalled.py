@@ -188,7 +188,7 @@ class ImportPayments(Command[int]):
             aliases=earlier.aliases,
             captured=amount,
         )
-        desk.note(attempt, AttemptApproved(source="operator", answer=answer))
+        desk.note(attempt, AttemptApproved(source="operator", answer=answer, at=at))
         desk.record(
             PaymentImported(
                 attempt_id=attempt_id,

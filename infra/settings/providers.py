@@ -35,6 +35,8 @@ class ProviderSettings(Section):
     webhook_sources: tuple[IPvAnyNetwork, ...] | None = None
 
     fee: Quote = Quote()
+    refund_fee: Quote | None = None
+    dispute_fee: Quote | None = None
     expected_approval_percent: Percent = 90
     currencies: frozenset[Annotated[str, AfterValidator(known_currency)]] | None = None
     countries: frozenset[Annotated[str, Field(pattern="^[A-Z]{2}$")]] | None = None
@@ -66,6 +68,8 @@ class ProviderSettings(Section):
             timeout=duration(self.timeout_seconds),
             not_found_is_final_after=duration(self.not_found_is_final_after_seconds),
             fee=self.fee.pricing(),
+            refund_fee=self.refund_fee.pricing() if self.refund_fee else None,
+            dispute_fee=self.dispute_fee.pricing() if self.dispute_fee else None,
             currencies=self.currencies,
             countries=self.countries,
             card_brands=self.card_brands,

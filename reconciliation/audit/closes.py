@@ -3,8 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
+
+from psycopg import AsyncConnection, sql
 
 from domain.events import Event
 from domain.ids import HOUSE
@@ -38,6 +41,19 @@ class Closes:
 
     def __bool__(self) -> bool:
         return bool(self._closes)
+
+    async def read(self, house: AsyncConnection) -> None:
+        """See the closes of a live log. What they counted is in any shard that is read later."""
+        kinds = {kind.topic: kind for kind in (PeriodClosed, BooksCut, BalancesFrozen)}
+        query = sql.SQL(
+            "SELECT {} FROM events WHERE book = %s AND topic = ANY(%s) ORDER BY sequence"
+        )
+        columns = sql.SQL(", ").join(map(sql.Identifier, Row._fields))
+        async for values in house.cursor().stream(query.format(columns), [HOUSE, list(kinds)]):
+            row = Row._make(values)
+            # The check of the chains names an event that cannot be read.
+            with suppress(ValueError):
+                self.see(row, kinds[row.topic].model_validate_json(row.state))
 
     def see(self, row: Row, event: Event) -> None:
         if type(event) is PeriodClosed and row.book == HOUSE:

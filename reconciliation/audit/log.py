@@ -7,12 +7,14 @@ from psycopg import AsyncConnection
 
 from domain.events import Aggregate, Event, Fact, fold
 from domain.ids import HOUSE
+from domain.ledger import EntryPosted
 from infra.log.mapper import encode
 from infra.log.rows import Row
 from infra.reading.batches import read_rows
 from infra.reading.chains import ChainChecker, Problem, recorded_heads
 from infra.reading.replay import Progress
 from reconciliation.audit.checkpoints import Vouchers
+from reconciliation.audit.closes import Closes
 from reconciliation.audit.records import Verdict
 
 _STEP = 5_000
@@ -53,7 +55,7 @@ class _Snapshots:
 
 
 async def verify_log(
-    connection: AsyncConnection, vouchers: Vouchers, progress: Progress
+    connection: AsyncConnection, vouchers: Vouchers, closes: Closes, progress: Progress
 ) -> tuple[Verdict, list[Problem]]:
     """The verdict on the events, and what else is wrong around them.
 
@@ -75,6 +77,8 @@ async def verify_log(
             if event := chains.check(row):
                 vouchers.see(row)
                 snapshots.see(row, event)
+                if type(event) is EntryPosted and closes:
+                    closes.book(row.book, row.sequence, event)
         gap = gap or feed_gap(events, rows)
         wrong_term = wrong_term or await _wrong_term(connection, after, rows[-1].position)
         events, after = events + len(rows), rows[-1].position

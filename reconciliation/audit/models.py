@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from psycopg import AsyncConnection
 
-from domain.ledger import PENDING
+from domain.ledger import PENDING, receivable
 from infra.reading.chains import Problem
 
 
@@ -21,6 +21,29 @@ async def unbalanced_books(
     return [
         Problem("unbalanced_book", f"Debits less credits in {book} are {off} {currency}.", book)
         for book, currency, off in await cursor.fetchall()
+    ]
+
+
+async def compare_receivables_with_items(connection: AsyncConnection) -> list[Problem]:
+    """An item leaves `unsettled` in the commit that takes it out of the receivable."""
+    cursor = await connection.execute(
+        """
+        SELECT provider, currency, sum(booked), sum(waiting) FROM (
+            SELECT split_part(account, ':', 2) COLLATE "C" AS provider,
+                   currency COLLATE "C" AS currency, amount AS booked, 0 AS waiting
+            FROM account_totals WHERE starts_with(account, %s)
+            UNION ALL
+            SELECT provider COLLATE "C", currency COLLATE "C", 0, amount FROM unsettled
+        ) AS tallies GROUP BY 1, 2 HAVING sum(booked) <> sum(waiting) ORDER BY 1, 2
+        """,
+        [receivable("")],
+    )
+    return [
+        Problem(
+            "receivable_differs",
+            f"The receivable of {provider} is {booked} {currency}, but {waiting} is unsettled.",
+        )
+        for provider, currency, booked, waiting in await cursor.fetchall()
     ]
 
 

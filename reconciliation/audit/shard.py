@@ -15,8 +15,9 @@ from infra.reading.replay import Progress
 from infra.routing import place_of
 from reconciliation.audit.aside import NO_MODELS, Scope, aside, live_position
 from reconciliation.audit.checkpoints import Checkpoint, Vouchers
+from reconciliation.audit.closes import Closes
 from reconciliation.audit.log import verify_log
-from reconciliation.audit.models import compare_payments_with_ledger
+from reconciliation.audit.models import compare_payments_with_ledger, compare_receivables_with_items
 from reconciliation.audit.records import Verdict, record_verification
 
 # What is raised on meeting a table that was dropped or emptied, or had its columns changed.
@@ -33,17 +34,26 @@ async def verify_shards(
     forged: Sequence[Problem] = (),
 ) -> Verdict:
     """The last two are what `authenticate` returns."""
-    events, problems = 0, []
-    for number, database in enumerate(databases):
-        verdict = await _verify_shard(
+    closes, verdicts = Closes(), dict[int, Verdict]()
+    async with databases[0].own_connection() as house:
+        # The check of its shard names a table that cannot be read.
+        with suppress(*TAMPERED):
+            await closes.read(house)
+    # The house's shard is last, since its verdict covers the closes, which sum over all of them.
+    for done, number in enumerate([*range(1, len(databases)), 0]):
+        database = databases[number]
+        verdicts[number] = await _verify_shard(
             database,
-            _share(progress, 100 * number // len(databases), 100 * (number + 1) // len(databases)),
+            _share(progress, 100 * done // len(databases), 100 * (done + 1) // len(databases)),
             Vouchers(checkpoints, partial(_is_in, databases, database)),
             () if number else forged,
+            closes,
+            judges_closes=not number and all(each.ok for each in verdicts.values()),
         )
-        events += verdict.events
-        problems += verdict.problems
-    return Verdict(events, problems)
+    return Verdict(
+        sum(each.events for each in verdicts.values()),
+        [problem for number in sorted(verdicts) for problem in verdicts[number].problems],
+    )
 
 
 def _is_in(databases: Sequence[Database], database: Database, book: str) -> bool:
@@ -59,7 +69,13 @@ def _share(progress: Progress | None, start: int, end: int) -> Progress:
 
 
 async def _verify_shard(
-    database: Database, progress: Progress, vouchers: Vouchers, forged: Sequence[Problem]
+    database: Database,
+    progress: Progress,
+    vouchers: Vouchers,
+    forged: Sequence[Problem],
+    closes: Closes,
+    *,
+    judges_closes: bool,
 ) -> Verdict:
     """The verdict is kept for `last_verification`."""
     stage = partial(_share, progress)
@@ -67,13 +83,17 @@ async def _verify_shard(
         ((began_at,),) = await (await connection.execute("SELECT now()")).fetchall()
         events, problems, around = 0, list[Problem](), list[Problem]()
         try:
-            (events, problems), around = await verify_log(connection, vouchers, stage(*_LOG))
+            (events, problems), around = await verify_log(
+                connection, vouchers, closes, stage(*_LOG)
+            )
             # A damaged log cannot be replayed, and its problems come first anyway.
             # A shard that was added and never started has neither events nor read models.
             if not problems and (events or await checkpoint(connection) is not None):
                 problems = await _verify_models(
                     database, connection, stage(*_REPLAY), stage(*_COMPARISON)
                 )
+            if judges_closes and not problems:
+                problems = list(closes.problems())
         except (DamagedLogError, *TAMPERED) as error:
             problems = [problem_from(error)]
         verdict = Verdict(events, [*problems, *around, *forged])
@@ -107,4 +127,5 @@ async def _verify_models(
         # The live models lag while nothing is serving, and the rest must make sense too.
         await replayed.replay.run(position)
         await replayed.connection.execute("SET enable_seqscan = on")
-        return problems + await compare_payments_with_ledger(replayed.connection)
+        problems += await compare_payments_with_ledger(replayed.connection)
+        return problems + await compare_receivables_with_items(replayed.connection)

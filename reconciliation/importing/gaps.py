@@ -8,7 +8,7 @@ from functools import partial
 from domain.ids import book_of
 from domain.settlement.claims import MISSING
 from domain.settlement.gaps import Gap, JudgeBatch, ReportMissing, explain
-from domain.settlement.items import CAPTURES
+from domain.settlement.items import CAPTURES, REFUNDS
 from domain.values import DAY, Instant
 from projections import settlement_queries as queries
 from projections.cases import cases_on_evidence, open_among
@@ -125,9 +125,12 @@ async def _judge(clerk: Clerk, batch: BatchState, span: Span | None) -> None:
 async def _explanation(
     clerk: Clerk, batch: BatchState, span: Span | None
 ) -> tuple[Gap, ...] | None:
-    contract = clerk.settings.providers[clerk.provider].fee.pricing()
+    terms = clerk.settings.providers[clerk.provider]
+    contract = terms.fee.pricing()
 
     def net(kind: str, amount: int) -> int:
+        if kind in REFUNDS and terms.refund_fee:
+            return amount - terms.refund_fee.pricing().fee(-amount, batch.currency)
         return amount - contract.fee(amount, batch.currency) if kind in CAPTURES else amount
 
     async with clerk.shards.house() as connection:

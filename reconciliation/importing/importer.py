@@ -22,6 +22,7 @@ from projections.cases import ORDER, case_document, cases_by_id, cases_on_eviden
 from reconciliation import readers
 from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
 from reconciliation.importing.gaps import Span, judge_batches, report_holes, report_overdue
+from reconciliation.importing.provenance import whose_else
 from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
 
 MAX_CASES_LISTED = 10_000
@@ -38,6 +39,8 @@ class CheckedFile(NamedTuple):
     options: ReadOptions
     summary: Summary
     version: tuple[int, int, int]
+    account_keys: list[str]
+    """Of its lines that are about no payment, such as fees and payouts."""
 
 
 class Outcome(NamedTuple):
@@ -60,7 +63,8 @@ def check_file(
 ) -> CheckedFile:
     """Read it through, so that a damaged file is refused before any of it is booked."""
     version = _version(path)
-    summary = readers.inspect(path, options, progress)
+    keys: list[str] = []
+    summary = readers.inspect(path, options, progress, lambda line: keys.append(line.key))
     if summary.unbookable:
         line, _, cause = summary.unbookable.removeprefix(f"{path}, line ").partition(": ")
         raise SettlementFileError(path, int(line), cause)
@@ -70,7 +74,7 @@ def check_file(
         )
         raise SettlementFileError(path, None, cause)
     printable = "".join(c if c.isprintable() else "?" for c in name or path.name)
-    return CheckedFile(path, printable[:_NAME_LENGTH], options, summary, version)
+    return CheckedFile(path, printable[:_NAME_LENGTH], options, summary, version, keys)
 
 
 def _version(path: Path) -> tuple[int, int, int]:
@@ -108,16 +112,6 @@ class _Import:
     """Cases that posted lines brought to light. A second charge's may close before we end."""
     conflicts: set[str] = field(default_factory=set)
 
-    async def refuse_another_providers(self, file: CheckedFile) -> None:
-        clerk = self.clerk
-        with closing(_chunks(file)) as chunks:
-            lines = await asyncio.to_thread(next, chunks, list[Line]())
-        refs = [line.approval_ref or line.key for line in lines]
-        knowing = await clerk.shards.rows(partial(queries.providers_knowing, refs=refs))
-        if knowing and clerk.provider not in knowing:
-            cause = f"its payments were made at {min(knowing)}, not at {clerk.provider}"
-            raise SettlementFileError(file.path, None, cause)
-
     async def take(self, file: CheckedFile) -> None:
         clerk, summary = self.clerk, file.summary
         received = FileReceived(
@@ -126,6 +120,8 @@ class _Import:
             name=file.name,
             format=summary.format,
             lines=summary.lines,
+            first_day=summary.first_day,
+            last_day=summary.last_day,
         )
         stream = (await clerk.books.submit(RecordFile(actor=clerk.actor, received=received))).id
         self.spans.setdefault(stream, {})
@@ -233,12 +229,22 @@ class _Import:
 
 
 async def import_files(
-    clerk: Clerk, files: Sequence[CheckedFile], progress: Progress = lambda done, total: None
+    clerk: Clerk,
+    files: Sequence[CheckedFile],
+    progress: Progress = lambda done, total: None,
+    *,
+    mistaken_provider: str | None = None,
 ) -> Outcome:
+    """An earlier import under `mistaken_provider` is no reason to refuse a file."""
     total = sum(file.summary.lines for file in files)
     job = _Import(clerk, lambda done: progress(done, total))
     for file in files:
-        await job.refuse_another_providers(file)
+        with closing(_chunks(file)) as chunks:
+            cause = await whose_else(
+                clerk, file.summary, chunks, file.account_keys, mistaken_provider
+            )
+        if cause:
+            raise SettlementFileError(file.path, None, cause)
     for file in files:
         await job.take(file)
     return await job.outcome(files, await job.follow_up())

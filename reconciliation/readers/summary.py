@@ -1,11 +1,13 @@
 """What a whole file adds up to, and what is wrong with it, before anything is booked."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import file_digest
 from pathlib import Path
 
 from domain.lines import Line
+from domain.settlement.claims import ABOUT_A_PAYMENT
 from reconciliation.readers.errors import SettlementFileError
 from reconciliation.readers.files import read
 from reconciliation.readers.layouts import Protocol
@@ -45,6 +47,8 @@ class Summary:
     protocol: Protocol
     sha256: str
     lines: int = 0
+    first_day: str | None = None
+    last_day: str | None = None
     net: dict[str, dict[str, int]] = field(default_factory=dict)
     """By row type and currency, over every row, repeats too."""
     wrong_rows: int = 0
@@ -116,7 +120,10 @@ class _Tally:
 
 
 def inspect(
-    path: Path, options: ReadOptions | None = None, progress: Progress | None = None
+    path: Path,
+    options: ReadOptions | None = None,
+    progress: Progress | None = None,
+    on_account_line: Callable[[Line], None] = lambda line: None,
 ) -> Summary:
     """Reads the whole file. Unless the result is `unbookable`, `read` then yields every line."""
     with accessing(path):
@@ -127,8 +134,14 @@ def inspect(
                 file.format, file.protocol, file_digest(original, "sha256").hexdigest()
             )
         tally = _Tally(path, summary)
+        days = set()
         for line in file.lines(on_doubt=tally.doubt):
             tally.add(line)
+            days.add(line.date)
+            if line.kind not in ABOUT_A_PAYMENT:
+                on_account_line(line)
+        if dated := sorted(filter(None, days)):
+            summary.first_day, summary.last_day = dated[0], dated[-1]
         summary.batch_remainders = tally.remainders()
         if _version(path) != before:
             raise SettlementFileError(path, None, "it changed while it was being read")

@@ -74,3 +74,4 @@ async def test_closes_are_summed_again_from_the_entries_of_every_shard(firm, tmp
     await firm.do(ClosePeriod(closed=invented, cuts=(), balances=balances))
     await export()
     assert kinds(verify_export(file).verdict) == ["wrong_trial_balance"]
+    assert kinds(await verify_shards(databases)) == ["wrong_trial_balance"]

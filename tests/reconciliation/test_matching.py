@@ -86,7 +86,10 @@ def test_lines_and_webhooks_in_any_order_book_everything_once(data, ids_are_shar
             books.check()
 
     waiting = data.draw(st.permutations(waiting))
-    assert not list(filter(must_wait, list(filter(must_wait, waiting))))
+    # A reversal may wait for its chargeback, and that for its capture.
+    for _ in range(3):
+        waiting = list(filter(must_wait, waiting))
+    assert not waiting
     assert books.open_cases() == []
     assert books.balance() == (0, 9_000, 0)
     assert books.total("provider_receivable:a") == 0

@@ -224,6 +224,6 @@ async def close_period(request: Request, body: NewClose) -> Any:
         )
     if closed:
         return closing.close_document(closed)
-    detail = f"{period.name} is held open by {count:,} unknown attempts or unexplained cases."
+    detail = f"{period.name} is held open by {count:,} unknowns, cases or unfinished imports."
     listed = [blocker._asdict() for blocker in blockers]
     return problem(409, "close_blocked", detail, blockers=listed, blocker_count=count)

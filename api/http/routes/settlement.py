@@ -35,6 +35,9 @@ class UploadQuery(fields.Query):
     encoding: Token = ReadOptions.encoding
     decimal_mark: DecimalMark | None = None
     date_order: DateOrder | None = None
+    mistaken_provider: ProviderName | None = Field(
+        default=None, description="Go on although it was imported under this one by mistake."
+    )
 
 
 class FileQuery(PageQuery):
@@ -99,7 +102,8 @@ async def upload_settlement_file(request: Request, query: Annotated[UploadQuery,
             file = await asyncio.to_thread(
                 check_file, Path(spool.name), protocol, options, name=query.name
             )
-            return (await import_files(clerk, [file]))._asdict()
+            outcome = await import_files(clerk, [file], mistaken_provider=query.mistaken_provider)
+            return outcome._asdict()
         except SettlementFileError as error:
             detail = str(SettlementFileError(Path(query.name), error.line, error.cause))
             raise ProblemError(422, "unreadable_file", detail, "body") from None

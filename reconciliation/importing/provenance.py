@@ -1,0 +1,70 @@
+"""Refusing a file that is another provider's, or that was imported as another's."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from domain.lines import Line
+from domain.settlement.claims import line_id
+from projections import settlement_queries as queries
+from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk
+from reconciliation.readers import Summary
+
+
+async def whose_else(
+    clerk: Clerk,
+    summary: Summary,
+    chunks: Iterator[list[Line]],
+    account_keys: Sequence[str],
+    mistaken_provider: str | None,
+) -> str | None:
+    """Why the file cannot be this provider's, if it cannot.
+
+    It reads on only until it meets a payment of this provider's. Past that, it asks only about the
+    account's own lines, which any provider would book without a case.
+    """
+    async with clerk.shards.house() as connection:
+        importers = await queries.importers(connection, summary.sha256)
+    is_repeat = importers.pop(clerk.provider, False)
+    importers.pop(mistaken_provider or "", None)
+    earlier = [name for name, has_it in importers.items() if has_it]
+    # Two providers' reports of a day without lines can be the same to the byte.
+    if earlier and summary.lines and not is_repeat:
+        return _imported("it", min(earlier))
+    # Only Stripe's keys are unique beyond one account.
+    others = sorted(importers) if summary.protocol == "stripe" else []
+    await clerk.shards.catch_up()
+    while lines := await asyncio.to_thread(next, chunks, None):
+        refs = [line.approval_ref or line.key for line in lines]
+        query = partial(queries.providers_knowing, refs=refs)
+        knowing = await clerk.shards.rows(query, fresh=False)
+        if knowing and clerk.provider not in knowing:
+            return f"its payments were made at {min(knowing)}, not at {clerk.provider}"
+        if cause := await _claimed_elsewhere(clerk, others, [line.key for line in lines]):
+            return cause
+        if knowing:
+            return await _claimed_elsewhere(clerk, others, account_keys)
+    return None
+
+
+async def _claimed_elsewhere(clerk: Clerk, others: list[str], keys: Sequence[str]) -> str | None:
+    for other in others:
+        for start in range(0, len(keys), LINES_PER_COMMAND):
+            theirs = await _claimed(clerk, other, keys[start : start + LINES_PER_COMMAND])
+            # What both have is booked already, so importing it again does no more harm.
+            if theirs and (new := theirs - await _claimed(clerk, clerk.provider, list(theirs))):
+                return _imported(f"its line {min(new)}", other)
+    return None
+
+
+async def _claimed(clerk: Clerk, provider: str, keys: Sequence[str]) -> set[str]:
+    by_id = {line_id(provider, key): key for key in keys}
+    async with clerk.shards.house() as connection:
+        return {by_id[found] for found in await queries.known_lines(connection, by_id)}
+
+
+def _imported(what: str, other: str) -> str:
+    return (
+        f"{what} was imported under {other}. If that was the mistake, go on with "
+        f"--mistaken-provider {other}, or mistaken_provider={other} in an upload"
+    )
