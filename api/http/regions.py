@@ -65,7 +65,12 @@ class RegionLayer:
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         region = self._region
         if scope["path"].startswith(_CALLS):
-            self._admit(Headers(scope=scope))
+            headers = Headers(scope=scope)
+            self._admit(headers)
+            # A client's request bears the key too once it is forwarded, and a proxy on the way
+            # may have tidied its path into one of these.
+            if ORIGIN_HEADER in headers:
+                raise ProblemError(404, "not_found", "There is no such path.")
             arguments = orjson.loads(await Request(scope, receive).body())
             response = await self._calls.answer(scope["path"].removeprefix(_CALLS), arguments)
             return await response(scope, receive, send)
