@@ -22,7 +22,7 @@ from infra.log.rows import Head, Row
 from infra.log.store import FencedError, Loaded
 from infra.regions.link import Link
 from infra.regions.parcels import ParcelRelay
-from infra.regions.standing import depose, elapsed
+from infra.regions.standing import Lease, depose, elapsed
 from infra.regions.tables import pack, set_triggers
 from infra.settings.base import duration
 from infra.tasks import end_tasks
@@ -56,6 +56,8 @@ class HomeTenure:
         self._count = itertools.count(1)
         self._tasks: list[asyncio.Task[Any]] = []
         self._granted = False
+        # The link's also follows the database's clock, which may be set back. This one does not.
+        self._lease = Lease()
         self._troubles: dict[str, str] = {}
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -153,7 +155,7 @@ class HomeTenure:
     def _check_lease(self) -> None:
         if self._ended.done():
             raise FencedError(self._ended.result())
-        if not self._link.lease.holds:
+        if not (self._lease.holds and self._link.lease.holds):
             raise FencedError("This region's lease has lapsed.")
 
     async def _keep_relaying(self) -> None:
@@ -243,12 +245,13 @@ class HomeTenure:
     async def _extend_lease(self, asked_at: float, asked_at_database: datetime) -> None:
         seconds = self._settings.lease_seconds
         await self._inner.beside(
-            "UPDATE shard SET region_until = greatest(region_until, %s + %s * interval '1s')"
-            " WHERE term = %s RETURNING 1",
-            [asked_at_database, seconds, self._inner.term],
+            "UPDATE shard SET region_until = least(clock_timestamp() + %s * interval '1s',"
+            " greatest(region_until, %s + %s * interval '1s')) WHERE term = %s RETURNING 1",
+            [seconds, asked_at_database, seconds, self._inner.term],
         )
         if not self._ended.done():
-            self._link.lease.extend(asked_at, duration(seconds))
+            for lease in (self._lease, self._link.lease):
+                lease.extend(asked_at, duration(seconds))
 
     async def _give_up_lease(self) -> None:
         self._link.lease.give_up()

@@ -13,6 +13,7 @@ from infra.clock import system_clock
 from infra.regions.link import Link
 from infra.regions.peer import PeerRefusedError, PeerState
 from infra.regions.standing import Standing, elapsed, standing_of
+from infra.settings.base import duration
 from infra.tasks import run_together
 from orchestration.books import UnavailableError
 
@@ -103,7 +104,9 @@ class Outlook:
             asked_at = elapsed()
             own = self.standings[link.number] = await standing_of(link.database)
             if own.role == "home":
-                link.lease.extend(asked_at, own.lease_left)
+                # More than a whole lease is left only if the database's clock was set back.
+                if own.lease_left <= duration(link.settings.lease_seconds):
+                    link.lease.extend(asked_at, own.lease_left)
             else:
                 link.lease.give_up()
 
