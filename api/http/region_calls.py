@@ -22,6 +22,7 @@ from infra.regions.outlook import POLL_SECONDS, Outlook
 from infra.regions.peer import Grant, PeerState, dump
 from infra.regions.readiness import readiness
 from infra.regions.standing import depose, standing, standing_of
+from infra.regions.status import stream_fault
 from infra.regions.tables import dump_tables, pack, read_parcels
 from orchestration.providers import Notice
 
@@ -96,6 +97,9 @@ class RegionCalls:
 
     async def on_readiness(self, ask_providers: bool) -> object:
         return await readiness(self._service.installation, ask_providers=ask_providers)
+
+    async def on_stream_fault(self) -> str | None:
+        return await stream_fault(self._region.links)
 
     async def on_cut(self, shard: Link, epoch: int) -> object:
         async with shard.database.pooled() as connection:

@@ -14,7 +14,7 @@ from infra.clock import system_clock
 from infra.log.postgres import PostgresLeases, PostgresTenure
 from infra.log.store import FencedError
 from infra.regions.link import Link
-from infra.regions.replica import Replica
+from infra.regions.replica import Replica, misses_the_stream
 from infra.regions.standing import NEW_TERM, Standing, elapsed, standing_of
 from infra.regions.tables import continue_sequences, set_triggers
 from infra.stream.ports import StreamDownError
@@ -116,17 +116,17 @@ class Promotion:
             )
             raise conflict("unknown_to_witness", detail)
         last = seat and raise_epoch(seat, self._following, link.name).report_of(self._following)
-        subscriber, reached = link.subscriber(), True
         try:
-            await subscriber.bounds(link.events_topic(self._following))
+            missed, reached = await misses_the_stream(link), True
         except StreamDownError:
-            reached = False
-        finally:
-            await subscriber.close()
+            missed, reached = False, False
         own = await standing_of(link.database)
         # Until the stream has been read, it is taken to hold whatever was released to it.
-        hoped = own.mark.join(last.released) if last and reached and not last.exposed else own.mark
-        return await self._loss(link, last, Drained(hoped, own.current_at is None, reached))
+        hoped = own.mark
+        if last and reached and not (missed or last.exposed):
+            hoped = hoped.join(last.released)
+        gap = missed or own.current_at is None
+        return await self._loss(link, last, Drained(hoped, gap, reached))
 
     async def _fence(self, link: Link) -> tuple[Renewal, Duration]:
         """Stop both from renewing. Returns the home's last report, and the longest lease given."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 import structlog
 
@@ -81,6 +82,25 @@ class Reader:
         await self._subscriber.close()
 
 
+async def misses_the_stream(link: Link) -> bool:
+    """The standby holds events of this epoch, and yet its topic has never had one.
+
+    It then keeps up only by asking the home, and would lose the last moments with it.
+    """
+    async with link.database.pooled() as connection:
+        cursor = await connection.execute(
+            "SELECT region.epoch, events.epoch"
+            " FROM region, shard LEFT JOIN events ON events.position = shard.position"
+        )
+        ((following, last_held),) = await cursor.fetchall()
+    subscriber = link.subscriber()
+    try:
+        bounds = await subscriber.bounds(link.events_topic(following))
+    finally:
+        await subscriber.close()
+    return bool(last_held == following and not bounds.end)
+
+
 class Replica:
     def __init__(self, tenure: PostgresTenure, link: Link, *, copying: bool = True) -> None:
         self._tenure = tenure
@@ -134,7 +154,10 @@ class Replica:
             if outcome and not isinstance(outcome, StreamDownError):
                 raise outcome
         gap = not self._was_current or any(reader.has_gap for reader in self._readers)
-        return Drained(self.held, gap, stream_reached=not any(outcomes))
+        if not any(outcomes):
+            with suppress(StreamDownError):
+                return Drained(self.held, gap or await misses_the_stream(self._link))
+        return Drained(self.held, gap, stream_reached=False)
 
     async def end(self) -> None:
         await self._tenure.end()

@@ -14,7 +14,9 @@ from infra.regions.link import Link
 from infra.regions.peer import BULK_SECONDS, PeerRefusedError, PeerState
 from infra.regions.readiness import readiness
 from infra.regions.rejoining import tails
+from infra.regions.replica import misses_the_stream
 from infra.regions.standing import Standing, standing_of
+from infra.stream.ports import StreamDownError
 from orchestration.books import UnavailableError
 
 Answer = TypeVar("Answer")
@@ -122,6 +124,19 @@ def _judge(survey: _Survey, shard: Document) -> None:
         survey.note("No standby is known to have caught up with the home.")
 
 
+async def stream_fault(links: Sequence[Link]) -> str | None:
+    """Why this standby could not get the home's last moments from Kafka, if so."""
+    try:
+        if any([await misses_the_stream(link) for link in links]):
+            return (
+                "The standby's Kafka has none of the home's events. Its `kafka.inbound` and "
+                "`kafka.topic_prefix` must lead to where the home publishes."
+            )
+    except StreamDownError as error:
+        return f"At the standby, {error}"
+    return None
+
+
 async def _standby(survey: _Survey, other: PeerState | None, *, at_home: bool) -> Document:
     """The one time that a standby calls the providers, and it only reads."""
     first = survey.links[0]
@@ -129,8 +144,12 @@ async def _standby(survey: _Survey, other: PeerState | None, *, at_home: bool) -
     there = other and await first.peer.call("readiness", BULK_SECONDS, ask_providers=at_home)
     if at_home:
         comparisons = await first.peer.call("comparisons") if other else []
+        unheard = other and await first.peer.call("stream_fault", BULK_SECONDS)
     else:
         comparisons = [await last_comparison(link.database) for link in survey.links]
+        unheard = await stream_fault(survey.links)
+    if unheard:
+        survey.note(unheard)
     faults = (there["provider_faults"] if there else None) if at_home else here["provider_faults"]
     differences = [Difference._make(each) for *_, found in comparisons for each in found]
     compared_at = min((at for at, *_ in comparisons), default=0)

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from infra.regions.peer import DOMAIN_HEADER, KEY_HEADER
+from api.http.regions import ORIGIN_HEADER
+from infra.installation import Installation
+from infra.regions.peer import DOMAIN_HEADER, KEY_HEADER, Peer
 from infra.stream.feeds import topics_of
 from infra.stream.subscriber import KafkaSubscriber
 from tests.site import checked, eventually, payment_body
@@ -95,6 +97,19 @@ def test_nobody_without_the_secret_can_speak_as_a_region(pair, path):
     assert home.role == "home"
 
 
+def test_a_forwarded_request_is_never_taken_for_the_other_region_s_own_call(pair):
+    """As when a proxy before the home tidies a client's `//region/state`."""
+    home, standby = pair.settle()
+    own = Peer(Installation.load(standby.folder)).credentials
+    forwarded = own | {ORIGIN_HEADER: '["127.0.0.1", "http", "localhost"]'}
+    url = f"{home.url}/region/state"
+    statuses = [
+        httpx.post(url, json={}, headers=each, trust_env=False).status_code
+        for each in (own, forwarded)
+    ]
+    assert statuses == [200, 404]
+
+
 def test_a_standby_in_another_domain_is_refused_and_gets_nothing(pair, tmp_path):
     _, standby = pair.settle()
     abroad = standby.copy_to(tmp_path)
@@ -174,6 +189,46 @@ def test_a_home_whose_log_is_shorter_than_was_released_does_not_write(pair):
     finally:
         home.sql(seat.format(released(0)), home.settings.installation)
     eventually(lambda: shop.post("/v1/payments", payment_body(), "k").is_success)
+
+
+def test_a_database_clock_that_is_set_back_does_not_lengthen_the_lease(pair):
+    home, _ = pair.settle()
+    shop = home.merchant()
+    shop.charge()
+    for link in home.links.values():
+        link.cut()
+    home.sql("UPDATE shard SET region_until = region_until + interval '1 hour'")
+
+    eventually(lambda: shop.post("/v1/payments", payment_body()).status_code == 503)
+
+    for link in home.links.values():
+        link.mend()
+    eventually(lambda: shop.post("/v1/payments", payment_body(), "k").is_success)
+    assert home.shards("region_until < now() + interval '1 minute'") == [(True,)]
+
+
+def test_a_standby_that_reads_another_stream_than_the_home_s_promises_nothing(pair):
+    """It keeps up all the same, by asking the home, but would lack the last moments."""
+    home, standby = pair.settle()
+    home.merchant()
+    kept = (standby.folder / "counterfoil.toml").read_text()
+    standby.server.kill()
+    with standby.edit() as document:
+        document["kafka"]["topic_prefix"] = "elsewhere"
+    standby.start()
+    try:
+        eventually(lambda: standby.shards("events_offset, parcels_offset") == [(0, 0)])
+        pair.settle()
+        (problem,) = home.json("region", "status", status=1)["problems"]
+        home.signal(signal.SIGSTOP)
+        (loss,) = standby.promote(status=1)["loss"]
+    finally:
+        standby.server.kill()
+        (standby.folder / "counterfoil.toml").write_text(kept)
+        standby.start()
+    assert "kafka.inbound" in problem
+    assert loss["why"] == ["gap"]
+    assert {seat.home for seat in pair.seats()} == {home.root.name}
 
 
 def test_a_webhook_that_the_lost_home_acknowledged_is_processed_by_the_new_one(pair):
