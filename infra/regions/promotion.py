@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from domain.refusals import conflict
 from domain.regions import Doubt, Drained, Mark, Renewal, Seat, doubts, fencing_wait, raise_epoch
-from domain.values import SECOND, Duration, Instant
+from domain.values import MINUTE, SECOND, Duration, Instant
 from infra.clock import system_clock
 from infra.log.postgres import PostgresLeases, PostgresTenure
 from infra.log.store import FencedError
@@ -23,6 +23,8 @@ from orchestration.books import UnavailableError
 
 _TERM = timedelta(seconds=30)
 _SERVICE_SECONDS = 4.0
+# For a webhook that had waited a while, and for the difference between two regions' clocks.
+_OVERLAP = MINUTE
 
 
 class Loss(NamedTuple):
@@ -94,6 +96,7 @@ class Promotion:
             ]
             if any(losses):
                 accept([loss for loss in losses if loss])
+                await self._reopen_webhooks(min(loss.since for loss in losses if loss) - _OVERLAP)
             for link, (tenure, _), loss in zip(self._waiting, held, losses, strict=True):
                 await self._become_home(link, tenure.term, loss)
         if was_served:
@@ -185,6 +188,16 @@ class Promotion:
             ((position, since),) = await cursor.fetchall()
         known = max(last.released.position - position, 0) if last else 0
         return Loss(link.number, why, position, known, since, system_clock())
+
+    async def _reopen_webhooks(self, since: Instant) -> None:
+        """The inbox travels apart from the log, so it may call done what the log has lost."""
+        async with self._links[0].database.pooled(None) as connection:
+            await connection.execute(
+                "UPDATE inbox SET state = 'waiting', due_at = %s, retry_at = 0, tries = 0"
+                " WHERE state = 'done' AND number > coalesce((SELECT number FROM inbox"
+                " WHERE received_at < %s ORDER BY number DESC LIMIT 1), 0)",
+                [system_clock(), since],
+            )
 
     async def _become_home(self, link: Link, term: int, loss: Loss | None) -> None:
         values = {"epoch": self.epoch, "term": term, "actor": self._actor, "now": system_clock()}

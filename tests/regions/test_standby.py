@@ -276,6 +276,25 @@ async def end_offset(kafka, topic):
         await subscriber.close()
 
 
+def test_a_webhook_whose_effect_was_lost_is_applied_again(pair):
+    home, standby = pair.settle()
+    shop = home.merchant()
+    home.sql("INSERT INTO inbox_pauses VALUES ('gamma', 'CAPTURE')")
+    payment = shop.pay(via=["gamma"])
+    # As the standby would find it if the inbox had reached it, and the log's last events had not.
+    done = "UPDATE inbox SET state = 'done' WHERE state = 'paused' RETURNING 1"
+    eventually(lambda: home.sql(done))
+    home.sql("DELETE FROM inbox_pauses")
+    pair.settle()
+    home.signal(signal.SIGSTOP)
+    pair.kafka.stop()
+
+    assert standby.promote("--accept-loss")["loss"]
+
+    standby.client(shop.key).wait_for(payment, "captured")
+    standby.sql("DELETE FROM losses")
+
+
 def test_a_witness_that_knows_nothing_allows_no_promotion_unless_the_home_is_sworn_off(pair):
     home, standby = pair.settle()
     shop = home.merchant()
