@@ -13,6 +13,7 @@ import httpx
 import psycopg
 
 from infra.installation import Installation
+from tests.launcher import run_command
 
 COUNTERFOIL = [sys.executable, "-P", "-m", "api.cli"]
 ENDED = {"authorized", "captured", "canceled", "failed"}
@@ -112,8 +113,10 @@ class Server:
     def __init__(self, site, port=0, env=None):
         self.log = site.root / f"serve-{uuid.uuid4().hex[:6]}.log"
         command = [*COUNTERFOIL, "serve", "--dir", site.folder, "--port", str(port)]
+        # The warm share would send one test's payment in thirty to another provider.
+        environment = os.environ | {"COUNTERFOIL_ROUTING__WARM_PERCENT": "0"} | (env or {})
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
         self.url = eventually(self._announced_url)
         self.port = int(self.url.rpartition(":")[2])
 
@@ -170,8 +173,7 @@ class Site:
 
     def run(self, *args, status=0):
         """Runs a command on this installation. `status=None` accepts any exit status."""
-        command = [*COUNTERFOIL, *map(str, args), "--dir", self.folder]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        done = run_command(*args, "--dir", self.folder)
         assert status in (None, done.returncode), f"{done.returncode}: {done.stdout}{done.stderr}"
         return done
 

@@ -61,6 +61,11 @@ class Postgres(Daemon):
         options = ["-k", self.folder, "-p", "5432", "--listen_addresses=", "--fsync=off"]
         self.launch(self.programs / "postgres", "-D", self.data, *options)
 
+    def promote(self):
+        """Not by `pg_promote()`: the last of the replay can cancel the query that asked for it."""
+        command = [self.programs / "pg_ctl", "promote", "--no-wait", "-D", self.data]
+        subprocess.run(command, check=True, capture_output=True, **run_as(self.account))
+
     def sql(self, query, *values):
         with psycopg.connect(self.url(), autocommit=True) as connection:
             cursor = connection.execute(query, values or None)

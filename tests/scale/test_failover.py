@@ -70,7 +70,7 @@ def test_the_service_follows_a_failover_by_itself_and_loses_nothing(servers, tmp
         eventually(lambda: primary.sql(f"SELECT 1 {WAITING}"))
         primary.kill()
         replica.start()
-        replica.sql("SELECT pg_promote()")
+        replica.promote()
 
         payments = [payment for shopper in shoppers for payment in shopper.finish()]
         payments.append(shop.charge())
