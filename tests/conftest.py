@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left to run one of them alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("regions", "resilience", "scale"))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """One real server for the run. Each installation on it has a schema of its own."""
