@@ -161,21 +161,24 @@ def served_site() -> Iterator[Site]:
         yield site
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
     """Of a process, its living children and its ended ones. Zero where there is no /proc."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     except OSError:
         return 0.0
-    own = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    own = sum(map(int, fields[11 : 15 if with_children else 13])) / os.sysconf("SC_CLK_TCK")
+    if not with_children:
+        return own
     return own + sum(cpu_seconds(int(child)) for child in children)
 
 
 def site_cpu(site: Site) -> dict[str, float]:
     postmaster = next(site.folder.glob("postgres/**/postmaster.pid")).read_text().split()[0]
     return {
-        "serve": cpu_seconds(site.server.process.pid),
+        # PostgreSQL is its child, if it started it.
+        "serve": cpu_seconds(site.server.process.pid, with_children=False),
         "PostgreSQL": cpu_seconds(int(postmaster)),
         "sandbox": cpu_seconds(site.sandbox.process.pid),
     }

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from api.http.domains import DomainLayer
+from api.http.express import ExpressLayer
 from api.http.guard import SECURITY_SCHEME
 from api.http.problems import Problem, answer_errors_with_problems
 from api.http.regions import RegionLayer
@@ -19,7 +20,7 @@ Amounts are integers in ISO 4217 minor units. Errors are RFC 9457 problems with 
 A 503 means that the outcome is unknown: repeat the request with the same `Idempotency-Key`."""
 
 # Routes are matched in order, so the busiest go first.
-_BUSIEST = ("api.http.routes.payments", "api.http.routes.webhooks")
+_BUSIEST = ("api.http.routes.payments", "api.http.routes.ledger")
 
 
 class _Api(FastAPI):
@@ -48,6 +49,8 @@ def create_app(service: Service | None) -> FastAPI:
     )
     app.state.service = service
     answer_errors_with_problems(app)
+    if service:
+        app.add_middleware(ExpressLayer, providers=frozenset(service.providers))
     if service and service.region:
         app.add_middleware(RegionLayer, service=service, region=service.region)
     if service and service.other_domains:

@@ -130,6 +130,21 @@ def _check_query(request: Request, *, takes_one: bool) -> None:
         raise RequestValidationError([{"loc": ("query", name), "msg": why}])
 
 
+async def admit(
+    request: Request, roles: tuple[Role, ...], *, takes_query: bool, takes_json: bool
+) -> Request:
+    """The request as its route should see it: with its caller known, and its body parsed."""
+    caller = request.scope["caller"] = await authenticate(request, roles)
+    request.scope["service"] = service_of(request).at(caller.book)
+    if request.scope["query_string"]:
+        _check_query(request, takes_one=takes_query)
+    if not takes_json:
+        return request
+    checked = _CheckedRequest(request.scope, request.receive)
+    await checked.parse()
+    return checked
+
+
 def guarded_router(tag: str, *roles: Role) -> APIRouter:
     """Routes that only keys of these roles can reach."""
 
@@ -146,14 +161,9 @@ def guarded_router(tag: str, *roles: Role) -> APIRouter:
             takes_query = bool(self.dependant.query_params)
 
             async def guard(request: Request) -> Response:
-                caller = request.scope["caller"] = await authenticate(request, roles)
-                request.scope["service"] = service_of(request).at(caller.book)
-                if request.scope["query_string"]:
-                    _check_query(request, takes_one=takes_query)
-                if takes_json:
-                    request = checked = _CheckedRequest(request.scope, request.receive)
-                    await checked.parse()
-                return await handle(request)
+                return await handle(
+                    await admit(request, roles, takes_query=takes_query, takes_json=takes_json)
+                )
 
             return guard
 

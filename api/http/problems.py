@@ -47,6 +47,17 @@ class ProblemError(Exception):
         self.field = field
 
 
+EXPECTED = (
+    RefusalError,
+    ProblemError,
+    RequestValidationError,
+    UnavailableError,
+    HTTPException,
+    ClientDisconnect,
+)
+"""Any other error is a bug: it is answered with a 500, and logged."""
+
+
 def problem(
     status: int, code: str, detail: str, headers: Mapping[str, str] | None = None, **more: Any
 ) -> Response:
@@ -105,6 +116,5 @@ def answer_errors_with_problems(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
         return problem_for(error)
 
-    expected = (RefusalError, ProblemError, RequestValidationError, UnavailableError)
-    for kind in (*expected, HTTPException, ClientDisconnect, Exception):
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, handle)
