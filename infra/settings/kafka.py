@@ -38,6 +38,16 @@ _LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 _SECRET_WORDS = ("password", "secret", "passphrase", "key.pem", "oauthbearer.config")
 
 
+def _flattened(options: dict[str, object]) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in options.items():
+        if isinstance(value, dict) and not value.keys() <= Secret.model_fields.keys():
+            flat |= _flattened({f"{name}.{rest}": each for rest, each in value.items()})
+        else:
+            flat[name] = value
+    return flat
+
+
 class Brokers(Section):
     """One Kafka cluster."""
 
@@ -55,16 +65,7 @@ class Brokers(Section):
     @classmethod
     def _join_dotted_names(cls, options: object) -> object:
         """TOML reads `sasl.username = …` as a table in a table, unless the name is quoted."""
-        if not isinstance(options, dict):
-            return options
-        joined: dict[str, object] = {}
-        for name, value in options.items():
-            if isinstance(value, dict) and not value.keys() <= Secret.model_fields.keys():
-                inner = {f"{name}.{rest}": each for rest, each in value.items()}
-                joined |= cls._join_dotted_names(inner)  # type: ignore[arg-type]
-            else:
-                joined[name] = value
-        return joined
+        return _flattened(options) if isinstance(options, dict) else options
 
     @model_validator(mode="after")
     def _keep_the_guarantees(self) -> Self:
