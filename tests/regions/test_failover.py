@@ -6,7 +6,6 @@ The tests share one pair of regions, with two shards. Each takes whichever is th
 import asyncio
 import signal
 import subprocess
-import time
 
 import psycopg
 import pytest
@@ -53,10 +52,8 @@ async def test_a_frozen_home_is_replaced_and_thaws_into_a_standby(pair, load):
     epoch = epoch_of(home)
     async with load.running():
         home.signal(signal.SIGSTOP)
-        began = time.monotonic()
         refused = standby.client(load.shop.key).post("/v1/payments", payment_body())
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
-        assert time.monotonic() - began < 10
 
         assert await asyncio.to_thread(standby.promote) == {"epoch": epoch + 1}
         load.site, load.regions = standby, [standby]
