@@ -1,5 +1,6 @@
 """Reading the log: the shard's feed in order, or the history of a few aggregates."""
 
+import asyncio
 from collections.abc import AsyncIterator, Collection
 
 from psycopg import AsyncConnection
@@ -10,6 +11,23 @@ from infra.log.rows import COLUMNS, Row
 async def feed_position(connection: AsyncConnection) -> int:
     cursor = await connection.execute("SELECT position FROM shard")
     ((position,),) = await cursor.fetchall()
+    return int(position)
+
+
+async def released_position(connection: AsyncConnection) -> int:
+    """The feed's position, once a home's writer is no longer holding it back for the stream.
+
+    The writer appends or renews its lease only after it has released the batch before.
+    """
+    query = (
+        "SELECT position, lease_until::text,"
+        " role = 'home' AND holder IS NOT NULL AND lease_until > clock_timestamp() FROM shard"
+    )
+    ((position, lease, may_be_held),) = await (await connection.execute(query)).fetchall()
+    latest_lease = lease
+    while may_be_held and latest_lease == lease:
+        await asyncio.sleep(0.05)
+        ((_, latest_lease, may_be_held),) = await (await connection.execute(query)).fetchall()
     return int(position)
 
 

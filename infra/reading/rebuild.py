@@ -9,7 +9,7 @@ import structlog
 from psycopg import AsyncConnection, sql
 
 from infra.database import Database
-from infra.log.feed import feed_position
+from infra.log.feed import released_position
 from infra.reading.chains import DamagedLogError, Problem, recorded_heads
 from infra.reading.projector import create_tables
 from infra.reading.replay import Progress, Replay
@@ -128,7 +128,7 @@ async def _swap(
     live_checkpoint = sql.Identifier(live, "checkpoint")
     while True:
         began_at = replay.position
-        await replay.run(await feed_position(connection))
+        await replay.run(await released_position(connection))
         if replay.position - began_at <= _CLOSE_ENOUGH:
             break
     try:
@@ -146,7 +146,10 @@ async def _swap(
             if has_checkpoint:
                 # Stops the live projector, so that the new tables cannot be behind the old ones.
                 await connection.execute(lock.format(live_checkpoint, sql.SQL("EXCLUSIVE")))
-            await replay.run(await feed_position(connection))
+                query = sql.SQL("SELECT least(max(c.position), max(s.position)) FROM {} c, shard s")
+                cursor = await connection.execute(query.format(live_checkpoint))
+                ((projected,),) = await cursor.fetchall()
+                await replay.run(projected or 0)
             # Locks outlast the news of a rename. So nobody reads the new position while another
             # connection may still take the old tables for the live ones.
             await connection.execute(

@@ -7,6 +7,7 @@ from infra.log.rows import COLUMNS
 from infra.reading import projector
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
+from infra.reading.rebuild import rebuild
 from orchestration.books import UnavailableError
 from projections import ledger
 from projections.model import ReadModel
@@ -51,6 +52,21 @@ async def test_projections_skip_nothing_and_do_not_stall_around_troubled_commits
         assert await later == 2
         assert await reader.pending() == 2
     assert len(await rig.sql(f"SELECT {COLUMNS} FROM events")) == reader.follower.position
+
+
+async def test_a_home_swaps_in_no_rebuild_while_its_last_batch_may_be_waiting_for_the_stream(rig):
+    await rig.writer_with_a_merchant()
+    await rig.sql("UPDATE shard SET role = 'home'")
+    exists = "SELECT 1 FROM pg_namespace WHERE nspname = %s"
+
+    rebuilding = asyncio.create_task(rebuild(rig.database))
+    await asyncio.wait([rebuilding], timeout=2)
+    assert await rig.sql(exists, rig.database.read_schema) == []
+
+    while not rebuilding.done():
+        await rig.tenures[0].renew()
+        await asyncio.wait([rebuilding], timeout=0.2)
+    assert [(await rebuilding,)] == await rig.sql("SELECT position FROM shard")
 
 
 async def test_a_read_is_refused_rather_than_answered_stale(rig):
