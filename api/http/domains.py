@@ -86,17 +86,19 @@ async def _send_on(request: Request, other: ForeignDomain) -> aiohttp.ClientResp
 
 async def _pass_back(answer: aiohttp.ClientResponse, other: ForeignDomain, send: Send) -> None:
     async with answer:
+        # A home can die between its headers and its body. Until ours are sent, that is a 503.
+        chunk = await _while_it_answers(other, answer.content.readany())
         headers = [pair for pair in answer.raw_headers if pair[0].lower() not in _NOT_PASSED_BACK]
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})
         while True:
+            more = not answer.content.at_eof()
+            await send({"type": "http.response.body", "body": chunk, "more_body": more})
+            if not more:
+                return
             try:
                 chunk = await _while_it_answers(other, answer.content.readany())
             except UnavailableError:
                 # The server drops the connection, so the caller sees that the body is unfinished.
-                return
-            more = not answer.content.at_eof()
-            await send({"type": "http.response.body", "body": chunk, "more_body": more})
-            if not more:
                 return
 
 

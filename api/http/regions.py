@@ -175,16 +175,18 @@ class RegionLayer:
         if response is None:
             raise UnavailableError(_NO_HOME)
         async with response:
+            # A home can die between its headers and its body. Until ours are sent, that is a 503.
+            if (chunk := await self._next_chunk(response)) is None:
+                raise UnavailableError(_NO_HOME)
             headers = [pair for pair in response.raw_headers if pair[0].lower() not in _ONE_HOP]
             await send(
                 {"type": "http.response.start", "status": response.status, "headers": headers}
             )
             # If the home goes silent half-way, the connection is dropped with the body unfinished.
-            while (chunk := await self._next_chunk(response)) is not None:
+            while chunk is not None:
                 more = not response.content.at_eof()
                 await send({"type": "http.response.body", "body": chunk, "more_body": more})
-                if not more:
-                    return
+                chunk = await self._next_chunk(response) if more else None
 
     async def _next_chunk(self, response: aiohttp.ClientResponse) -> bytes | None:
         with suppress(aiohttp.ClientError, TimeoutError):
