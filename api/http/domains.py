@@ -45,11 +45,10 @@ class DomainLayer:
         request = Request(scope, receive)
         try:
             other = self._destination(request)
-            answer = await _send_on(request, other) if other else None
+            if other:
+                return await _pass_back(await _send_on(request, other), other, send)
         except (ProblemError, UnavailableError, ClientDisconnect) as error:
             return await problem_for(error)(scope, receive, send)
-        if other and answer:
-            return await _pass_back(answer, other, send)
         if scope["path"] == ROLE_PATH and PROOF_HEADER in request.headers:
             region = self._service.region
             at_home = region is None or (region.role == "home" and region.holds_lease)
