@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import orjson
 from psycopg import AsyncConnection
-from psycopg.rows import dict_row
 
 from domain.values import Instant
 from orchestration.recovery import Ask
@@ -51,14 +50,6 @@ async def disputes(
     conditions = {"book = %s": book, "status = %s": status}
     select = "SELECT sequence, document FROM disputes"
     return await fetch_page(connection, select, conditions, ("sequence",), page)
-
-
-async def attempts_of(connection: AsyncConnection, payment_id: str) -> list[dict[str, Any]]:
-    cursor = connection.cursor(row_factory=dict_row)
-    await cursor.execute(
-        "SELECT * FROM attempts WHERE payment_id = %s ORDER BY created_at, id", [payment_id]
-    )
-    return await cursor.fetchall()
 
 
 async def attempts_by_ref(
