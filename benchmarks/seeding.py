@@ -1,0 +1,139 @@
+"""Filling an installation with captured payments, far faster than HTTP could."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from hashlib import blake2b
+from multiprocessing import get_context
+from pathlib import Path
+
+import uvloop
+
+from api.cli.common import progress_bar
+from api.service import open_database
+from domain.decision import Command, Decision
+from domain.ids import book_of, derive_id
+from domain.ledger import balance_id
+from domain.merchants import CreateMerchant, MerchantProfile
+from domain.policy import Policy
+from domain.pricing import Pricing
+from infra.api_keys import new_key
+from infra.clock import system_clock
+from infra.installation import Installation
+from infra.log.mapper import decode, encode
+from infra.log.postgres import PostgresLeases
+from infra.log.writer import Writer, WriterLimits
+from infra.reading.rebuild import rebuild
+from orchestration.traffic import NoTraffic
+from tests.memory import SHOP, MemoryBooks, provider_terms
+
+MERCHANTS = [f"mer_0000000000{number + 1:02}" for number in range(10)]
+SEEDED_AT_ONCE = 1_000
+
+
+def seed(folder: Path, count: int, wanted: Callable[[int], bool] | None = None) -> dict[str, str]:
+    """Payments 0 to `count`, or the `wanted` ones, projected. Returns each merchant's API key.
+
+    No service may be running, and the caller keeps the database up.
+    """
+    domain = Installation.load(folder).settings.region.domain
+    keys = {book: new_key(domain, "merchant", book) for book in MERCHANTS}
+    digests = {book: key.digest for book, key in keys.items()}
+    began = time.perf_counter()
+    # A child inherits its parent's peak memory, so this process must stay small.
+    seeder = get_context("spawn").Process(target=_seed_apart, args=(folder, count, wanted, digests))
+    seeder.start()
+    seeder.join()
+    if seeder.exitcode:
+        raise RuntimeError("the payments could not be seeded")
+    print(f"  {count:,} seeded in {time.perf_counter() - began:.0f} s", flush=True)
+    return {book: key.secret for book, key in keys.items()}
+
+
+def facts_of(number: int) -> tuple[str, int, str]:
+    """A payment's id, its amount, and the random part of its references.
+
+    Those are `order-PART` for the merchant, and `pi_PART`, `ch_PART` and `txn_PART` at alpha.
+    """
+    payment_id = derive_id("pay", MERCHANTS[number % len(MERCHANTS)], str(number))
+    return (
+        payment_id,
+        500 + 97 * (number % 101),
+        blake2b(b"%d" % number, digest_size=12).hexdigest(),
+    )
+
+
+@cache
+def events_of_a_payment(amount: int) -> tuple[str, list[tuple[str, int, str, str]]]:
+    """Decided once by the real rules, since seeding would otherwise outlast what is measured."""
+    policy = Policy(providers={"alpha": provider_terms("alpha")})
+    books = MemoryBooks(policy, pricing=Pricing(rate_ppm=29_000))
+    books.now = system_clock()
+    start = len(books.log)
+    payment_id = books.pay(amount, via=["alpha"], reference="order-@")
+    books.answer("approved", provider_ref="pi_@", aliases=("ch_@", "txn_@"), captured=amount)
+    return payment_id, [
+        (*fact[:2], fact.event.topic, encode(fact.event).decode()) for fact in books.log[start:]
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seed(Command[None]):
+    payments: list[tuple[str, int, str]]
+
+    def streams(self) -> list[str]:
+        return [balance_id(book) for book in MERCHANTS]
+
+    def decide(self, decision: Decision) -> None:
+        for payment_id, amount, ref in self.payments:
+            model_id, events = events_of_a_payment(amount)
+            for stream, version, topic, state in events:
+                event = decode(
+                    topic, state.replace(model_id, payment_id).replace("@", ref).encode()
+                )
+                if stream == balance_id(SHOP):
+                    decision.record(balance_id(book_of(payment_id)), event)
+                else:
+                    step = decision.open if version == 1 else decision.record
+                    step(stream.replace(model_id, payment_id), event)
+
+
+async def _seed(folder: Path, count: int, wanted, digests: dict[str, str]) -> None:
+    async with open_database(Installation.load(folder)) as database:
+        tenure = await PostgresLeases(database, timedelta(seconds=60)).take("", serving=True)
+        writer = Writer(
+            tenure,
+            policy=Policy(),
+            traffic=NoTraffic(),
+            clock=system_clock,
+            on_release=lambda position, effects: None,
+            limits=WriterLimits(cache=SEEDED_AT_ONCE),
+        )
+        running = asyncio.create_task(writer.run())
+        profile = MerchantProfile(name="Shop", pricing=Pricing(rate_ppm=29_000))
+        for book, digest in digests.items():
+            await writer.submit(
+                CreateMerchant(merchant_id=book, profile=profile, key_digest=digest)
+            )
+        with progress_bar("Seeding payments") as progress:
+            for start in range(0, count, SEEDED_AT_ONCE):
+                numbers = range(start, min(count, start + SEEDED_AT_ONCE))
+                payments = [facts_of(number) for number in numbers if not wanted or wanted(number)]
+                await writer.submit(Seed(payments=payments))
+                progress(start, count)
+        # Lets the last snapshots be saved.
+        await writer.submit(Seed(payments=[]))
+        running.cancel()
+        await tenure.end()
+        with progress_bar("Projecting events") as progress:
+            await rebuild(database, progress)
+
+
+def _seed_apart(*args) -> None:
+    gc.freeze()
+    gc.set_threshold(1_000_000)
+    uvloop.run(_seed(*args))
