@@ -1,0 +1,83 @@
+"""What the model is told of a run. Documents are as the API and the sandbox's controls give them.
+
+Currencies must have the same minor unit at the providers as in ISO 4217, as USD, EUR and JPY do.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Json = Mapping[str, Any]
+Kind = Literal[
+    "pay", "capture", "refund", "cancel", "complete", "payout", "get_payment", "get_balances"
+]
+Promise = Literal["P1", "P2", "P3", "P4", "P5", "P6", "answers", "settles"]
+
+
+class Violation(NamedTuple):
+    promise: Promise
+    detail: str
+
+
+class Call(NamedTuple):
+    """One request. A retry is another call with the same key."""
+
+    merchant: str
+    kind: Kind
+    invoked: float
+    returned: float
+    """On any one clock that does not run backward. Only the order matters."""
+    status: int | None
+    """The HTTP status, or None if no answer came."""
+    answer: Json
+    """The body. Of a refusal only its `code` is read."""
+    key: str | None = None
+    payment_id: str | None = None
+    body: Json = {}
+    """Compared with that of other calls under its key. Only `amount` and `currency` are read."""
+
+    @property
+    def acknowledged(self) -> bool:
+        return self.status is not None and self.status < 300
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.status is None or self.status >= 500
+
+
+class Merchant(NamedTuple):
+    """Its price, and its final answers to queries. It has no sub-accounts."""
+
+    rate_ppm: int
+    fixed_fee: int
+    payments: Sequence[Json]
+    balances: Sequence[Json]
+    payouts: Sequence[Json] = ()
+
+
+class ProviderBooks(NamedTuple):
+    charges: Sequence[Json]
+    refunds: Sequence[Json]
+    files: Sequence[str] = ()
+    """The text of every settlement file that was imported to its end, overlaps and all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    calls: Sequence[Call]
+    merchants: Mapping[str, Merchant]
+    providers: Mapping[str, ProviderBooks]
+    log: Sequence[Json]
+    """The rows of `events` by column, each shard's in order of position."""
+    open_cases: Sequence[Json] = ()
+    late_requests: int = 0
+    """How many requests reached a provider so late that the service had rightly given them up.
+
+    Each may leave a second charge, which must then have been undone. Any more are the service's.
+    """
+    writes: Sequence[tuple[int, int]] = ()
+    """The epoch and term of a shard's takeovers and appends, in the order that they happened."""
+    copies: Mapping[str, Sequence[Json]] = field(default_factory=dict)
+    """Logs that must each be a beginning of `log`, such as a standby's."""
+    rebuilt: Mapping[str, Merchant] | None = None
+    """The final answers again, from read models that were rebuilt from the log."""
