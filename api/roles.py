@@ -12,6 +12,7 @@ from infra.regions.peer import OTHER_DOMAIN
 from infra.regions.rejoining import rejoin
 from infra.settings.base import SettingsError
 from infra.tasks import end_tasks
+from infra.workers import OF_THE_PROCESS, RESTART_SECONDS
 from orchestration.books import UnavailableError
 
 log = structlog.get_logger()
@@ -42,6 +43,7 @@ class _Roles:
 
     async def follow(self) -> None:
         region = self._region
+        OF_THE_PROCESS.expect("region_roles")
         while True:
             if region.role == "standby" and region.refusal and region.refusal.code == OTHER_DOMAIN:
                 raise SettingsError(str(region.refusal))
@@ -56,6 +58,9 @@ class _Roles:
                 if str(error) != self._trouble:
                     log.warning("region_trouble", role=region.role, why=str(error))
                 self._trouble = str(error)
+            except Exception as error:
+                OF_THE_PROCESS.crashed("region_roles", error)
+                await asyncio.sleep(RESTART_SECONDS)
             await asyncio.sleep(POLL_SECONDS)
 
     async def _as_home(self) -> None:

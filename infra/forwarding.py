@@ -17,6 +17,7 @@ from domain.events import BrokenInvariantError
 from domain.refusals import RefusalError
 from domain.values import SECOND, Duration
 from orchestration.books import UnavailableError
+from orchestration.tracing import ID_HEADER, TRACE, Trace, id_header, note_wait
 
 log = structlog.get_logger()
 
@@ -24,6 +25,7 @@ Decide = Callable[[Command[Any], Duration | None], Awaitable[Any]]
 
 _MAX_COMMAND_BYTES = 16 * 1024 * 1024
 _ANSWER_SECONDS = 15
+_WAITED_HEADER = "counterfoil-waited-seconds"
 
 
 @cache
@@ -51,10 +53,12 @@ class Forwarder:
                 f"{address}/{type(command).__name__}",
                 params={} if patience is None else {"patience": patience},
                 data=commands.dump_json(command),
+                headers=id_header(),
                 timeout=aiohttp.ClientTimeout(total=_ANSWER_SECONDS + (patience or 0) / SECOND),
                 allow_redirects=False,
             ) as response:
                 status, body = response.status, await response.read()
+                note_wait(float(response.headers.get(_WAITED_HEADER, 0)))
         except aiohttp.ClientConnectorError as error:
             raise NotDeliveredError("The writer cannot be reached.") from error
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -89,6 +93,8 @@ async def receive_commands(decide: Decide, secret: str, host: str, port: int) ->
         if kind is None:
             return web.Response(status=503)
         commands, results = _codecs(kind.__name__)
+        trace = Trace(request.headers[ID_HEADER]) if ID_HEADER in request.headers else None
+        TRACE.set(trace)
         try:
             patience = int(request.query["patience"]) if "patience" in request.query else None
             result = await decide(commands.validate_json(await request.read()), patience)
@@ -102,7 +108,8 @@ async def receive_commands(decide: Decide, secret: str, host: str, port: int) ->
         except Exception:
             log.exception("forwarded_command_failed", command=kind.__name__)
             return web.Response(status=500)
-        return web.Response(body=results.dump_json(result))
+        headers = {_WAITED_HEADER: f"{trace.waited:.6f}"} if trace else None
+        return web.Response(body=results.dump_json(result), headers=headers)
 
     app = web.Application(client_max_size=_MAX_COMMAND_BYTES)
     app.router.add_post("/{command}", handle)

@@ -1,7 +1,7 @@
 """A process's way into a shard: its own writer if it holds the lease, or else the holder's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ import structlog
 from domain.decision import Command, Decision, Result
 from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.file import PaymentFile
+from domain.payments.recovery import RecordAnswer
 from domain.platform import OpenPlatform
 from domain.policy import Policy
 from domain.traffic import Traffic
@@ -19,14 +20,15 @@ from infra.forwarding import NotDeliveredError
 from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
 from infra.tasks import end_tasks, run_together
+from infra.workers import Duty as Duty
+from infra.workers import Workers
 from orchestration.books import Clock, UnavailableError
 from orchestration.waiting import WaitingRoom
 
 log = structlog.get_logger()
 
-Duty = Callable[[], Coroutine[Any, Any, None]]
-
 PROJECTIONS = "projections"
+_WRITER = "writer"
 
 _POLL_SECONDS = 0.25
 _TAKEOVER_SECONDS = 1.0
@@ -78,7 +80,7 @@ class Shard:
         self._trouble: str | None = None
         self._reachable = asyncio.Event()
         self._given_up = asyncio.Event()
-        self.failing_duties: set[str] = set()
+        self.workers = Workers()
 
     @property
     def is_reachable(self) -> bool:
@@ -119,7 +121,9 @@ class Shard:
             raise NotDeliveredError("This process does not hold the lease.")
         if patience is not None and isinstance(command, PaymentCommand):
             return self._waiting_room.wait(self._writer.submit, command, patience)
-        if self._carrier and type(command) is Secure:
+        if type(command) is RecordAnswer:
+            self._waiting_room.answered(command.payment_id)
+        elif self._carrier and type(command) is Secure:
             return self._carrier.secure()
         return self._writer.submit(command)
 
@@ -167,6 +171,7 @@ class Shard:
         on_outage: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Hold the lease whenever it is free, and do the holder's duties meanwhile."""
+        self.workers.expect(_WRITER, *duties)
         while True:
             try:
                 lease = await self._leases.take(address, serving=serving)
@@ -182,12 +187,15 @@ class Shard:
                 self._holder = None
                 self._reachable.clear()
                 if not isinstance(error, UnavailableError):
-                    log.exception("writer_crashed")
+                    self.workers.crashed(_WRITER, error)
                 elif str(error) != self._trouble:
                     log.warning("shard_unavailable", why=str(error))
                 self._trouble = str(error)
-                if on_outage:
-                    await on_outage()
+                try:
+                    if on_outage:
+                        await on_outage()
+                except Exception as second:
+                    self.workers.crashed(_WRITER, second)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _hold(self, tenure: Tenure, duties: Mapping[str, Duty]) -> None:
@@ -223,13 +231,14 @@ class Shard:
     async def _work(
         self, job: Awaitable[None], duties: Mapping[str, Duty], end: Callable[[], Awaitable[None]]
     ) -> None:
-        self._duties = {n: asyncio.create_task(self._keep_up(n, d)) for n, d in duties.items()}
+        keep_up = self.workers.keep_up
+        self._duties = {n: asyncio.create_task(keep_up(n, d)) for n, d in duties.items()}
         try:
             await job
         finally:
             self._writer = None
             self._reachable.clear()
-            self.failing_duties.clear()
+            self._waiting_room.dismiss()
             self.wind_down()
             await end()
             await end_tasks(self._duties.values())
@@ -242,22 +251,6 @@ class Shard:
         for name, task in self._duties.items():
             if name not in keep:
                 task.cancel()
-
-    async def _keep_up(self, name: str, duty: Duty) -> None:
-        """Restart a duty that dies. It counts as failing until it has stayed up for a while."""
-        loop = asyncio.get_running_loop()
-        while True:
-            recovered = loop.call_later(5, self.failing_duties.discard, name)
-            try:
-                await duty()
-            except UnavailableError:
-                pass
-            except Exception:
-                log.exception("duty_crashed", duty=name)
-                self.failing_duties.add(name)
-            finally:
-                recovered.cancel()
-            await asyncio.sleep(0.5)
 
     def _released(self, position: int, effects: Sequence[object]) -> None:
         for effect in effects:

@@ -13,6 +13,7 @@ from datetime import timedelta
 
 from infra.database import Database
 from infra.shard import Shard
+from infra.workers import OF_THE_PROCESS
 from orchestration.books import UnavailableError
 
 _BEAT_SECONDS = 0.5
@@ -52,6 +53,9 @@ class Spreader:
         return _HESITATION_SECONDS if any(leases < held for leases, _ in self._others) else 0.0
 
     async def run(self) -> None:
+        await OF_THE_PROCESS.keep_up("spreader", self._keep_spreading)
+
+    async def _keep_spreading(self) -> None:
         while True:
             try:
                 await self._beat()

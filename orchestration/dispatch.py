@@ -2,13 +2,17 @@
 
 import asyncio
 from collections.abc import Mapping
+from itertools import product
+from typing import get_args
 
 import orjson
 import structlog
+from prometheus_client import Counter, Histogram
 
 from domain.payments.desk import Errand
 from domain.payments.recovery import RecordAnswer
 from domain.providers import Answer
+from domain.values import SECOND
 from orchestration.books import Books, Clock, Sealer, UnavailableError
 from orchestration.providers import Call, Provider
 from orchestration.traffic import TrafficControl
@@ -17,6 +21,14 @@ log = structlog.get_logger()
 
 # An answer that cannot be stored in this many tries is dropped; recovery asks for it again.
 _RECORDING_TRIES = 60
+
+_CALLS = Counter("counterfoil_provider_calls", "Sends and lookups", ["provider", "kind", "outcome"])
+_SECONDS = Histogram(
+    "counterfoil_provider_call_seconds",
+    "From the decision to call a provider to its answer",
+    ["provider"],
+    buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+)
 
 
 def seal_answer(answer: Answer, sealer: Sealer) -> Answer:
@@ -40,6 +52,10 @@ class Dispatcher:
         self._sealer = sealer
         self._clock = clock
         self._running: set[asyncio.Task[None]] = set()
+        outcomes = get_args(Answer.model_fields["outcome"].annotation)
+        keys = product(providers, ("send", "look_up"), outcomes)
+        self._count = {key: _CALLS.labels(*key).inc for key in keys}
+        self._time = {name: _SECONDS.labels(name).observe for name in providers}
 
     def start(self, errand: Errand) -> None:
         self._traffic.began(errand)
@@ -64,7 +80,10 @@ class Dispatcher:
         except Exception:
             log.exception("provider_call_crashed", attempt=attempt.id)
             answer = Answer(outcome="unknown", code="adapter_error")
-        self._traffic.ended(errand, answer, self._clock())
+        now = self._clock()
+        self._traffic.ended(errand, answer, now)
+        self._count[attempt.provider, errand.kind, answer.outcome]()
+        self._time[attempt.provider](max(now - errand.decided_at, 0) / SECOND)
         command = RecordAnswer(
             actor=f"provider:{attempt.provider}",
             payment_id=attempt.payment_id,

@@ -99,6 +99,11 @@ class TrafficControl:
     ) -> None:
         """`share` says how much of each provider's rate limit is this process's just now."""
         self._lanes = {provider: _Lane(own, share) for provider, own in rules.items()}
+        self._closed = False
+
+    def close(self) -> None:
+        """The process is leaving: what needs a call stays queued for the next lease holder."""
+        self._closed = True
 
     def health(self, provider: str, card: CardKind | None, now: Instant) -> Health:
         lane = self._lanes[provider]
@@ -117,6 +122,8 @@ class TrafficControl:
 
     def spare(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> int:
         """How many calls of this priority the provider could take now."""
+        if self._closed:
+            return 0
         lane = self._lanes[provider]
         room = min(int(lane.spare(priority, now)), lane.free_connections(priority))
         if not past_breaker and lane.breaker.state(now) != "closed":

@@ -6,16 +6,25 @@ from collections.abc import Awaitable, Callable
 from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.file import PaymentFile
 from domain.values import SECOND, Duration
+from orchestration.tracing import note_wait
 
 
 class _Waiter:
-    __slots__ = ("done", "in_line", "latest", "subject")
+    __slots__ = ("done", "in_line", "latest", "since", "subject", "waited")
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
         self.in_line = False
         self.latest: PaymentFile | None = None
         self.done: asyncio.Future[None] | None = None
+        self.since: float | None = None
+        """Set while the wait is for a provider, and not for our own storing of its answer."""
+        self.waited = 0.0
+
+    def stop_timing(self) -> None:
+        if self.done and self.since is not None:
+            self.waited += self.done.get_loop().time() - self.since
+            self.since = None
 
     def keeps_waiting(self, file: PaymentFile) -> bool:
         subject = self.subject
@@ -23,6 +32,7 @@ class _Waiter:
 
     def wake(self) -> None:
         if self.done and not self.done.done():
+            self.stop_timing()
             self.done.set_result(None)
 
 
@@ -35,6 +45,19 @@ class WaitingRoom:
         for waiter in self._waiters.get(file.payment.id, ()):
             waiter.latest = file
             if waiter.done and not waiter.keeps_waiting(file):
+                waiter.wake()
+            elif waiter.done and waiter.since is None:
+                waiter.since = waiter.done.get_loop().time()
+
+    def answered(self, payment_id: str) -> None:
+        """A provider's answer has come, and is about to be stored."""
+        for waiter in self._waiters.get(payment_id, ()):
+            waiter.stop_timing()
+
+    def dismiss(self) -> None:
+        """The lease is gone, so nothing more will be announced here."""
+        for seated in self._waiters.values():
+            for waiter in seated:
                 waiter.wake()
 
     async def wait(
@@ -52,10 +75,11 @@ class WaitingRoom:
             waiter.in_line = reply.in_line
             if waiter.keeps_waiting(file):
                 loop = asyncio.get_running_loop()
-                waiter.done = loop.create_future()
+                waiter.done, waiter.since = loop.create_future(), loop.time()
                 alarm = loop.call_later(patience / SECOND, waiter.wake)
                 await waiter.done
                 alarm.cancel()
+                note_wait(waiter.waited)
             return Reply(waiter.latest or file, reply.replayed)
         finally:
             seated = self._waiters[command.payment_id]

@@ -95,15 +95,6 @@ def review_document(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-async def backlog(connection: AsyncConnection) -> tuple[int, Instant | None]:
-    """How many payments await a rescore, and since when the oldest has."""
-    cursor = await connection.execute(
-        "SELECT count(*), min(created_at) FROM screenings WHERE queued"
-    )
-    ((count, since),) = await cursor.fetchall()
-    return count, since
-
-
 async def tallies(
     connection: AsyncConnection, since: Instant, until: Instant
 ) -> list[tuple[str, int, int, int, int]]:

@@ -1,17 +1,20 @@
 """For each provider a processor and its sweeps, so that none waits for another; and upkeep."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
-from prometheus_client import Gauge
+from prometheus_client import Counter, Histogram
 
 from api.service import Service
 from domain.values import DAY, SECOND
 from infra.inbox.store import PostgresInbox, ProjectedReferences
-from infra.inbox.upkeep import PostgresBookmarks, purge, unfinished
+from infra.inbox.upkeep import PostgresBookmarks, purge
+from infra.providers.registry import webhook_types
 from infra.shard import Duty
 from orchestration.webhooks.examiner import Examiner
 from orchestration.webhooks.hearing import Hearing
+from orchestration.webhooks.inbox import COMPARISON, Letter, Verdict
 from orchestration.webhooks.processor import Processor
 from orchestration.webhooks.sweeps import ScheduledSweep, Sweeper
 
@@ -19,11 +22,14 @@ from orchestration.webhooks.sweeps import ScheduledSweep, Sweeper
 _GATHER_SECONDS_WITH_A_LOOKUP = 0.1
 _GATHER_SECONDS = 0.005
 _PURGE_EVERY_SECONDS = 60
-_MEASURE_EVERY_SECONDS = 10
 
-_LABELS = ["provider", "state"]
-_LETTERS = Gauge("counterfoil_webhooks_unfinished", "Webhooks waiting, paused or dead", _LABELS)
-_AGE = Gauge("counterfoil_webhooks_unfinished_age_seconds", "Age of the oldest", _LABELS)
+_PROCESSED = Counter("counterfoil_webhooks_processed", "Events concluded", ["provider", "type"])
+_SECONDS = Histogram(
+    "counterfoil_webhook_processing_seconds",
+    "From storing an event to concluding it",
+    ["provider", "result"],
+    buckets=(0.25, 1, 5, 15, 60, 300, 3600),
+)
 
 
 def hearing_for(service: Service, name: str) -> Hearing:
@@ -43,13 +49,19 @@ def duties(service: Service) -> dict[str, Duty]:
     work: dict[str, Duty] = {
         "webhook_arrivals": partial(_wake_on_arrival, inbox, processors),
         "webhook_purge": partial(_purge, service),
-        "webhook_metrics": partial(_measure, service),
     }
     for name, provider in service.providers.items():
         hearing = hearing_for(service, name)
         examiner = Examiner(name, provider, hearing, service.traffic, settings.retry_rules(), clock)
         gather = _GATHER_SECONDS_WITH_A_LOOKUP if provider.has_lookup else _GATHER_SECONDS
-        processors[name] = Processor(name, inbox, examiner, clock, gather_seconds=gather)
+        processors[name] = Processor(
+            name,
+            inbox,
+            examiner,
+            clock,
+            gather_seconds=gather,
+            on_concluded=_counter(service, name),
+        )
         work[f"webhooks:{name}"] = processors[name].run
         for schedule in settings.schedules() if provider.has_lookup else ():
             sweep = ScheduledSweep(sweeper_for(service, name), schedule, bookmarks, clock)
@@ -75,19 +87,13 @@ async def _purge(service: Service) -> None:
         await asyncio.sleep(_PURGE_EVERY_SECONDS)
 
 
-async def _measure(service: Service) -> None:
-    try:
-        while True:
-            rows = await unfinished(service.database)
-            _forget_measures()
-            for provider, state, letters, oldest_at in rows:
-                _LETTERS.labels(provider, state).set(letters)
-                _AGE.labels(provider, state).set((service.clock() - oldest_at) / SECOND)
-            await asyncio.sleep(_MEASURE_EVERY_SECONDS)
-    finally:
-        _forget_measures()
+def _counter(service: Service, name: str) -> Callable[[Letter, Verdict], None]:
+    types = (*webhook_types(service.settings.providers[name].protocol), COMPARISON, "other")
+    count = {kind: _PROCESSED.labels(name, kind).inc for kind in types}
+    time = {state: _SECONDS.labels(name, state).observe for state in ("done", "ignored", "dead")}
 
+    def concluded(letter: Letter, verdict: Verdict) -> None:
+        count.get(letter.notice.type, count["other"])()
+        time[verdict.state](max(service.clock() - letter.received_at, 0) / SECOND)
 
-def _forget_measures() -> None:
-    _LETTERS.clear()
-    _AGE.clear()
+    return concluded

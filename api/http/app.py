@@ -3,8 +3,9 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from pydantic.json_schema import models_json_schema
+from starlette.routing import Route
 
 from api.http.domains import DomainLayer
 from api.http.express import ExpressLayer
@@ -46,6 +47,8 @@ def create_app(service: Service | None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        # It would look for OpenTelemetry providers at every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
     answer_errors_with_problems(app)
@@ -55,7 +58,16 @@ def create_app(service: Service | None) -> FastAPI:
         app.add_middleware(RegionLayer, service=service, region=service.region)
     if service and service.other_domains:
         app.add_middleware(DomainLayer, service=service)
-    for module in sorted(modules_of("api.http.routes"), key=lambda m: m.__name__ not in _BUSIEST):
-        for router in module.routers:
-            app.include_router(router)
+    for router in _routers():
+        app.include_router(router)
     return app
+
+
+def route_templates() -> list[str]:
+    routes = (route for router in _routers() for route in router.routes)
+    return ["/openapi.json", *(route.path for route in routes if isinstance(route, Route))]
+
+
+def _routers() -> list[APIRouter]:
+    modules = sorted(modules_of("api.http.routes"), key=lambda m: m.__name__ not in _BUSIEST)
+    return [router for module in modules for router in module.routers]

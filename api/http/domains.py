@@ -1,6 +1,6 @@
 """A request whose key names another residency domain passes through to that domain's home.
 
-This is the outermost layer. The body is streamed and never parsed, so nothing of it reaches this
+No other layer reads it first. The body is streamed and never parsed, so nothing of it reaches this
 domain's database, disk or log. A request that has come from another domain is never sent on.
 """
 
@@ -21,6 +21,7 @@ from infra.api_keys import domain_of
 from infra.other_domains import PROOF_HEADER, ROLE_PATH, ForeignDomain
 from infra.tasks import end_tasks
 from orchestration.books import UnavailableError
+from orchestration.tracing import ID_HEADER, id_header, note_relayed
 
 Result = TypeVar("Result")
 
@@ -29,7 +30,9 @@ _PASSED_ON = frozenset(
     {"accept", "authorization", "content-length", "content-type"}
     | {"counterfoil-account", "idempotency-key"}
 )
-_NOT_PASSED_BACK = frozenset({b"connection", b"date", b"keep-alive", b"transfer-encoding"})
+_NOT_PASSED_BACK = frozenset(
+    {b"connection", b"date", b"keep-alive", b"transfer-encoding", ID_HEADER.encode()}
+)
 _LONGEST_SILENCE_SECONDS = 300
 
 
@@ -75,7 +78,7 @@ async def _send_on(request: Request, other: ForeignDomain) -> aiohttp.ClientResp
     sending = other.session.request(
         request.method,
         URL(home + (scope["raw_path"] + query).decode("latin-1"), encoded=True),
-        headers=[*headers, (PROOF_HEADER, other.proof)],
+        headers=[*headers, *id_header().items(), (PROOF_HEADER, other.proof)],
         data=request.stream() if has_body else None,
         allow_redirects=False,
         timeout=aiohttp.ClientTimeout(connect=other.patience, sock_read=_LONGEST_SILENCE_SECONDS),
@@ -87,6 +90,7 @@ async def _pass_back(answer: aiohttp.ClientResponse, other: ForeignDomain, send:
     async with answer:
         # A home can die between its headers and its body. Until ours are sent, that is a 503.
         chunk = await _while_it_answers(other, answer.content.readany())
+        note_relayed()
         headers = [pair for pair in answer.raw_headers if pair[0].lower() not in _NOT_PASSED_BACK]
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})
         while True:

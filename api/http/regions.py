@@ -25,6 +25,7 @@ from domain.refusals import RefusalError
 from infra.regions.outlook import Outlook
 from infra.regions.peer import DOMAIN_HEADER, KEY_HEADER, OTHER_DOMAIN
 from orchestration.books import UnavailableError
+from orchestration.tracing import ID_HEADER, id_header, note_relayed
 
 Result = TypeVar("Result")
 
@@ -39,7 +40,7 @@ _OF_THE_HOME = frozenset({"/v1/status"})
 _READING = frozenset({"GET", "HEAD"})
 _ONE_HOP = frozenset(
     f"connection date expect host keep-alive te transfer-encoding upgrade "
-    f"{KEY_HEADER} {DOMAIN_HEADER} {ORIGIN_HEADER}".encode().split()
+    f"{KEY_HEADER} {DOMAIN_HEADER} {ORIGIN_HEADER} {ID_HEADER}".encode().split()
 )
 _CATCH_UP_SECONDS = 0.5
 _LONGEST_SILENCE_SECONDS = 300
@@ -178,6 +179,7 @@ class RegionLayer:
             # A home can die between its headers and its body. Until ours are sent, that is a 503.
             if (chunk := await self._next_chunk(response)) is None:
                 raise UnavailableError(_NO_HOME)
+            note_relayed()
             headers = [pair for pair in response.raw_headers if pair[0].lower() not in _ONE_HOP]
             await send(
                 {"type": "http.response.start", "status": response.status, "headers": headers}
@@ -214,6 +216,7 @@ class RegionLayer:
             if name not in _ONE_HOP
         ]
         headers += [*peer.credentials.items(), (ORIGIN_HEADER, orjson.dumps(origin).decode())]
+        headers += id_header().items()
         target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
         if not target.startswith(b"/"):
             raise ProblemError(404, "not_found", "There is no such path.")

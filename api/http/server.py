@@ -2,19 +2,25 @@
 
 import asyncio
 import gc
+import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+import structlog
 import uvicorn
 
-from api.http.app import create_app
+from api.http.app import create_app, route_templates
 from api.http.connection import HttpConnection
+from api.http.observer import Observer
 from api.sandbox_link import link_to_sandbox
 from api.service import Service, open_service
 from infra.installation import Installation
 from infra.settings.base import SettingsError
 
+log = structlog.get_logger()
+
+_UNREADY_SECONDS = 5
 _SHUTDOWN_SECONDS = 10
 
 
@@ -23,6 +29,11 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         # uvicorn would raise the signal again afterwards, before the lease is given back.
         yield
+
+    def leave_if_crashed(self, _: object) -> None:
+        """Without its port the process is of no use, so it leaves its leases to another."""
+        if not self.should_exit:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -40,12 +51,19 @@ def url_of(listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def serving(installation: Installation, listener: socket.socket) -> AsyncIterator[Service]:
-    """On leaving, requests and provider calls in flight are finished first."""
+async def serving(
+    installation: Installation,
+    listener: socket.socket,
+    *,
+    notice_seconds: float = 0,
+    log_request: Callable[[str], None] | None = None,
+) -> AsyncIterator[Service]:
+    """On leaving, `/readyz` fails first. Then requests and provider calls in flight finish."""
     await link_to_sandbox(installation, url_of(listener))
     async with open_service(installation, serving=True) as service:
+        app = create_app(service)
         config = uvicorn.Config(
-            create_app(service),
+            Observer(app, route_templates(), service.providers, log_request),
             http=HttpConnection,
             ws="none",
             lifespan="off",
@@ -57,11 +75,21 @@ async def serving(installation: Installation, listener: socket.socket) -> AsyncI
         )
         server = _Server(config)
         running = asyncio.create_task(server.serve([listener]))
+        running.add_done_callback(server.leave_if_crashed)
         # The caches hold many small, acyclic values, which the collector would walk for nothing.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
         try:
             yield service
         finally:
-            server.should_exit = True
-            await running
+            app.state.leaving = True
+            log.info("shutting_down")
+            try:
+                await asyncio.sleep(notice_seconds)
+                if in_flight := set(server.server_state.tasks):
+                    await asyncio.wait(in_flight, timeout=_UNREADY_SECONDS)
+            finally:
+                server.should_exit = True
+                await running
+            # Other processes still forward payments here, whose calls would be cut off half-way.
+            service.traffic.close()

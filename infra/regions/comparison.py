@@ -114,13 +114,17 @@ async def _compare_page(link: Link, page: int, until: int) -> list[Difference]:
 async def keep_comparing(link: Link) -> None:
     every = link.settings.compare_every_seconds
     last = await last_comparison(link.database)
-    while True:
-        _DIFFERING.labels(link.number).set(len(last.differences))
-        due_in = every - (system_clock() - last.at) / SECOND
-        await asyncio.sleep(max(due_in, min(every, _RETRY_SECONDS)))
-        try:
-            last = await compare(link, everything=False)
-        except UnavailableError:
-            continue
-        for each in last.differences:
-            log.error("standby_differs", book=each.book, hour=each.hour)
+    try:
+        while True:
+            _DIFFERING.labels(link.number).set(len(last.differences))
+            due_in = every - (system_clock() - last.at) / SECOND
+            await asyncio.sleep(max(due_in, min(every, _RETRY_SECONDS)))
+            try:
+                last = await compare(link, everything=False)
+            except UnavailableError:
+                continue
+            for each in last.differences:
+                log.error("standby_differs", book=each.book, hour=each.hour)
+    finally:
+        # The next holder tells it from here on.
+        _DIFFERING.labels(link.number).set(0)

@@ -6,7 +6,7 @@ stream has the batch, or the witness knows that it has not, and the lease still 
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -26,6 +26,7 @@ from infra.regions.standing import Lease, depose, elapsed
 from infra.regions.tables import pack, set_triggers
 from infra.settings.base import duration
 from infra.tasks import end_tasks
+from infra.workers import OF_THE_PROCESS
 from orchestration.books import UnavailableError
 
 log = structlog.get_logger()
@@ -33,6 +34,8 @@ log = structlog.get_logger()
 _RENEWALS_PER_LEASE = 5
 _LONGEST_REST_SECONDS = 1.0
 _SECOND_OPINION_SECONDS = 0.3
+# When one of its tasks crashes the term ends, and the next term starts them all again.
+_WORKER = "region_home"
 
 _EXPOSED = Gauge(
     "counterfoil_region_exposed", "Whether the home releases what Kafka does not have", ["shard"]
@@ -64,6 +67,7 @@ class HomeTenure:
     async def begin(self) -> None:
         """Raises unless this region is still the home, and its log is whole."""
         database = self._link.database
+        OF_THE_PROCESS.expect(_WORKER)
         async with database.pooled() as connection:
             await set_triggers(connection, database.schema, at_home=True)
         self._cover = Cover(Mark(self.position, await pack(database)))
@@ -103,7 +107,8 @@ class HomeTenure:
     async def save_snapshots(self, snapshots: Sequence[StoredEvent]) -> None:
         await self._inner.save_snapshots(snapshots)
 
-    async def append(self, rows: Sequence[Row]) -> None:
+    async def append(self, rows: Iterable[Row]) -> None:
+        rows = list(rows)
         await self._inner.append(rows)
         self._committed = rows[-1].position
         self._relay.offer(rows)
@@ -131,6 +136,8 @@ class HomeTenure:
             task.cancel()
         await self._inner.end()
         await end_tasks(self._tasks)
+        # The next holder tells it from here on.
+        _EXPOSED.labels(self._link.number).set(0)
         await self._witness.aclose()
 
     @property
@@ -260,7 +267,7 @@ class HomeTenure:
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             if not isinstance(error, UnavailableError):
-                log.error("region_task_crashed", exc_info=error)
+                OF_THE_PROCESS.crashed(_WORKER, error)
             self._end(str(error))
 
     def _end(self, why: str) -> None:

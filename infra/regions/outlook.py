@@ -15,6 +15,7 @@ from infra.regions.peer import PeerRefusedError, PeerState
 from infra.regions.standing import Standing, elapsed, standing_of
 from infra.settings.base import duration
 from infra.tasks import run_together
+from infra.workers import OF_THE_PROCESS
 from orchestration.books import UnavailableError
 
 Answer = TypeVar("Answer")
@@ -82,7 +83,10 @@ class Outlook:
         return max(system_clock() - min(times), 0) / SECOND
 
     async def run(self) -> None:
-        await run_together(self._keep_looking(), self._keep_listening())
+        await run_together(
+            OF_THE_PROCESS.keep_up("region_outlook", self._keep_looking),
+            OF_THE_PROCESS.keep_up("region_heartbeat", self._keep_listening),
+        )
 
     async def holds_all_of(self, home: PeerState, seconds: float) -> bool:
         give_up_at = elapsed() + seconds

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from domain.ids import PPM
 from domain.values import SECOND, Duration
+from infra.redaction import hide_from_logs
 
 Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86_400)]
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -53,6 +54,7 @@ class Secret(Section):
         if not secret.strip():
             place = folder / self.file if self.file else f"The environment variable {self.env}"
             raise SettingsError(f"{place} is empty or not set.")
+        hide_from_logs(secret.strip())
         return secret.strip()
 
 

@@ -13,6 +13,7 @@ from domain.values import SECOND, Instant
 from orchestration.books import Books, Clock, UnavailableError
 from orchestration.fraud.gate import Gate
 from orchestration.fraud.ports import Check, Checks, Miss, Past, Shopper
+from orchestration.tracing import note_wait
 
 log = structlog.get_logger()
 
@@ -27,6 +28,7 @@ class _Findings:
     result: int | Miss
     is_repeat: bool = False
     refusal: RefusalError | None = None
+    vendor_asked_at: Instant | None = None
 
 
 class Screener:
@@ -52,6 +54,8 @@ class Screener:
         inquiry.add_done_callback(self._inquiries.discard)
         await findings.done.wait()
         alarm.cancel()
+        if findings.vendor_asked_at is not None:
+            note_wait((self._clock() - findings.vendor_asked_at) / SECOND)
         if findings.refusal:
             raise findings.refusal
         return None if findings.is_repeat else _evidence(check, findings)
@@ -75,6 +79,7 @@ class Screener:
             if findings.is_repeat:
                 return
             findings.past = await checks.begin(check)
+            findings.vendor_asked_at = self._clock() if wants_vendor else None
             if not wants_vendor:
                 findings.result = Miss("skipped")
             elif not findings.past.is_first:

@@ -21,6 +21,8 @@ class Letter(NamedTuple):
     tries: int = 0
     retry_at: Instant = 0
     """When its backoff ends. A look before then spends no try."""
+    state: State = "waiting"
+    """Any other means that it was concluded once, and is being looked at again."""
 
 
 class Verdict(NamedTuple):

@@ -5,6 +5,7 @@ of lease holder the letters without a verdict are simply looked at again.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -20,6 +21,8 @@ _MOST_SUBJECTS = 1_000
 _IDLE_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.1
 
+_Look = tuple[Letter, Verdict]
+
 
 class Processor:
     def __init__(
@@ -30,15 +33,20 @@ class Processor:
         clock: Clock,
         *,
         gather_seconds: float,
+        on_concluded: Callable[[Letter, Verdict], None] = lambda _letter, _verdict: None,
     ) -> None:
-        """`gather_seconds` is how long arrivals are left to collect into a batch."""
+        """`gather_seconds` is how long arrivals are left to collect into a batch.
+
+        `on_concluded` hears of a letter when its first verdict other than to wait has been stored.
+        """
+        self._on_concluded = on_concluded
         self._provider = provider
         self._inbox = inbox
         self._examiner = examiner
         self._clock = clock
         self._gather_seconds = gather_seconds
         self._woken = asyncio.Event()
-        self._busy: dict[str, asyncio.Task[list[Verdict]]] = {}
+        self._busy: dict[str, asyncio.Task[list[_Look]]] = {}
         self._moved_on: dict[str, set[str]] = {}
 
     def wake(self) -> None:
@@ -79,19 +87,22 @@ class Processor:
         roused = await self._settle()
         return roused > 0 or 0 < room == len(letters)
 
-    async def _examine(self, letters: list[Letter], moved_on: set[str]) -> list[Verdict]:
-        return [await self._examiner.examine(letter, moved_on) for letter in letters]
+    async def _examine(self, letters: list[Letter], moved_on: set[str]) -> list[_Look]:
+        return [(letter, await self._examiner.examine(letter, moved_on)) for letter in letters]
 
     async def _settle(self) -> int:
         ended = [subject for subject, task in self._busy.items() if task.done()]
         if not ended:
             return 0
-        verdicts = [verdict for subject in ended for verdict in self._busy[subject].result()]
+        looks = [look for subject in ended for look in self._busy[subject].result()]
+        verdicts = [verdict for _, verdict in looks]
         moved_on = {each for subject in ended for each in self._moved_on[subject]}
         roused = await self._inbox.settle(self._provider, verdicts, moved_on, self._clock())
         for subject in ended:
             del self._busy[subject], self._moved_on[subject]
-        for verdict in verdicts:
+        for letter, verdict in looks:
+            if letter.state == "waiting" and verdict.state != "waiting":
+                self._on_concluded(letter, verdict)
             if verdict.state == "dead":
                 where = {"provider": self._provider, "number": verdict.number}
                 log.warning("webhook_dead_lettered", **where, why=verdict.reason)

@@ -9,11 +9,11 @@ from typing import Literal
 
 import psycopg
 import structlog
-from prometheus_client import Counter, Gauge
+from prometheus_client import Counter
 from psycopg import AsyncConnection
 from pydantic import BaseModel, ValidationError
 
-from domain.values import MINUTE, SECOND, Instant
+from domain.values import MINUTE, Instant
 from infra.database import Database, bounded
 from infra.log.feed import feed_position
 from infra.reading.chains import DamagedLogError, Problem
@@ -43,14 +43,6 @@ _COPIED_EVENTS = 500
 _COMPARED_ROWS = 1_000
 _REMEMBERED = 2_000
 
-_PROBLEMS, _LAG, _PASSED = (
-    Gauge(f"counterfoil_self_check_{name}", meaning, ["shard"])
-    for name, meaning in {
-        "problems": "Findings that no clean audit has cleared",
-        "lag_events": "New events that are still to be checked",
-        "pass_timestamp_seconds": "When the last whole pass ended",
-    }.items()
-)
 _BUSY = Counter("counterfoil_self_check_busy_seconds", "Time spent checking", ["shard"])
 
 
@@ -74,31 +66,16 @@ class SelfCheck:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        try:
-            async with (
-                self._database.own_connection() as live,
-                self._database.own_connection() as copy,
-            ):
-                steps = await Steps.resume(self._database, live, copy, self._clock)
-                while True:
-                    began = loop.time()
-                    with bounded(live, _STEP_SECONDS), bounded(copy, _STEP_SECONDS):
-                        has_more = await steps.take_one()
-                    spent = loop.time() - began
-                    self._measure(steps, spent)
-                    rest = min(spent * (100 / BUDGET_PERCENT - 1), _LONGEST_REST_SECONDS)
-                    await asyncio.sleep(rest if has_more else max(rest, _IDLE_SECONDS))
-        except asyncio.CancelledError:
-            # The next lease holder reports them from here on.
-            for gauge in (_PROBLEMS, _LAG, _PASSED):
-                gauge.labels(self._shard).set(0)
-            raise
-
-    def _measure(self, steps: "Steps", spent: float) -> None:
-        _BUSY.labels(self._shard).inc(spent)
-        _PROBLEMS.labels(self._shard).set(steps.findings)
-        _LAG.labels(self._shard).set(steps.lag)
-        _PASSED.labels(self._shard).set(steps.place.passed_at / SECOND)
+        async with self._database.own_connection() as live, self._database.own_connection() as copy:
+            steps = await Steps.resume(self._database, live, copy, self._clock)
+            while True:
+                began = loop.time()
+                with bounded(live, _STEP_SECONDS), bounded(copy, _STEP_SECONDS):
+                    has_more = await steps.take_one()
+                spent = loop.time() - began
+                _BUSY.labels(self._shard).inc(spent)
+                rest = min(spent * (100 / BUDGET_PERCENT - 1), _LONGEST_REST_SECONDS)
+                await asyncio.sleep(rest if has_more else max(rest, _IDLE_SECONDS))
 
 
 class Steps:
@@ -115,7 +92,6 @@ class Steps:
         self._projector: Projector | None = None
         self._stored = ""
         self.place = place
-        self.findings = self.lag = 0
 
     @classmethod
     async def resume(
@@ -163,8 +139,6 @@ class Steps:
                 [progress],
             )
             self._stored = progress
-        cursor = await live.execute("SELECT count(*) FROM self_check_findings")
-        ((self.findings,),) = await cursor.fetchall()
         return is_behind or place.stage != "resting"
 
     async def _report(self, problems: list[Problem]) -> None:
@@ -187,7 +161,6 @@ class Steps:
             if projected is not None:
                 await self._report(await check_journal(live, entries))
             place.checked = until
-        self.lag = end - place.checked
         return place.checked < ready
 
     async def _roll(self) -> list[Problem]:

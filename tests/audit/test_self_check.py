@@ -13,6 +13,8 @@ from reconciliation.audit import standing_findings, verify_shards
 from reconciliation.selfcheck import worker
 from reconciliation.selfcheck.worker import SelfCheck, Steps
 
+FINDINGS = "SELECT count(*) FROM self_check_findings"
+
 
 class Holder:
     def __init__(self, database, stack):
@@ -62,11 +64,8 @@ async def test_a_pass_goes_on_where_the_last_holder_left_it(history, holder, su)
             assert holder.steps.place == place
             assert not su("SELECT 1 FROM pg_stat_activity WHERE pid = %s", deposed)
     assert stages == {"resting", "chains", "models"}
-    assert (holder.steps.findings, holder.steps.lag, holder.steps.place.passed_at) == (
-        0,
-        0,
-        2 * HOUR,
-    )
+    assert (su.one(FINDINGS), holder.steps.place.passed_at) == (0, 2 * HOUR)
+    assert holder.steps.place.checked == su.one("SELECT position FROM shard")
     assert su.one("SELECT to_regnamespace(%s)", f"{history.site.schema}_self_check") is None
 
 
@@ -84,7 +83,7 @@ async def test_new_events_are_checked_without_waiting_for_a_pass(history, holder
     assert [(line["event"], line["log_level"]) for line in lines] == [
         ("self_check_failed", "error")
     ] * 3
-    assert holder.steps.findings == 3
+    assert su.one(FINDINGS) == 3
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,7 @@ async def test_a_pass_covers_every_read_model_and_only_a_clean_audit_clears_it(
     await rebuild(database)
     assert await holder.finish() == problems
     await verify_shards([database])
-    assert (await holder.finish(), holder.steps.findings) == ([], 0)
+    assert (await holder.finish(), su.one(FINDINGS)) == ([], 0)
 
 
 async def test_a_missing_table_is_a_finding_and_not_a_crash(holder, su):
