@@ -1,3 +1,5 @@
+import gc
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -19,16 +21,29 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# At its default, the collector takes a third of the time that it takes to collect the tests.
+gc.set_threshold(50_000, 20, 100)
+
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left to run one of them alone at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("regions", "resilience", "scale"))
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """One real server for the run. Each installation on it has a schema of its own."""
-    with tempfile.TemporaryDirectory() as folder, private_cluster(Path(folder) / "pg") as conninfo:
+    # No test crashes this one, so waiting for a disk would prove nothing.
+    memory = Path("/dev/shm")
+    is_roomy = memory.is_dir() and shutil.disk_usage(memory).free > 4 * 2**30
+    with (
+        tempfile.TemporaryDirectory(dir=memory if is_roomy else None) as folder,
+        private_cluster(Path(folder) / "pg") as conninfo,
+    ):
         yield conninfo
 
 

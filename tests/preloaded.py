@@ -1,11 +1,28 @@
-"""What `tests.launcher` imports once, for every command that it forks."""
+"""What `tests.launcher` does once, for every program that it forks."""
 
 import gc
+from importlib import import_module
 
-from api.cli import build_app
-from domain.catalog import EVENTS
+from pydantic import BaseModel
 
-build_app()
-for event in EVENTS.values():
-    event.model_rebuild()
-gc.freeze()
+from domain.modules import modules_of
+
+
+def build_validators(model):
+    """Ours are otherwise built at their first use, in each process."""
+    for kind in model.__subclasses__():
+        if kind.__module__.startswith(("domain.", "infra.", "sandbox.")):
+            kind.model_rebuild(raise_errors=False)
+        build_validators(kind)
+
+
+gc.disable()
+try:
+    for package in ("api.cli", "api.duties", "api.http", "infra.providers", "projections"):
+        modules_of(package)
+    for module in ("domain.catalog", "sandbox.server", "tests.launcher"):
+        import_module(module)
+    build_validators(BaseModel)
+finally:
+    gc.freeze()
+    gc.enable()

@@ -8,15 +8,19 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import suppress
+from functools import cache
 
 import httpx
 import psycopg
 
-from infra.installation import Installation
-from tests.launcher import run_command
+from infra.installation import SETTINGS_FILE, Installation, parse_settings
+from tests.launcher import launch, run_command
 
 COUNTERFOIL = [sys.executable, "-P", "-m", "api.cli"]
 ENDED = {"authorized", "captured", "canceled", "failed"}
+
+_parsed = cache(parse_settings)
 
 
 def eventually(probe, seconds=45):
@@ -112,18 +116,18 @@ def checked(response):
 class Server:
     def __init__(self, site, port=0, env=None):
         self.log = site.root / f"serve-{uuid.uuid4().hex[:6]}.log"
-        command = [*COUNTERFOIL, "serve", "--dir", site.folder, "--port", str(port)]
+        command = ["api.cli", "serve", "--dir", site.folder, "--port", port]
         # The warm share would send one test's payment in thirty to another provider.
         environment = os.environ | {"COUNTERFOIL_ROUTING__WARM_PERCENT": "0"} | (env or {})
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=environment)
+            self.process = launch(*command, stderr=log, env=environment)
         self.url = eventually(self._announced_url)
         self.port = int(self.url.rpartition(":")[2])
 
     def _announced_url(self):
         if self.process.poll() is not None:
             raise RuntimeError(f"serve ended: {self.log.read_text()}")
-        announced = re.search(r"Serving on (\S+)\n", self.log.read_text())
+        announced = re.search(r'(?:Serving on |"url": ")(http[^\s"]+)["\n]', self.log.read_text())
         return announced and announced[1]
 
     def is_ready(self):
@@ -157,6 +161,7 @@ class Site:
         self.schema = f"s{uuid.uuid4().hex[:12]}"
         self.servers = []
         self.clients = []
+        self._idle = []
         options = ["--schema", self.schema]
         options += ["--sandbox", sandbox.url] if sandbox else []
         options += ["--database-url", postgres] if postgres else []
@@ -168,8 +173,15 @@ class Site:
     def __exit__(self, *_):
         for client in self.clients:
             client.http.close()
+        while self._idle:
+            self._idle.pop().close()
         for server in self.servers:
             server.stop()
+
+    @property
+    def settings(self):
+        file = self.folder / SETTINGS_FILE
+        return _parsed(file.read_text(encoding="utf-8-sig"), file)
 
     def run(self, *args, status=0):
         """Runs a command on this installation. `status=None` accepts any exit status."""
@@ -208,15 +220,35 @@ class Site:
 
     def connect(self):
         """A superuser's connection to the installation's tables."""
-        with Installation.load(self.folder).database() as conninfo:
-            connection = psycopg.connect(conninfo, autocommit=True)
-        connection.execute(f"SET search_path = {self.schema}_read, {self.schema}")
+        with Installation(self.folder, self.settings).database() as conninfo:
+            connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+        self._look_at_schema(connection)
         return connection
 
     def sql(self, query, *values):
-        with self.connect() as connection:
+        """Tests poll with this, and connecting costs far more than a query, so it is done once."""
+        connection = self._kept_connection() or self.connect()
+        try:
             cursor = connection.execute(query, values or None)
             return cursor.fetchall() if cursor.description else None
+        finally:
+            self._idle.append(connection)
+
+    def _kept_connection(self):
+        with suppress(IndexError):
+            connection = self._idle.pop()
+            try:
+                connection.execute("RESET ALL")
+                self._look_at_schema(connection)
+                return connection
+            except psycopg.Error:
+                # The test has ended it, or its server.
+                connection.close()
+        return None
+
+    def _look_at_schema(self, connection):
+        schema = self.schema
+        connection.execute(f"SET search_path = {schema}_read, {schema}")
 
     def charges(self, payment):
         """What the sandbox's books hold for a payment, over all providers."""

@@ -11,7 +11,8 @@ from psycopg import sql
 from infra.clock import system_clock
 from infra.log.rows import COLUMNS, GENESIS, Row, expected_hash
 from reconciliation.audit.checkpoints import sign_checkpoint
-from tests.site import COUNTERFOIL, eventually
+from tests.launcher import launch
+from tests.site import eventually
 
 KEY = Ed25519PrivateKey.generate()
 
@@ -134,12 +135,13 @@ def first_bad(verdict):
 
 
 def start(site, *args):
-    command = [*COUNTERFOIL, *args, "--json", "--dir", site.folder]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    command = [*args, "--json", "--dir", site.folder]
+    return launch("api.cli", *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def outcome(process):
-    output, errors = process.communicate(timeout=120)
+    with process:
+        output, errors = process.stdout.read(), process.stderr.read()
     assert process.returncode == 0, output + errors
     return json.loads(output)
 

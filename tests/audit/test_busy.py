@@ -57,7 +57,7 @@ async def test_swaps_fail_no_request_and_no_check_raises_a_false_alarm(new_site,
             reader.execute("LOCK checkpoint IN ROW SHARE MODE")
             with start(site, "replay") as killed:
                 try:
-                    assert any("swap_waiting" in line for line in killed.stderr)
+                    assert any(b"swap_waiting" in line for line in killed.stderr)
                 finally:
                     killed.kill()
         commands = [start(site, "replay"), start(site, "replay"), start(site, "audit", "verify")]

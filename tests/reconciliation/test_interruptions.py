@@ -4,15 +4,16 @@ import json
 import subprocess
 
 from benchmarks.reconcile import facts_of, is_ours, seed_apart, write_file
+from tests.launcher import launch
 from tests.reconciliation.support import assert_books_hold, kinds, open_cases, totals, upload
-from tests.site import COUNTERFOIL, eventually
+from tests.site import eventually
 
 LINES = 750
 
 
 def start(site, path):
-    command = [*COUNTERFOIL, "reconcile", "--dir", site.folder, "--provider", "alpha", "--json"]
-    return subprocess.Popen([*command, path], stdout=subprocess.PIPE)
+    command = ["reconcile", "--dir", site.folder, "--provider", "alpha", "--json", path]
+    return launch("api.cli", *command, stdout=subprocess.PIPE)
 
 
 def kill_between_claiming_and_posting(site, path):

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from domain.ids import shard_number
 from domain.regions import Seat
-from infra.installation import Installation, keep_secret
+from infra.installation import keep_secret
 from infra.regions.witness import _SEAT
 from tests.regions.proxy import Proxy
 from tests.site import Site, eventually, free_port
@@ -27,11 +27,7 @@ class Region(Site):
     def __init__(self, folder, sandbox, admin_key, port):
         self.root, self.folder, self.sandbox = folder.parent, folder, sandbox
         self.admin_key, self.port, self.url = admin_key, port, f"http://127.0.0.1:{port}"
-        self.servers, self.clients, self.links = [], [], {}
-
-    @property
-    def settings(self):
-        return Installation.load(self.folder).settings
+        self.servers, self.clients, self.links, self._idle = [], [], {}, []
 
     @property
     def schema(self):

@@ -5,14 +5,14 @@ The tests share one pair of regions, with two shards. Each takes whichever is th
 
 import asyncio
 import signal
-import subprocess
 
 import psycopg
 import pytest
 
+from tests.launcher import launch
 from tests.regions.load import Load
 from tests.regions.pair import soon
-from tests.site import COUNTERFOIL, payment_body
+from tests.site import payment_body
 
 
 @pytest.fixture(scope="module")
@@ -95,16 +95,16 @@ async def test_a_promotion_that_is_killed_half_way_is_finished_by_repeating_it(p
     epoch = epoch_of(home)
     async with load.running():
         home.server.kill()
-        command = [*COUNTERFOIL, "region", "promote", "--dir", standby.folder]
+        command = ["api.cli", "region", "promote", "--dir", standby.folder]
         # The first shard goes last, and cannot while its table of cuts is held.
         with standby.connect() as holding, holding.transaction():
             holding.execute("LOCK cuts IN EXCLUSIVE MODE")
-            promotion = await asyncio.create_subprocess_exec(*command, stdin=subprocess.DEVNULL)
+            promotion = launch(*command)
             try:
                 await soon(lambda: standby.shards("role") == [("standby",), ("home",)])
             finally:
                 promotion.kill()
-                await promotion.wait()
+                promotion.wait()
         assert standby.client(load.shop.key).post("/v1/payments", payment_body()).status_code == 503
 
         assert await asyncio.to_thread(standby.promote) == {"epoch": epoch + 1}

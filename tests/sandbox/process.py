@@ -8,11 +8,12 @@ with SandboxProcess() as sandbox:
 
 import json
 import subprocess
-import sys
 import time
 from urllib.parse import urlsplit
 
 import httpx
+
+from tests.launcher import launch
 
 
 class ControlError(Exception):
@@ -25,8 +26,7 @@ class SandboxProcess:
     """Running once constructed; `stop` or leaving a `with` block ends it."""
 
     def __init__(self, port=0, stderr=None):
-        command = [sys.executable, "-P", "-m", "sandbox", "--port", str(port)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr)
+        self.process = launch("sandbox", "--port", port, stdout=subprocess.PIPE, stderr=stderr)
         with self.process.stdout as output:
             ready = output.readline()
         if not ready:

@@ -13,7 +13,8 @@ import httpx
 import tomlkit
 from aiohttp import web
 
-from tests.site import COUNTERFOIL, checked, free_port
+from tests.launcher import launch
+from tests.site import checked, free_port
 from vault import settings
 from vault.parts import open_vault
 from vault.routes import Routes
@@ -40,9 +41,9 @@ class VaultProcess:
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
-        command = [*COUNTERFOIL, "vault", "--dir", self.folder, "--port", str(self.port)]
+        command = ["api.cli", "vault", "--dir", self.folder, "--port", self.port]
         with (self.folder / "vault.log").open("ab") as log:
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
+            self.process = launch(*command, stdout=subprocess.PIPE, stderr=log)
         with self.process.stdout as output:
             assert output.readline(), (self.folder / "vault.log").read_text()
 

@@ -13,8 +13,9 @@ from infra.cluster import private_cluster
 from infra.installation import Installation
 from infra.stream.feeds import topics_of
 from infra.stream.subscriber import KafkaSubscriber
+from tests.launcher import run_command
 from tests.sandbox.process import SandboxProcess
-from tests.site import COUNTERFOIL, Site, checked, eventually
+from tests.site import Site, checked, eventually
 from tests.vault.support import (
     CARD,
     CRYPTOGRAM,
@@ -38,7 +39,7 @@ def shared_site(tmp_path_factory, shared_kafka):
     ):
         vault = site.vault = VaultProcess(root / "vault")
         link = ["vault", "link", "--dir", vault.folder, "--installation", site.folder]
-        subprocess.run([*COUNTERFOIL, *link, "--url", vault.url], check=True, capture_output=True)
+        run_command(*link, "--url", vault.url).check_returncode()
         with site.edit() as document:
             document["kafka"] = shared_kafka.settings()
             document["payments"].update(check_first_seconds=0.2, retry_first_seconds=0.1)
