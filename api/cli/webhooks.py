@@ -34,7 +34,7 @@ from projections.paging import Page, PageRequest
 MAX_WINDOW_DAYS = 92
 
 
-def _instant(text: str) -> Instant:
+def parse_time(text: str) -> Instant:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -45,10 +45,10 @@ def _instant(text: str) -> Instant:
 ProviderArgument = Annotated[str, typer.Argument(help="Its name in the settings.")]
 TypeArgument = Annotated[str, typer.Argument(metavar="TYPE", help="Such as refund.updated.")]
 SinceOption = Annotated[
-    int, typer.Option(parser=_instant, metavar="TIME", help="In UTC unless it says otherwise.")
+    int, typer.Option(parser=parse_time, metavar="TIME", help="In UTC unless it says otherwise.")
 ]
 UntilOption = Annotated[
-    int | None, typer.Option(parser=_instant, metavar="TIME", help="By default, now.")
+    int | None, typer.Option(parser=parse_time, metavar="TIME", help="By default, now.")
 ]
 
 

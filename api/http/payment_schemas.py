@@ -217,6 +217,9 @@ class Payment(BaseModel):
     id: str
     status: PaymentStatus
     reason: str | None = Field(description="Why it is pending, or why it ended without a charge.")
+    shopper_message: str | None = Field(
+        description="While it has no result, an English sentence that is fit to show the shopper."
+    )
     amount: int
     currency: str
     amount_captured: int

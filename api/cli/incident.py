@@ -1,0 +1,155 @@
+"""`counterfoil incident`."""
+
+import secrets
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, books_in, print_json, run
+from api.cli.reports import FormatOption, print_report
+from api.cli.webhooks import UntilOption as TimeOption
+from api.cli.webhooks import parse_time
+from api.status import incident_document
+from domain.incidents import CloseIncident, Impact, NoteIncident, OpenIncident
+from domain.refusals import not_found
+from projections import incident_log
+from projections.paging import PageRequest
+from reconciliation.reports.formats import printable
+from reconciliation.reports.incident import Grouping, incident
+
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The incident's id: inc_...")]
+NoteOption = Annotated[str, typer.Option("--note", help="For the public status page.")]
+WhyOption = Annotated[str, typer.Option("--why", help="For operators only.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="What merchants are told of an outage.", no_args_is_help=True)
+    group.command("open")(open_incident)
+    for command in (note, close, show, report):
+        group.command()(command)
+    group.command("list")(list_incidents)
+    app.add_typer(group, name="incident")
+
+
+def _heading(document: dict[str, Any]) -> str:
+    began = document["started_at"][:19]
+    return f"{document['id']}  {document['status']:6}  {began}Z  {printable(document['title'])}"
+
+
+def _show(
+    folder: Path, wanted: str | OpenIncident | NoteIncident | CloseIncident, as_json: bool
+) -> None:
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            name = wanted if isinstance(wanted, str) else (await service.books.submit(wanted)).id
+            async with service.reads.fresh() as connection:
+                found = await incident_log.incident(connection, name)
+        if found is None:
+            raise not_found("incident")
+        return incident_document(found, public=False)
+
+    document = run(work())
+    if as_json:
+        print_json(document)
+        return
+    print(_heading(document))
+    for each in document["notes"]:
+        print(printable(f"  {each['at'][:19]}Z  {each['kind']} by {each['actor']}: {each['why']}"))
+        print(*(f"    {printable(line)}" for line in each["note"].splitlines()), sep="\n")
+
+
+def open_incident(
+    title: Annotated[str, typer.Argument(help="For the public status page.")],
+    text: NoteOption,
+    why: WhyOption,
+    impact: Annotated[Impact, typer.Option(help="With none, it is only a notice.")] = "delayed",
+    started: TimeOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Put an incident on the status page. What you write cannot be erased."""
+    command = OpenIncident(
+        actor=actor(),
+        key=secrets.token_hex(16),
+        title=title,
+        note=text,
+        why=why,
+        impact=impact,
+        started_at=started,
+    )
+    _show(folder, command, as_json)
+
+
+def note(
+    incident_id: IdArgument,
+    text: NoteOption,
+    why: WhyOption,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Add a note, to a closed incident too."""
+    _show(folder, NoteIncident(actor=actor(), incident_id=incident_id, note=text, why=why), as_json)
+
+
+def close(
+    incident_id: IdArgument,
+    text: NoteOption,
+    why: WhyOption,
+    started: Annotated[
+        int | None, typer.Option(parser=parse_time, metavar="TIME", help="To correct it.")
+    ] = None,
+    ended: TimeOption = None,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """End an incident, and so fix the window of its report."""
+    command = CloseIncident(
+        actor=actor(),
+        incident_id=incident_id,
+        note=text,
+        why=why,
+        started_at=started,
+        ended_at=ended,
+    )
+    _show(folder, command, as_json)
+
+
+def show(
+    incident_id: IdArgument, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
+) -> None:
+    """An incident's notes, with who wrote each and why."""
+    _show(folder, incident_id, as_json)
+
+
+def list_incidents(
+    limit: Annotated[int, typer.Option(min=1, max=10_000)] = 20,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """The latest incidents."""
+
+    async def work() -> list[dict[str, Any]]:
+        async with books_in(folder) as service, service.reads.fresh() as connection:
+            page = await incident_log.incidents(connection, PageRequest(limit))
+        return [incident_document(row, public=False) for row in page.rows]
+
+    documents = run(work())
+    if as_json:
+        print_json({"data": documents})
+    else:
+        print("\n".join(map(_heading, documents)) or "There have been no incidents.")
+
+
+def report(
+    incident_id: IdArgument,
+    by: Annotated[Grouping, typer.Option(help="With total, no merchant is named.")] = "merchant",
+    folder: DirOption = DEFAULT_DIR,
+    form: FormatOption = "table",
+    as_json: JsonOption = False,
+) -> None:
+    """Its window, and the merchants and amounts affected, by currency and outcome."""
+    in_rows = form == "csv" and not as_json
+    make = partial(incident, incident_id=incident_id, by=by, window_in_rows=in_rows)
+    print_report(folder, make, form, as_json)

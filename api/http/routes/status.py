@@ -1,0 +1,53 @@
+"""Whether payments are delayed: for merchants' programs, and as a page for anybody."""
+
+from datetime import datetime
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from api.http.guard import guarded_router, json_response, service_of
+from api.http.routes.incidents import PublicIncident
+from api.http.status_page import page_response, render
+from api.status import Document, State, StatusBoard
+
+keyed = guarded_router("Status", "merchant", "admin", "finance")
+public = APIRouter(include_in_schema=False)
+routers = [keyed, public]
+
+
+class Component(BaseModel):
+    name: Literal["payments", "captures_and_refunds"]
+    status: State
+    message: str
+
+
+class Status(BaseModel):
+    status: State = Field(description="That of the component that is worst off.")
+    delayed: bool = Field(description="True unless `status` is `operational`.")
+    message: str
+    components: list[Component]
+    incidents: list[PublicIncident] = Field(description="Open ones, then the past seven days'.")
+    checked_at: datetime
+
+
+async def _status(request: Request) -> Document:
+    state = request.app.state
+    if not hasattr(state, "status_board"):
+        state.status_board, state.status_page = StatusBoard(service_of(request)), (None, b"")
+    status: Document = await state.status_board.read()
+    return status
+
+
+@keyed.get("/v1/status", response_model=Status)
+async def get_status(request: Request) -> Response:
+    """Whether payments are delayed, for anybody. It may be a second old."""
+    return json_response(await _status(request))
+
+
+@public.api_route("/status", methods=["GET", "HEAD"])
+async def status_page(request: Request) -> Response:
+    status, state = await _status(request), request.app.state
+    if state.status_page[0] is not status:
+        state.status_page = status, render(status)
+    return page_response(state.status_page[1])

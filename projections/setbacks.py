@@ -1,0 +1,167 @@
+"""What was held up or turned away for want of a provider, and what is waiting for one now.
+
+A payment that goes through at once, at whichever provider, leaves no row here.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from psycopg import AsyncConnection
+
+from domain.payments.attempt import (
+    Attempt,
+    AttemptNotSent,
+    AttemptSent,
+    AttemptUnanswered,
+    OperationRequeued,
+)
+from domain.payments.payment import PaymentFailed, PaymentQueued
+from domain.traffic import Priority
+from domain.values import SECOND, Instant
+from projections.costs import QUARTER
+from projections.model import Batch, ReadModel, insert
+
+MOST_COUNTED = 2_000
+"""Of one kind of waiting work. It bounds what the status costs during the worst outage."""
+
+_SENT_LATE_AFTER = 3 * SECOND
+
+_SCHEMA = """
+CREATE TABLE setbacks (
+    at      bigint NOT NULL,
+    -- A payment, or a capture or refund that a merchant asked for.
+    subject text COLLATE "C" NOT NULL,
+    PRIMARY KEY (at, subject)
+);
+"""
+
+
+def _subject(attempt: Attempt) -> str:
+    """An automatic capture or an undoing is a step of its payment, and counts as that."""
+    asked_for = attempt.id.startswith(("cap_", "ref_")) and not attempt.undoes
+    return attempt.id if asked_for else attempt.payment_id
+
+
+async def _project(batch: Batch) -> None:
+    found = [(each.recorded_at, each.stream) for each in batch.events(PaymentQueued)]
+    for failed in batch.events(PaymentFailed):
+        if failed.event.reason == "provider_unavailable":
+            found.append((failed.recorded_at, failed.stream))
+    attempts = batch.changed(Attempt)
+    for each in batch.events(AttemptUnanswered, OperationRequeued):
+        found.append((each.recorded_at, _subject(attempts[each.stream])))
+    # No event says that an operation is waiting behind a breaker. It shows when the wait ends.
+    for each in batch.events(AttemptSent, AttemptNotSent):
+        attempt = attempts[each.stream]
+        if attempt.approval and each.recorded_at - attempt.created_at > _SENT_LATE_AFTER:
+            found.append((attempt.created_at, _subject(attempt)))
+    rows = [{"at": at, "subject": subject} for at, subject in found]
+    await insert(batch, "setbacks", rows, "ON CONFLICT DO NOTHING")
+
+
+MODEL = ReadModel(_SCHEMA, _project)
+
+
+class Affected(NamedTuple):
+    merchant_id: str
+    merchant: str
+    kind: str
+    outcome: str
+    currency: str
+    number: int
+    amount: int
+
+
+_AFFECTED = """
+WITH subjects AS (
+    SELECT subject FROM setbacks WHERE at BETWEEN %(since)s AND %(until)s
+    UNION
+    SELECT id FROM attempts
+    WHERE status = 'queued' AND created_at BETWEEN %(since)s AND %(until)s
+      AND left(id, 4) IN ('cap_', 'ref_')
+), affected AS (
+    SELECT book, 'payment' AS kind, status, currency, amount
+    FROM subjects JOIN payments ON id = subject
+    UNION ALL
+    SELECT 'mer_' || substr(id, 5, 12), action, CASE
+        WHEN status = 'approved' THEN 'succeeded'
+        WHEN status IN ('queued', 'sent', 'unknown', 'pending') THEN 'pending'
+        ELSE 'failed' END, currency, amount
+    FROM subjects JOIN attempts ON id = subject
+)
+SELECT coalesce(parent_id, id), profile ->> 'name', kind, status, currency, number, amount
+FROM (
+    SELECT book, kind, status, currency, count(*) AS number, sum(amount) AS amount
+    FROM affected GROUP BY book, kind, status, currency
+) AS sums JOIN merchants ON id = book
+"""
+
+
+async def affected(connection: AsyncConnection, since: Instant, until: Instant) -> list[Affected]:
+    """By how each stands now. A sub-account's rows bear its parent's id."""
+    cursor = await connection.execute(_AFFECTED, {"since": since, "until": until})
+    return [Affected._make([*row, int(amount)]) for *row, amount in await cursor.fetchall()]
+
+
+async def payments_taken(connection: AsyncConnection, since: Instant, until: Instant) -> int:
+    cursor = await connection.execute(
+        "SELECT coalesce(sum(taken), 0) FROM merchants, LATERAL (SELECT count(*) AS taken"
+        " FROM payments WHERE book = merchants.id AND created_at BETWEEN %s AND %s) AS own",
+        [since, until],
+    )
+    ((taken,),) = await cursor.fetchall()
+    return int(taken)
+
+
+class Waiting(NamedTuple):
+    recent: int
+    """Queued or unanswered, and asked for since the given time."""
+    older: int
+    """Queued, and asked for before it."""
+
+
+# A dead letter, or a capture that a fraud check holds, has no work due at a provider.
+_WAITING = """
+WITH due AS (
+    SELECT DISTINCT payment_id FROM unnest(%(providers)s::text[]) AS provider, LATERAL (
+        SELECT payment_id FROM due_work WHERE queue = provider AND priority = %(queued)s
+        ORDER BY due_at LIMIT %(most)s
+    ) AS oldest
+), waiting AS (
+    SELECT true AS is_payment, id, created_at FROM due, LATERAL (
+        SELECT id, created_at FROM payments WHERE id = payment_id AND status = 'pending' OFFSET 0
+    ) AS queued
+    UNION
+    SELECT false, id, created_at FROM due, LATERAL (
+        SELECT id, created_at FROM attempts WHERE attempts.payment_id = due.payment_id
+        AND status = 'queued' AND left(id, 4) IN ('cap_', 'ref_') OFFSET 0
+    ) AS queued
+    UNION (
+        SELECT left(id, 4) NOT IN ('cap_', 'ref_'), id, created_at FROM attempts
+        WHERE status = 'unknown' AND created_at BETWEEN %(since)s AND %(before)s LIMIT %(most)s
+    )
+)
+SELECT is_payment, count(*) FILTER (WHERE created_at >= %(since)s),
+       count(*) FILTER (WHERE created_at < %(since)s)
+FROM waiting WHERE created_at <= %(before)s GROUP BY is_payment
+"""
+
+
+async def waiting(
+    connection: AsyncConnection, providers: Collection[str], since: Instant, before: Instant
+) -> tuple[Waiting, Waiting]:
+    """The payments, and the captures and refunds, from before a time that have no result yet."""
+    values = {"providers": list(providers), "queued": int(Priority.BACKLOG), "most": MOST_COUNTED}
+    cursor = await connection.execute(_WAITING, values | {"since": since, "before": before})
+    found = {is_payment: Waiting(*counts) for is_payment, *counts in await cursor.fetchall()}
+    return found.get(True, Waiting(0, 0)), found.get(False, Waiting(0, 0))
+
+
+async def authorizations_sent(connection: AsyncConnection, since: Instant) -> int:
+    """From the start of the quarter of an hour that `since` is in."""
+    cursor = await connection.execute(
+        "SELECT coalesce(sum(attempts), 0) FROM provider_tallies WHERE begins_at > %s",
+        [since - QUARTER],
+    )
+    ((sent,),) = await cursor.fetchall()
+    return int(sent)

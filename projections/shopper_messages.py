@@ -1,0 +1,26 @@
+"""What a shopper may be told of a payment that has no result yet.
+
+No sentence says that the card has not been charged, since it may have been. None tells a fraud
+check from any other wait, since that would teach a fraudster what sets one off.
+"""
+
+from domain.payments.file import PaymentStatus
+from domain.payments.payment import Payment
+
+PROCESSING = "Your payment is being processed. Please do not pay again."
+DELAYED = (
+    "Your payment is taking longer than usual. We will keep trying, so please do not pay again."
+)
+STALLED = "Your payment is delayed and is being looked into. Please do not pay again."
+ENDING = "This payment will not go ahead. Any amount that was held or taken will be returned."
+
+
+def shopper_message(payment: Payment, status: PaymentStatus, reason: str | None) -> str | None:
+    if status not in ("pending", "needs_attention"):
+        return None
+    if payment.ending:
+        # Another payment has taken its place, and will be charged.
+        return PROCESSING if payment.replaced_by else ENDING
+    if status == "needs_attention":
+        return STALLED
+    return DELAYED if reason == "provider_unavailable" else PROCESSING
