@@ -15,6 +15,7 @@ import pydantic_settings
 import tomlkit
 
 from infra.cluster import ensure_running, private_cluster
+from infra.limits import Limiter
 from infra.providers import registry
 from infra.providers.connection import VaultAddress
 from infra.sealing import derive_key
@@ -64,12 +65,12 @@ class Installation:
     @classmethod
     def load(cls, folder: Path) -> "Installation":
         folder = folder.absolute()
-        return cls(folder, parse_settings(_read_settings(folder), folder / SETTINGS_FILE))
+        return cls(folder, parse_settings(read_settings(folder), folder / SETTINGS_FILE))
 
     @contextmanager
     def edit(self) -> Iterator[tomlkit.TOMLDocument]:
         """Change the settings file, keeping its comments. An invalid result is not saved."""
-        document = tomlkit.parse(_read_settings(self.folder))
+        document = tomlkit.parse(read_settings(self.folder))
         yield document
         text = tomlkit.dumps(document)
         self.settings = parse_settings(text, self.folder / SETTINGS_FILE)
@@ -101,6 +102,10 @@ class Installation:
             raise SettingsError(f"providers.{name}: {error}") from None
 
     @cached_property
+    def limiter(self) -> Limiter:
+        return Limiter(self.settings.limits)
+
+    @cached_property
     def vault(self) -> Vault:
         return Vault(self._vault_address())
 
@@ -114,7 +119,7 @@ class Installation:
         return vault.address(self.folder, self.settings.region.domain) if vault else None
 
 
-def _read_settings(folder: Path) -> str:
+def read_settings(folder: Path) -> str:
     path = folder / SETTINGS_FILE
     try:
         return path.read_text(encoding="utf-8-sig")

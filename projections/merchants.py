@@ -83,11 +83,15 @@ class Caller(NamedTuple):
     key_id: str
     book: str
     role: Role
+    owner: str
+    """The book itself, or its parent if it is a sub-account."""
 
 
 async def caller(connection: AsyncConnection, digest: str) -> Caller | None:
     cursor = await connection.execute(
-        "SELECT id, book, role FROM api_keys WHERE digest = %s AND revoked_at IS NULL", [digest]
+        "SELECT id, book, role, coalesce((SELECT parent_id FROM merchants WHERE id = book), book)"
+        " FROM api_keys WHERE digest = %s AND revoked_at IS NULL",
+        [digest],
     )
     row = await cursor.fetchone()
     return Caller(*row) if row else None

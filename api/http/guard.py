@@ -1,6 +1,8 @@
-"""What every request passes before its route sees it: a key, a size limit, and strict JSON."""
+"""What every request passes before its route sees it: a key, its limits, and strict JSON."""
 
+import asyncio
 import json
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -99,20 +101,38 @@ class _CheckedRequest(Request):
         return self._parsed
 
 
+def _take_a_turn(service: Service, merchant: str, *, writes: bool) -> None:
+    now = time.monotonic()
+    allowance = service.installation.limiter.allowance(merchant, writes, now)
+    if excess := allowance.enter(now):
+        kind = "writes" if writes else "reads"
+        limit = f"{allowance.per_second:,} {kind} a second"
+        if excess == "too_many_in_flight":
+            limit = f"{allowance.most_in_flight:,} {kind} under way at once"
+        detail = f"Your limit is {limit}. Nothing was done: retry with the same key."
+        raise ProblemError(429, excess, detail)
+    # The server gives each request a task, which ends however the request does.
+    if task := asyncio.current_task():
+        task.add_done_callback(allowance.leave)
+
+
 async def authenticate(request: Request, roles: tuple[Role, ...]) -> Caller:
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         detail = "Send your API key as `Authorization: Bearer KEY`."
         raise ProblemError(401, "unauthorized", detail, "Authorization")
-    caller = await service_of(request).keys.caller(secret.strip())
+    service = service_of(request)
+    caller = await service.keys.caller(secret.strip())
     if caller is None:
         raise ProblemError(401, "unauthorized", "The key is unknown or revoked.", "Authorization")
     if caller.role not in roles:
         raise ProblemError(403, "forbidden", f"This takes a key of role {' or '.join(roles)}.")
+    if caller.role == "merchant":
+        _take_a_turn(service, caller.owner, writes=request.scope["method"] != "GET")
     named = request.headers.getlist(ACCOUNT_HEADER)
     if not named:
         return caller
-    if len(named) > 1 or not await service_of(request).keys.owns(caller.book, named[0]):
+    if len(named) > 1 or not await service.keys.owns(caller.book, named[0]):
         raise RefusalError("not_found", "not_found", "There is no such account.", ACCOUNT_HEADER)
     return caller._replace(book=named[0])
 
@@ -167,5 +187,6 @@ def guarded_router(tag: str, *roles: Role) -> APIRouter:
 
             return guard
 
-    responses = documented(400, 401, 403, 404, 409, 413, 415, 422, 503)
+    limited = (429,) if "merchant" in roles else ()
+    responses = documented(400, 401, 403, 404, 409, 413, 415, 422, *limited, 503)
     return APIRouter(route_class=GuardedRoute, tags=[tag], responses=responses)

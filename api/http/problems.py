@@ -18,6 +18,8 @@ from orchestration.books import UnavailableError
 MEDIA_TYPE = "application/problem+json"
 
 _STATUS = {"not_found": 404, "conflict": 409, "invalid": 422, "forbidden": 403}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_RETRY_AFTER = {"Retry-After": {"description": "In seconds.", "schema": {"type": "integer"}}}
 _MAX_FAULTS = 10
 _MAX_FIELD_LENGTH = 120
 
@@ -69,7 +71,11 @@ def problem(
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
-    return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
+    return {
+        status: {"description": HTTPStatus(status).phrase, "content": content}
+        | ({"headers": _RETRY_AFTER} if status in (429, 503) else {})
+        for status in statuses
+    }
 
 
 def _field(location: Sequence[Any]) -> str:
@@ -95,7 +101,7 @@ def problem_for(error: Exception) -> Response:
         case RefusalError():
             return problem(_STATUS[error.kind], error.code, error.detail, field=error.field)
         case ProblemError():
-            headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+            headers = _HEADERS.get(error.status)
             return problem(error.status, error.code, str(error), headers, field=error.field)
         case RequestValidationError():
             return _invalid(error)

@@ -9,6 +9,7 @@ from infra.settings.database import DatabaseSettings
 from infra.settings.finance import FinanceSettings
 from infra.settings.fraud import FraudSettings
 from infra.settings.kafka import KafkaSettings
+from infra.settings.limits import LimitSettings
 from infra.settings.notifications import NotificationSettings
 from infra.settings.payments import (
     BreakerSettings,
@@ -45,6 +46,7 @@ class Settings(BaseSettings):
     region: RegionSettings = RegionSettings()
     kafka: KafkaSettings = KafkaSettings()
     notifications: NotificationSettings = NotificationSettings()
+    limits: LimitSettings = LimitSettings()
     vault: VaultSettings | None = None
 
     @classmethod
