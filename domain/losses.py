@@ -104,8 +104,9 @@ class RecallCharge(Command[bool]):
             return False
         payment = decision.find(self.payment_id, Payment)
         if payment is None:
-            # A bare hold does not say whether the merchant wanted it captured.
-            if not self.answer.captured:
+            # A hold comes back as one that waits for its merchant. Where every payment begins as
+            # a hold, as at a provider without lookups, the merchant may not be coming.
+            if not (self.answer.captured or terms.has_lookup):
                 return False
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         desk = Desk(decision, payment)
@@ -144,7 +145,12 @@ class RecallCharge(Command[bool]):
 
     def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
         return PaymentRequested(
-            request=PaymentRequest(amount=self.amount, currency=self.currency, tokens={}),
+            request=PaymentRequest(
+                amount=self.amount,
+                currency=self.currency,
+                tokens={},
+                capture="automatic" if self.answer.captured else "manual",
+            ),
             pricing=merchant.profile.pricing.only(self.currency),
             at=decision.now,
             expires_at=decision.now,

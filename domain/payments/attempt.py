@@ -80,6 +80,7 @@ class Attempt(NamedTuple):
     undoes: bool = False
     amount_was_given: bool = False
     fee_share: int = 0
+    made_elsewhere: bool = False
 
     cost: int | None = None
     preferred: tuple[str, ...] | None = None
@@ -160,6 +161,7 @@ class OperationOpened(Opening[Attempt]):
             undoes=self.undoes,
             amount_was_given=self.amount_was_given,
             fee_share=self.fee_share,
+            made_elsewhere=self.made_elsewhere,
         )
 
 

@@ -150,7 +150,9 @@ class OperationCommand(PaymentCommand):
         desk = self.desk(decision)
         if earlier := decision.find(self.operation_id, Attempt):
             asked = earlier.amount if earlier.amount_was_given else None
-            if earlier.payment_id != self.payment_id or asked != self.amount:
+            # Of one that came back after a loss, nobody knows whether its amount was given.
+            recalled = earlier.made_elsewhere and self.amount == earlier.amount
+            if earlier.payment_id != self.payment_id or not (asked == self.amount or recalled):
                 raise key_reused()
             return Reply(desk.file, replayed=True)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from domain.decision import Command, Decision
-from domain.ids import book_of, derive_id
+from domain.ids import book_of, derive_id, is_id
 from domain.ledger import balance_id
 from domain.merchants import Merchant
 from domain.money import format_money
@@ -145,7 +145,10 @@ def _hear_of_operation(
     if report.action == "void":
         if answer.outcome == "approved":
             hear(desk, authorization, Answer(outcome="voided"), source)
-    elif answer.outcome in ("approved", "reversed") and _same_currency(desk, authorization, report):
+        return
+    lost_id = _lost_operation_id(desk, authorization, report)
+    ran = answer.outcome in ("approved", "reversed") or (lost_id and answer.outcome == "pending")
+    if ran and _same_currency(desk, authorization, report):
         # Made in the provider's own dashboard. It is a fact, so no lack of funds can refuse it.
         if report.action == "refund":
             require_capture(desk, authorization)
@@ -157,7 +160,7 @@ def _hear_of_operation(
             authorization,
             report.action,
             report.amount,
-            operation_id=derive_id(report.action[:3], desk.book, key),
+            operation_id=lost_id or derive_id(report.action[:3], desk.book, key),
             undoes=report.action == "refund" and desk.is_surplus(authorization),
             made_elsewhere=True,
         )
@@ -168,6 +171,18 @@ def _hear_of_operation(
             desk.open_case(
                 "refunded_without_capture", desk.file.attempt(payment.captured_by), summary
             )
+
+
+def _lost_operation_id(desk: Desk, authorization: Attempt, report: AttemptReport) -> str | None:
+    """One that a merchant asked for, and that the log has lost, comes back under its own id.
+
+    Otherwise the merchant's retry of its key would make it a second time.
+    """
+    named = report.reference or ""
+    ours = is_id(named, report.action[:3]) and book_of(named) == desk.book
+    if not ours or desk.is_surplus(authorization):
+        return None
+    return named if desk.decision.find(named, Attempt) is None else None
 
 
 def _require_room(desk: Desk, authorization: Attempt, amount: int) -> None:

@@ -6,6 +6,7 @@ outcome of an unknown attempt, that is taken in first, exactly as from a webhook
 
 from collections.abc import Collection
 
+from domain.ids import is_id
 from domain.ledger import SUSPENSE, move, receivable, reverse
 from domain.money import MAX_AMOUNT
 from domain.payments import postings
@@ -159,10 +160,11 @@ class Matcher:
         raise MismatchError(UNEXPECTED_LINE, "does not fit what is known of its payment.")
 
     def _report(self, action: Action, answer: Answer, amount: int) -> None:
-        authorization = self._authorization
+        authorization, named = self._authorization, self._line.operation_reference or ""
         report = AttemptReport(
             action=action,
             answer=answer,
+            reference=named if action == "refund" and is_id(named, "ref") else None,
             approval_ref=answer.provider_ref if action == "authorize" else None,
             amount=amount,
             currency=self.currency,

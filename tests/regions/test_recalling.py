@@ -3,17 +3,18 @@
 import pytest
 
 from domain.losses import VOID_WRITE, LostWrite, NoteTail, RecallCharge
-from domain.providers import Answer
+from domain.payments.reports import HearReport
+from domain.providers import Answer, AttemptReport
 from domain.refusals import RefusalError
 from tests.memory import MemoryBooks
 
 
-def recall(books, payment_id, amount=10_000, captured=None):
+def recall(books, payment_id, amount=10_000, captured=None, provider="b"):
     captured = amount if captured is None else captured
     return books.do(
         RecallCharge(
-            attempt_id=f"{payment_id}-b-1",
-            provider="b",
+            attempt_id=f"{payment_id}-{provider}-1",
+            provider=provider,
             answer=Answer(outcome="approved", provider_ref="lost", captured=captured),
             amount=amount,
             currency="USD",
@@ -61,9 +62,54 @@ def test_a_payment_that_is_still_waiting_adopts_the_charge_that_the_lost_home_ma
     assert (books.status(payment_id), books.errands) == ("captured", [])
 
 
-def test_a_bare_hold_of_an_unknown_payment_is_never_captured():
+def test_a_lost_hold_comes_back_uncaptured_and_its_retried_key_holds_nothing_more():
     books = MemoryBooks()
-    assert not recall(books, books.new_id("pay"), captured=0)
+    payment_id = books.new_id("pay", "key")
+
+    assert recall(books, payment_id, captured=0)
+    books.pay(via="ab", key="key", capture="manual")
+
+    assert (books.status(payment_id), books.errands) == ("authorized", [])
+
+
+def test_a_lost_hold_stays_out_where_every_payment_begins_as_one():
+    books = MemoryBooks()
+    assert not recall(books, books.new_id("pay"), captured=0, provider="c")
+
+
+def report_refund(books, payment_id, reference, outcome="approved", provider_ref="re_lost"):
+    report = AttemptReport(
+        action="refund",
+        answer=Answer(outcome=outcome, provider_ref=provider_ref),
+        reference=reference,
+        amount=4_000,
+        currency="USD",
+    )
+    books.do(HearReport(attempt_id=f"{payment_id}-a-1", provider="a", report=report))
+
+
+@pytest.mark.parametrize("outcome", ["approved", "pending"])
+@pytest.mark.parametrize("amount", [4_000, None])
+def test_a_lost_refund_comes_back_under_its_key_so_its_retry_refunds_nothing(outcome, amount):
+    books = MemoryBooks()
+    payment_id = books.charge()
+
+    report_refund(books, payment_id, books.new_id("ref", "key"), outcome)
+    books.refund(payment_id, amount, key="key")
+
+    assert (books.errands, books.state(payment_id).refundable) == ([], 6_000)
+    with pytest.raises(RefusalError, match="different request"):
+        books.refund(payment_id, 3_999, key="key")
+
+
+def test_a_second_refund_under_a_known_reference_is_booked_apart():
+    books = MemoryBooks()
+    payment_id, reference = books.charge(), books.new_id("ref", "key")
+
+    report_refund(books, payment_id, reference)
+    report_refund(books, payment_id, reference, provider_ref="re_again")
+
+    assert books.state(payment_id).refunded == 8_000
 
 
 @pytest.mark.parametrize(("released", "still_open"), [(True, [VOID_WRITE]), (False, [])])
