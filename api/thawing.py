@@ -8,6 +8,7 @@ from api.duties.webhooks import sweeper_for
 from api.service import Service
 from domain.refusals import conflict
 from domain.values import MINUTE, SECOND, Instant
+from infra.backups.holding import WHY_NOT_SERVED, restoration_of
 from infra.regions.freeze import thaw, unchecked_losses
 from orchestration.books import UnavailableError
 from orchestration.providers import ProviderUnreachableError
@@ -27,6 +28,8 @@ async def check_and_thaw(
     if service.region and service.region.role != "home":
         raise conflict("not_the_home", "This region is not the home. Run the command there.")
     databases = [each.database for each in service.shards]
+    if restoration := await restoration_of(databases):
+        raise conflict(restoration.state, WHY_NOT_SERVED[restoration.state])
     losses = await unchecked_losses(databases)
     if not losses:
         return {"frozen": False, "listed": 0, "left_to_do": None}

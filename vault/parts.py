@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,21 +26,25 @@ class Vault(NamedTuple):
     peer: Peer | None
 
 
+def database_of(folder: Path, cluster: Cluster | None) -> AbstractContextManager[str]:
+    url_file = folder / DATABASE_FILE
+    if url_file.exists():
+        conninfo = url_file.read_text("utf-8-sig").strip()
+    elif cluster and DATABASE_VARIABLE not in os.environ:
+        return cluster(folder / "postgres")
+    else:
+        conninfo = os.environ.get(DATABASE_VARIABLE, "")
+    if not conninfo:
+        raise VaultError(f"Give a PostgreSQL URL in {url_file} or in {DATABASE_VARIABLE}.")
+    return nullcontext(conninfo)
+
+
 @asynccontextmanager
 async def open_vault(folder: Path, cluster: Cluster | None) -> AsyncIterator[Vault]:
-    settings, url_file = load(folder), folder / DATABASE_FILE
+    settings = load(folder)
     keys = Keys(folder / "keys", settings.domain)
     async with AsyncExitStack() as stack:
-        if url_file.exists():
-            conninfo = url_file.read_text("utf-8-sig").strip()
-        elif DATABASE_VARIABLE in os.environ:
-            conninfo = os.environ[DATABASE_VARIABLE]
-        elif cluster:
-            conninfo = stack.enter_context(cluster(folder / "postgres"))
-        else:
-            conninfo = ""
-        if not conninfo:
-            raise VaultError(f"Give a PostgreSQL URL in {url_file} or in {DATABASE_VARIABLE}.")
+        conninfo = stack.enter_context(database_of(folder, cluster))
         store = await stack.enter_async_context(open_store(conninfo, settings.schema_name, keys))
         peer = Peer(store, settings.peer, folder) if settings.peer else None
         if peer:

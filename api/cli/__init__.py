@@ -13,6 +13,7 @@ from domain.modules import modules_of
 _HOMES = {
     **dict.fromkeys(("init", "serve", "sandbox"), "running"),
     **{name: f"{name}s" for name in ("key", "provider", "report")},
+    **dict.fromkeys(("restore", "restored"), "backup"),
     "beneficiary": "payouts",
     "dead-letters": "dead_letters",
     "onboard": "onboarding",

@@ -206,7 +206,7 @@ def compare(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> Non
 
 
 def freeze(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
-    """After restoring a backup made at --since, and before serving: hold old work and payouts."""
+    """Freeze old work and payouts after a loss. For a restore, `restored hold` is safer."""
 
     async def work() -> None:
         now = system_clock()

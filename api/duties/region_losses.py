@@ -11,7 +11,7 @@ from api.service import Service
 from domain.lines import Line
 from domain.losses import RecallCharge, names_an_authorization
 from domain.payments.reports import UNRECORDED
-from domain.providers import Answer, AttemptReport
+from domain.providers import Answer, AttemptReport, Report
 from domain.settlement.placing import ReadLines
 from domain.traffic import Priority
 from domain.values import DAY
@@ -50,7 +50,7 @@ class LostCharges:
                 while await self._read_letters():
                     pass
                 for provider in self._service.providers:
-                    await self._read_lines(provider)
+                    await self.read_lines(provider)
 
     async def _had_a_loss(self) -> bool:
         for shard in self._service.shards:
@@ -90,26 +90,14 @@ class LostCharges:
             await take_turn(service.traffic, name, Priority.BACKLOG, service.clock)
             reports = list(await service.providers[name].confirm(notice))
         for report in reports:
-            if (
-                isinstance(report, AttemptReport)
-                and (report.action, report.answer.outcome) == ("authorize", "approved")
-                and names_an_authorization(report.reference, name)
-            ):
-                recall = RecallCharge(
-                    actor=f"provider:{name}",
-                    attempt_id=report.reference or "",
-                    provider=name,
-                    answer=report.answer,
-                    amount=report.amount,
-                    currency=report.currency,
-                    source="webhook",
-                )
+            if recall := recall_of(report, name):
                 await service.books.submit(recall)
 
-    async def _read_lines(self, provider: str) -> None:
-        service, after, recalled = self._service, 0, False
+    async def read_lines(self, provider: str) -> int:
+        """Says how many charges the lines that are cases have brought back."""
+        service, after, recalled = self._service, 0, 0
         while True:
-            async with service.database.pooled() as connection:
+            async with service.reads.fresh() as connection:
                 page = await lines_in_state(
                     connection, provider, "case", after=after, before=service.clock(), most=_AT_ONCE
                 )
@@ -118,14 +106,33 @@ class LostCharges:
             after = page[-1][0]
             if unseen := tuple(line for _, line in page if line not in self._lines_seen):
                 for claimed in await service.books.submit(ReadLines(line_ids=unseen)):
-                    if recall := _recall_of(claimed.line, provider):
-                        recalled |= await service.books.submit(recall)
+                    if recall := _recall_of_line(claimed.line, provider):
+                        recalled += await service.books.submit(recall)
                 self._lines_seen.update(unseen)
         if recalled:
             await clerk_of(service, provider).retry_cases()
+        return recalled
 
 
-def _recall_of(line: Line, provider: str) -> RecallCharge | None:
+def recall_of(report: Report, provider: str) -> RecallCharge | None:
+    if not (
+        isinstance(report, AttemptReport)
+        and (report.action, report.answer.outcome) == ("authorize", "approved")
+        and names_an_authorization(report.reference, provider)
+    ):
+        return None
+    return RecallCharge(
+        actor=f"provider:{provider}",
+        attempt_id=report.reference or "",
+        provider=provider,
+        answer=report.answer,
+        amount=report.amount,
+        currency=report.currency,
+        source="webhook",
+    )
+
+
+def _recall_of_line(line: Line, provider: str) -> RecallCharge | None:
     ours = names_an_authorization(line.reference, provider)
     if line.kind != "capture" or line.problem or not ours:
         return None

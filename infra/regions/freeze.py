@@ -86,6 +86,9 @@ class PayoutsUnlessFrozen:
 
     async def _unless_frozen(self, command: Command[Any]) -> Any:
         if await unchecked_losses(self._databases):
-            detail = "Payouts are frozen after a loss of data, until `counterfoil region thaw`."
+            detail = (
+                "Payouts are frozen after a loss of data, until `counterfoil region thaw`, or "
+                "`counterfoil restored release` for a restored copy."
+            )
             raise conflict("frozen_after_loss", detail)
         return await self._books.submit(command)

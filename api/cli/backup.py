@@ -1,0 +1,221 @@
+"""`backup`, `restore`, and `restored`, which brings a restored copy into service."""
+
+import os
+import sys
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from api.cli.common import (
+    DEFAULT_DIR,
+    DirOption,
+    JsonOption,
+    actor,
+    books_in,
+    fail,
+    print_json,
+    run,
+)
+from api.cli.webhooks import SinceOption
+from api.restoring import releasing
+from api.restoring.backing_up import back_up
+from api.restoring.restoring import restore as restore_from
+from api.service import open_databases
+from domain.money import format_money
+from infra.backups import holding
+from infra.backups.dumps import Tell
+from infra.backups.manifest import Manifest
+from infra.clock import system_clock
+from infra.installation import Installation
+from reconciliation.reports.formats import printable
+from vault.errors import VaultError
+
+_TELL_EVERY_SECONDS = 3
+_MOST_PRINTED = 50
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(backup)
+    app.command()(restore)
+    group = typer.Typer(help="Bring a restored copy into service.", no_args_is_help=True)
+    for command in (hold, check, release):
+        group.command()(command)
+    app.add_typer(group, name="restored")
+
+
+def _teller() -> Tell:
+    told_at = time.monotonic()
+
+    def tell(text: str) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > _TELL_EVERY_SECONDS:
+            told_at = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
+
+    return tell
+
+
+def _finish(work: Coroutine[Any, Any, Manifest], as_json: bool) -> Manifest:
+    try:
+        manifest = run(work)
+    except VaultError as error:
+        fail(str(error))
+    if as_json:
+        shown = {"kind", "taken_at", "events", "dumps", "kept_apart", "elsewhere"}
+        print_json(manifest.model_dump(mode="json", include=shown))
+        raise typer.Exit
+    return manifest
+
+
+def _summary(manifest: Manifest) -> str:
+    what = "the vault" if manifest.events is None else f"{manifest.events:,} events"
+    return f"{what} as of {manifest.taken_at:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def backup(
+    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    folder: Annotated[
+        Path, typer.Option("--dir", help="The installation's folder, or a vault's.")
+    ] = DEFAULT_DIR,
+    without_secrets: Annotated[
+        bool, typer.Option("--without-secrets", help="You keep a copy of them elsewhere.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy every shard, the settings and the secrets, whether or not they are being served."""
+    work = back_up(folder, destination, _teller(), with_secrets=not without_secrets)
+    manifest = _finish(work, as_json)
+    print(f"Backed up {_summary(manifest)} in {destination}.")
+    if manifest.kind == "installation" and not without_secrets:
+        print("It holds the installation's secrets. Encrypt it before it leaves this machine.")
+    if lacking := manifest.kept_apart + manifest.elsewhere:
+        print(f"Not in it, and needed to restore it: {', '.join(lacking)}")
+    if manifest.kind == "installation" and Installation.load(folder).settings.vault:
+        print("The vault is not in it. Run this again with the vault's folder as --dir.")
+
+
+def restore(
+    source: Annotated[Path, typer.Argument(help="A backup's folder.")],
+    folder: Annotated[Path, typer.Option("--dir", help="A new folder.")] = DEFAULT_DIR,
+    database_urls: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--database-url",
+            help="A new database: one for all shards, or one each. Without it, a private cluster.",
+        ),
+    ] = None,
+    secrets: Annotated[
+        Path | None, typer.Option(help="A folder with what was kept apart from the backup.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a copy from a backup. It is held: it calls nobody and pays nothing until released."""
+    # Not as the option's own variable, which would be split at a connection string's spaces.
+    urls = database_urls or list(filter(None, [os.environ.get("COUNTERFOIL_DATABASE_URL")]))
+    work = restore_from(source, folder, urls, secrets, actor(), _teller())
+    manifest = _finish(work, as_json)
+    print(f"Restored {_summary(manifest)} in {folder}.")
+    if manifest.kind == "vault":
+        print("Cards that were deleted since are back, until a peer or you delete them again.")
+    else:
+        print(f"It is held. Next: `counterfoil restored check --dir {folder}`.")
+
+
+def hold(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
+    """Hold a database that you took back to --since by your own means. Do it before serving."""
+
+    async def work() -> None:
+        installation, now = Installation.load(folder), system_clock()
+        if since > now:
+            fail("--since is the time that was restored, which cannot be in the future.")
+        if installation.settings.region.is_paired:
+            fail(
+                "Promote the standby instead. If it is lost too, first take `name`, `peer_url` "
+                "and `witness` out of [region]."
+            )
+        async with open_databases(installation) as databases:
+            earlier = await holding.restoration_of(databases)
+            await holding.hold(databases, since, now, actor(), earlier and earlier.origin)
+
+    run(work())
+    print(f"It is held. Next: `counterfoil restored check --dir {folder}`.")
+
+
+def _print_check(found: dict[str, Any]) -> None:
+    print(
+        f"Read {found['listed']:,} of the providers' objects and events since {found['since']}, "
+        f"and brought back {found['recovered']:,}."
+    )
+    if unexplained := found["unexplained"]:
+        print(f"{len(unexplained):,} bear a reference like ours, and fit nothing in this copy:")
+    for each in unexplained[:_MOST_PRINTED]:
+        amount = format_money(each["amount"], each["currency"])
+        what = f"{each['provider']}: {each['kind']} of {amount}"
+        print(printable(f"  {what}, {each['reference']} ({each['approval_ref']})"))
+
+
+def check(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Bring back the charges and refunds made since the backup. It only reads from providers."""
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            return await releasing.check(service, _teller())
+
+    found = run(work())
+    if as_json:
+        print_json(found)
+    else:
+        _print_check(found)
+        for name in found["cannot_be_listed"]:
+            print(f"{name} cannot be listed: reconcile its files since then, and run this again.")
+        print("Compare payouts with the bank's statement. Then `counterfoil restored release`.")
+    raise typer.Exit(1 if found["unexplained"] else 0)
+
+
+def release(
+    folder: DirOption = DEFAULT_DIR,
+    original: Annotated[
+        Path | None, typer.Option(help="The original's folder. It is stopped for good.")
+    ] = None,
+    gone: Annotated[
+        bool, typer.Option("--original-is-gone", help="You have made sure that it cannot start.")
+    ] = False,
+    checked: Annotated[
+        bool,
+        typer.Option(
+            "--checked",
+            help="You have compared payouts with the bank, and reconciled the providers that "
+            "cannot be listed.",
+        ),
+    ] = False,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on although the check leaves something over.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop the original, check once more, and let this copy serve."""
+    if gone == (original is not None):
+        fail("Two copies must never serve. Give either --original FOLDER or --original-is-gone.")
+    if not checked:
+        fail(
+            "Compare payouts with the bank's statement, reconcile the files of providers that "
+            "cannot be listed, and give --checked."
+        )
+
+    async def work() -> dict[str, Any]:
+        async with books_in(folder) as service:
+            return await releasing.release(
+                service, original, actor(), _teller(), accept_loss=accept_loss
+            )
+
+    found = run(work())
+    if as_json:
+        print_json(found)
+    else:
+        _print_check(found)
+        still = "It is still held. To go on without these, give --accept-loss."
+        print("It is released." if found["released"] else still)
+    raise typer.Exit(0 if found["released"] else 1)

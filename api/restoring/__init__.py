@@ -1,0 +1,1 @@
+"""Making a backup, restoring one, and bringing the copy into service."""

@@ -1,0 +1,1 @@
+"""Backups, and what keeps a restored copy from repeating what its original did."""
