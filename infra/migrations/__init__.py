@@ -13,13 +13,13 @@ class MigrationError(Exception):
     pass
 
 
-def _migrations() -> dict[int, bytes]:
+def migrations() -> dict[int, bytes]:
     scripts = (script for script in files(__name__).iterdir() if script.name.endswith(".sql"))
     return {int(script.name[:4]): script.read_bytes() for script in scripts}
 
 
 async def migrate(database: Database) -> None:
-    migrations = _migrations()
+    scripts = migrations()
     schema = sql.Identifier(database.schema)
     async with database.own_connection() as connection, connection.transaction():
         if connection.info.server_version < MINIMUM_SERVER:
@@ -38,11 +38,11 @@ async def migrate(database: Database) -> None:
         )
         cursor = await connection.execute("SELECT number FROM migrations")
         applied = {number for (number,) in await cursor.fetchall()}
-        if newer := applied - migrations.keys():
+        if newer := applied - scripts.keys():
             raise MigrationError(
                 f"This database has migration {max(newer)}, from a later release of Counterfoil. "
                 "Run that release or a newer one."
             )
-        for number in sorted(migrations.keys() - applied):
-            await connection.execute(migrations[number])
+        for number in sorted(scripts.keys() - applied):
+            await connection.execute(scripts[number])
             await connection.execute("INSERT INTO migrations (number) VALUES (%s)", [number])

@@ -1,8 +1,13 @@
 """The findings that every adapter's `check` reports alike."""
 
+import time
+from email.utils import parsedate_to_datetime
+
 from infra.providers.connection import Connection
-from infra.providers.transport import NoReplyError
+from infra.providers.transport import NoReplyError, Reply
 from orchestration.providers import Finding
+
+_MOST_SKEW_SECONDS = 60
 
 
 def reached(url: str) -> Finding:
@@ -11,6 +16,15 @@ def reached(url: str) -> Finding:
 
 def unreachable(url: str, error: NoReplyError) -> Finding:
     return Finding(False, "address", f"{url} does not answer: {error.code}")
+
+
+def clock(reply: Reply, whose: str) -> list[Finding]:
+    try:
+        theirs = parsedate_to_datetime(reply.headers.get("Date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return []
+    skew = abs(round(theirs - time.time()))
+    return [Finding(skew < _MOST_SKEW_SECONDS, "clock", f"{skew} s from {whose}")]
 
 
 def webhook_secrets(connection: Connection) -> Finding:

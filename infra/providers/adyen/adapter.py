@@ -99,7 +99,8 @@ class Adyen:
             )
         except NoReplyError as error:
             return findings.unreachable(self.endpoint, error), secrets
-        return findings.reached(self.endpoint), self._credentials(reply), secrets
+        clock = findings.clock(reply, "Adyen's")
+        return findings.reached(self.endpoint), self._credentials(reply), *clock, secrets
 
     async def close(self) -> None:
         await self._transport.close()

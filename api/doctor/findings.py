@@ -1,0 +1,34 @@
+"""What a check can find."""
+
+from collections.abc import AsyncIterator
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "warning", "fault"]
+    check: str
+    detail: str
+    cure: str | None = None
+
+
+Findings = AsyncIterator[Finding]
+
+
+def ok(check: str, detail: str) -> Finding:
+    return Finding("ok", check, detail)
+
+
+def warning(check: str, detail: str, cure: str) -> Finding:
+    """It works, and may well be meant, but somebody should know."""
+    return Finding("warning", check, detail, cure)
+
+
+def fault(check: str, detail: str, cure: str) -> Finding:
+    return Finding("fault", check, detail, cure)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+SET_THE_CLOCK = "Have this machine follow NTP, as with `timedatectl set-ntp true`."
