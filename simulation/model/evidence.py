@@ -68,15 +68,15 @@ class Evidence:
     merchants: Mapping[str, Merchant]
     providers: Mapping[str, ProviderBooks]
     log: Sequence[Json]
-    """The rows of `events` by column, each shard's in order of position."""
+    """The rows of `events` by column, in order of position, one shard's after another's."""
     open_cases: Sequence[Json] = ()
     late_requests: int = 0
     """How many requests reached a provider so late that the service had rightly given them up.
 
     Each may leave a second charge, which must then have been undone. Any more are the service's.
     """
-    writes: Sequence[tuple[int, int]] = ()
-    """The epoch and term of a shard's takeovers and appends, in the order that they happened."""
+    writes: Sequence[tuple[int, int, int]] = ()
+    """The shard, epoch and term of each takeover and append, in the order that they happened."""
     copies: Mapping[str, Sequence[Json]] = field(default_factory=dict)
     """Logs that must each be a beginning of `log`, such as a standby's."""
     rebuilt: Mapping[str, Merchant] | None = None

@@ -41,9 +41,11 @@ def events(log: Sequence[Json], topic: str) -> list[tuple[Json, Json]]:
 
 def check(evidence: Evidence) -> Iterator[Violation]:
     yield from _chains(evidence.log)
-    for earlier, later in pairwise(evidence.writes):
+    for earlier, later in pairwise(sorted(evidence.writes, key=lambda write: write[0])):
         if later < earlier:
-            yield Violation("P4", f"epoch and term {later} wrote after {earlier} had taken over")
+            yield Violation(
+                "P4", f"shard, epoch and term {later} wrote after {earlier} had taken over"
+            )
     hashes = [row["hash"] for row in evidence.log]
     for name, copy in evidence.copies.items():
         if [row["hash"] for row in copy] != hashes[: len(copy)]:
@@ -57,6 +59,10 @@ def _chains(log: Sequence[Json]) -> Iterator[Violation]:
     heads: dict[str, Json] = {}
     versions: Counter[str] = Counter()
     for row in log:
+        if row["position"] == 1:
+            # Another shard begins, with a house book of its own.
+            yield from _unfinished(heads)
+            heads, versions = {}, Counter()
         where = f"event {row['sequence']} of {row['book']}"
         last = heads.get(row["book"])
         heads[row["book"]] = row
@@ -76,6 +82,10 @@ def _chains(log: Sequence[Json]) -> Iterator[Violation]:
             yield Violation("P5", f"{where} is dated before the one before it")
         if last and (row["epoch"], row["term"]) < (last["epoch"], last["term"]):
             yield Violation("P4", f"{where} is from an earlier writer than the one before it")
+    yield from _unfinished(heads)
+
+
+def _unfinished(heads: dict[str, Json]) -> Iterator[Violation]:
     for book, row in heads.items():
         if not row["ends_commit"]:
             yield Violation("P5", f"{book} ends in the middle of a commit")

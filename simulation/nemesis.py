@@ -1,0 +1,261 @@
+"""Sets the faults off, and ends them all when the storm is over."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from domain.refusals import RefusalError
+from orchestration.books import UnavailableError
+from sandbox.faults import Fault
+from sandbox.outbox import Habits
+from simulation.network import Server
+from simulation.node import Node
+from simulation.plan import MISHAPS, PROVIDER_FAULTS
+from simulation.scheduler import Process
+from simulation.site import FIRST_HOME, STANDBY, Site
+
+Blow = Callable[[str], Coroutine[Any, Any, None]]
+
+_DAY_SECONDS = 86_400
+_SOFT_DECLINES = {"stripe": "processing_error", "adyen": "9"}
+_HABITS = {
+    "webhook_lost": Habits(drop=0.6),
+    "webhook_repeated": Habits(duplicate=0.7, shuffle=True),
+    "webhook_reordered": Habits(paused=True, shuffle=True),
+    "webhook_delayed": Habits(paused=True),
+}
+# The importing of files brings these about, and a promotion its own crash.
+_SET_OFF_ELSEWHERE = ("files_overlap", "imports_at_once", "promotion_crash")
+
+
+class Nemesis:
+    def __init__(self, site: Site) -> None:
+        self._site, self._scene, self._providers = site, site.scene, site.providers
+        self._random, self._tally = site.scene.random, site.scene.tally
+        self._traps: list[Callable[[Node], None]] = []
+        self._aftermath: list[asyncio.Task[None]] = []
+        self._promoting = False
+        self._blows: dict[str, Blow] = {
+            **{f"provider_{mode}": self._trouble_provider for mode in PROVIDER_FAULTS},
+            **dict.fromkeys(MISHAPS, self._mishap),
+            **dict.fromkeys(_HABITS, self._trouble_post),
+            **dict.fromkeys(("crash", "power_cut", "pause"), self._set_trap),
+            **dict.fromkeys(("clock_jump", "clock_skew"), self._move_clock),
+            **dict.fromkeys(("database_down", "stream_down", "witness_down"), self._take_down),
+            **dict.fromkeys(("region_cut_off", "region_down", "promotion"), self._lose_home),
+            "days_pass": self._let_days_pass,
+            "stream_expired": self._expire_stream,
+            "database_clock_jump": self._move_database_clock,
+        }
+        self._scene.on_work = self._spring_trap
+
+    async def rage(self) -> None:
+        """Returns once every fault has ended and every process runs again."""
+        plan, scene = self._scene.plan, self._scene
+        faults = sorted(plan.faults.difference(_SET_OFF_ELSEWHERE))
+        for fault in self._random.choices(faults, k=plan.blows) if faults else ():
+            self._later(self._strike(fault, self._random.uniform(0, plan.seconds)))
+        await asyncio.sleep(plan.seconds + 0.5)
+        scene.stormy = False
+        scene.armed.clear()
+        self._traps.clear()
+        for process in scene.scheduler.processes:
+            process.fuse = 0
+        while self._aftermath:
+            await self._aftermath.pop()
+        for process in scene.scheduler.processes:
+            process.skew = 0
+        self._tally.note("the faults have stopped")
+
+    def _later(self, work: Coroutine[Any, Any, None]) -> None:
+        self._aftermath.append(self._scene.network.outside.create_task(work))
+
+    async def _strike(self, fault: str, after: float) -> None:
+        await asyncio.sleep(after)
+        if blow := self._blows.get(fault):
+            await blow(fault)
+        else:
+            self._scene.armed[fault] += self._random.randint(1, 2)
+
+    async def _a_while(self) -> None:
+        """From less than any time-out to longer than a lease and a provider's final word."""
+        await asyncio.sleep(self._random.choice((0.3, 1, 2.5, 5)) * self._random.uniform(0.5, 1.2))
+
+    async def _trouble_provider(self, fault: str) -> None:
+        random = self._random
+        names = self._scene.plan.providers
+        names = names if random.random() < 0.4 else (random.choice(names),)
+        for name in names:
+            order = {
+                "mode": fault.removeprefix("provider_"),
+                "rate": random.choice((0.5, 1.0, 1.0)),
+                "seconds": random.choice((0.3, 1.5, 3.0, 7.0, 20.0)),
+                "code": _SOFT_DECLINES[self._providers.by_name[name].protocol],
+            }
+            self._providers.suffer(name, Fault.model_validate(order))
+        await self._a_while()
+        for name in names:
+            self._providers.suffer(name, Fault(mode="none"))
+
+    async def _trouble_post(self, fault: str) -> None:
+        name = self._random.choice(self._scene.plan.providers)
+        provider = self._providers.by_name[name]
+        if fault == "webhook_lost" and provider.protocol == "stripe" and not self._site.sweeps:
+            return
+        self._tally.fault(fault, name)
+        outbox = provider.backend.outbox
+        outbox.change_habits(_HABITS[fault])
+        await self._a_while()
+        outbox.change_habits(Habits(shuffle=outbox.habits.shuffle))
+        self._providers.wake()
+
+    async def _mishap(self, fault: str) -> None:
+        """What a shopper, a bank or somebody at the provider's dashboard does to a charge."""
+        random = self._random
+        status = "authorized" if fault == "hold_expired" else "captured"
+        found = [
+            (name, each)
+            for name, provider in self._providers.by_name.items()
+            for books in [provider.backend.books]
+            for each in (books.refunds if fault == "refund_failed" else books.charges).values()
+            if each.status in (status, "succeeded")
+            if fault != "capture_failed" or provider.protocol == "adyen"
+        ]
+        if not found:
+            return
+        name, it = random.choice(found)
+        control = partial(self._providers.control, "POST", name)
+        part = random.choice((it.amount, it.amount // 2, 1 + it.amount // 10)) or 1
+        orders: dict[str, tuple[str, dict[str, object]]] = {
+            "dispute": (f"charges/{it.id}/dispute", {"amount": part}),
+            "dashboard_refund": (f"charges/{it.id}/refund", {"amount": part}),
+            "hold_expired": (f"charges/{it.id}/expire", {}),
+            "capture_failed": (f"charges/{it.id}/fail_capture", {}),
+            "refund_failed": (f"refunds/{it.id}/fail", {"reversed": random.random() < 0.5}),
+        }
+        route, body = orders[fault]
+        if made := control(route, **body):
+            self._tally.fault(fault, f"{name} {it.id}")
+        if made and fault == "dispute":
+            for outcome in random.choice(((), ("lost",), ("won",), ("won", "second_chargeback"))):
+                await asyncio.sleep(random.expovariate(2))
+                control(f"disputes/{made['id']}", outcome=outcome)
+
+    async def _set_trap(self, fault: str) -> None:
+        """Most of a process's awaits are idle. A trap stops it a few steps into some work."""
+        stop = partial(self.stop, fault)
+        if self._random.random() < 0.2:
+            stop(self._any_node())
+        else:
+            self._traps.append(stop)
+
+    def _spring_trap(self, process: Process) -> None:
+        node = self._site.by_name.get(process.name)
+        if node and self._traps and not process.fuse and self._random.random() < 0.5:
+            process.after_steps(self._random.randint(1, 16), partial(self._traps.pop(), node))
+
+    def stop(self, fault: str, node: Node) -> None:
+        process = node.process
+        if process.held is not None:
+            return
+        self._tally.fault(fault, process.name)
+        if fault == "pause":
+            process.freeze()
+        else:
+            self._kill(process, silently=fault == "power_cut")
+        self._later(self._bring_back(node))
+
+    def _kill(self, process: Process, *, silently: bool = False) -> None:
+        process.kill(silently=silently)
+        if not silently:
+            self._scene.network.reset_connections(process)
+
+    async def _bring_back(self, node: Node) -> None:
+        if node.process.alive:
+            await self._a_while()
+        if node.process.alive:
+            node.process.thaw()
+        elif node in self._site.nodes[node.process.region]:
+            await asyncio.sleep(self._random.uniform(0.05, 1))
+            self._site.start(node.process.region, replacing=node)
+
+    def _any_node(self) -> Node:
+        return self._random.choice([node for each in self._site.nodes.values() for node in each])
+
+    async def _move_clock(self, fault: str) -> None:
+        process, random = self._any_node().process, self._random
+        seconds = random.choice((4, 40, 400)) if fault == "clock_jump" else random.random()
+        process.skew = random.choice((-1, 1)) * seconds
+        self._tally.fault(fault, f"{process.name} {process.skew:+.3f} s")
+
+    async def _move_database_clock(self, fault: str) -> None:
+        database = self._site.databases[self._site.home][0]
+        database.clock_error += self._random.uniform(-3, 3)
+        self._tally.fault(fault, database.name)
+
+    async def _let_days_pass(self, fault: str) -> None:
+        """Past a Stripe key's life, or past a hold's. No request is on its way for that long."""
+        if not self._providers.are_being_called:
+            days = self._random.choice((1.01, 1.01, 7.01))
+            self._tally.fault(fault, days)
+            self._providers.let_pass(days * _DAY_SECONDS)
+
+    async def _take_down(self, fault: str) -> None:
+        site = self._site
+        servers: dict[str, Server] = (
+            {"stream_down": site.streams[STANDBY]} if site.scene.plan.paired else {}
+        )
+        servers["witness_down"] = site.witness
+        if fault == "database_down":
+            database = servers[fault] = self._random.choice(self._any_node().databases)
+            database.restarts += 1
+        self._tally.fault(fault, servers[fault].name)
+        servers[fault].down = True
+        await self._a_while()
+        servers[fault].down = False
+
+    async def _expire_stream(self, fault: str) -> None:
+        """The standby stops for longer than the stream keeps its messages."""
+        for node in self._site.nodes[STANDBY]:
+            self.stop("pause", node)
+        await asyncio.sleep(0.25)
+        self._tally.fault(fault)
+        self._site.streams[STANDBY].expire()
+
+    async def _lose_home(self, fault: str) -> None:
+        site, network = self._site, self._scene.network
+        if self._promoting:
+            return
+        if fault != "promotion":
+            self._tally.fault(fault)
+        if "promotion" in self._scene.plan.faults:
+            self._promoting = True
+            self._later(self._promote())
+        if fault == "region_down":
+            for node in site.nodes[FIRST_HOME]:
+                self.stop("power_cut", node)
+        if fault != "promotion":
+            network.cut_off.add(FIRST_HOME)
+            await self._a_while()
+            await asyncio.sleep(1)
+            network.cut_off.discard(FIRST_HOME)
+
+    async def _promote(self) -> None:
+        """Run again after every refusal and crash, since the old home may be fenced already."""
+        site, scene = self._site, self._scene
+        self._tally.fault("promotion")
+        while site.home != STANDBY:
+            await asyncio.sleep(self._random.uniform(0.05, 0.6))
+            process = site.new_process(STANDBY)
+            if "promotion_crash" in scene.plan.faults and self._random.random() < 0.5:
+                process.after_steps(self._random.randint(1, 120), partial(self._abort, process))
+            with suppress(UnavailableError, RefusalError):
+                await site.promote(process)
+            process.fuse = 0
+        self._tally.path("promoted")
+
+    def _abort(self, promotion: Process) -> None:
+        self._tally.fault("promotion_crash")
+        self._kill(promotion)

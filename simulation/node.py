@@ -1,0 +1,158 @@
+"""One serving process, wired as `api/service.py` and `api/duties/` wire a real one."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from domain.decision import Command
+from domain.payments.desk import Errand
+from domain.values import SECOND, Duration
+from infra.forwarding import _codecs
+from infra.log.writer import WriterLimits
+from infra.providers import registry
+from infra.regions.leases import RegionalLeases
+from infra.regions.outlook import Outlook
+from infra.regions.providers import LeasedProvider
+from infra.routing import ShardRouter
+from infra.shard import PROJECTIONS, Shard
+from orchestration.dispatch import Dispatcher
+from orchestration.providers import Provider
+from orchestration.recovery import RecoveryWorker
+from orchestration.traffic import TrafficControl
+from orchestration.webhooks.examiner import Examiner
+from orchestration.webhooks.hearing import Hearing
+from orchestration.webhooks.processor import Processor
+from orchestration.webhooks.sweeps import ScheduledSweep, Sweeper
+from reconciliation.importing.clerk import Clerk
+from reconciliation.importing.gaps import judge_batches, report_overdue
+from reconciliation.importing.shards import Shards
+from simulation.reading import RemoteInbox, SimulatedReads, SimulatedReferences
+from simulation.regions import PlainSealer, SimulatedLink
+from simulation.scheduler import Process
+from simulation.settings import LEASE_SECONDS, SWEEPS
+from simulation.stores.leases import MemoryLeases
+
+if TYPE_CHECKING:
+    from simulation.site import Site
+
+Duties = dict[str, Callable[[], Coroutine[Any, Any, None]]]
+
+_FORWARD_SECONDS = 2.0
+_SWEEP_SECONDS = 5
+
+
+class Node:
+    def __init__(self, site: "Site", process: Process) -> None:
+        """Called in `process`."""
+        plan, settings = site.scene.plan, site.settings
+        self.site, self.process, self.clock = site, process, process.clock
+        self.databases = site.databases[process.region]
+        self.link = SimulatedLink(site, process.region) if plan.paired else None
+        self.region = Outlook([cast(Any, self.link)]) if self.link else None
+        self.providers = {name: self._connect(name) for name in settings.providers}
+        self.policy = settings.policy(self.providers)
+        breaker = settings.breakers.rules()
+        self.traffic = TrafficControl(
+            {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
+        )
+        self.shards = [self._shard(number) for number in range(plan.shards)]
+        self.books = ShardRouter(self.shards)
+        self.reads = [SimulatedReads(database) for database in self.databases]
+        self.inbox: Any = RemoteInbox(self.databases[0])
+        self.processors: dict[str, Processor] = {}
+
+        dispatcher = Dispatcher(self.books, self.providers, self.traffic, PlainSealer(), self.clock)
+        for number, (shard, reads) in enumerate(zip(self.shards, self.reads, strict=True)):
+            shard.handle(Errand, partial(self._dispatch, dispatcher))
+            shard.watch(reads.released)
+            worker = RecoveryWorker(self.books, reads, self.traffic, self.policy, self.clock)
+            duties: Duties = {PROJECTIONS: reads.follow, "recovery": worker.run}
+            if number == 0:
+                duties |= self._house_duties()
+            process.create_task(shard.run(f"{process.name}#{number}", serving=True, duties=duties))
+
+    async def forward(self, address: str, command: Command[Any], patience: Duration | None) -> Any:
+        """Commands and results pass through their real encoding."""
+        name, _, number = address.partition("#")
+        holder, (commands, results) = self.site.by_name[name], _codecs(type(command).__name__)
+        sent = commands.dump_json(command)
+
+        async def decide() -> bytes:
+            decide_here = holder.shards[int(number)].decide_here
+            return results.dump_json(await decide_here(commands.validate_json(sent), patience))
+
+        self.site.scene.tally.path("forwarded", type(command).__name__)
+        seconds = _FORWARD_SECONDS + (patience or 0) / SECOND
+        return results.validate_json(
+            await self.site.scene.network.request(holder.process, decide, seconds)
+        )
+
+    def clerk(self, provider: str) -> Clerk:
+        shards = Shards(cast(Any, list(zip(self.reads, self.databases, strict=True))))
+        return Clerk(
+            books=self.books,
+            shards=shards,
+            settings=self.site.settings,
+            clock=self.clock,
+            provider=provider,
+        )
+
+    def _connect(self, name: str) -> Provider:
+        protocol, region = self.site.settings.providers[name].protocol, self.region
+        adapter = registry.connect(protocol, self.site.providers.connection(name))
+        return (
+            cast(Provider, LeasedProvider(adapter, lambda: region.holds_lease))
+            if region
+            else adapter
+        )
+
+    def _shard(self, number: int) -> Shard:
+        plan = self.site.scene.plan
+        leases: Any = MemoryLeases(self.databases[number], timedelta(seconds=LEASE_SECONDS))
+        return Shard(
+            RegionalLeases(leases, cast(Any, self.link)) if self.link else leases,
+            self,
+            policy=self.policy,
+            traffic=self.traffic,
+            clock=self.clock,
+            limits=WriterLimits(
+                cache=plan.cache,
+                batch_commands=plan.batch_commands,
+                renew_seconds=LEASE_SECONDS / 3,
+            ),
+            has_standby=plan.paired,
+        )
+
+    def _dispatch(self, dispatcher: Dispatcher, errand: Errand) -> None:
+        if errand.kind == "send" and errand.attempt.status == "unknown":
+            self.site.scene.tally.path("resend", errand.attempt.id)
+        dispatcher.start(errand)
+
+    def _house_duties(self) -> Duties:
+        duties: Duties = {"settlement_sweep": self._sweep_settlement}
+        rules, references = (
+            self.site.settings.webhooks.retry_rules(),
+            SimulatedReferences(self.reads),
+        )
+        for name, provider in self.providers.items():
+            hearing = Hearing(name, self.books, references, PlainSealer())
+            examiner = Examiner(name, provider, hearing, self.traffic, rules, self.clock)
+            processor = Processor(name, self.inbox, examiner, self.clock, gather_seconds=0.02)
+            self.processors[name], duties[f"webhooks:{name}"] = processor, processor.run
+            sweeper = Sweeper(name, provider, self.inbox, hearing, self.traffic, self.clock)
+            for schedule in SWEEPS if provider.has_lookup and self.site.sweeps else ():
+                sweep = ScheduledSweep(sweeper, schedule, self.inbox, self.clock)
+                duties[f"{schedule.kind}:{name}"] = sweep.run
+        return duties
+
+    async def _sweep_settlement(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            quiet_since = self.clock() - _SWEEP_SECONDS * SECOND
+            for clerk in map(self.clerk, self.providers):
+                await clerk.finish_claimed(quiet_since)
+                await clerk.retry_cases()
+                await judge_batches(clerk, quiet_since=quiet_since)
+                await report_overdue(clerk)

@@ -1,0 +1,224 @@
+"""One run: a storm, a calm in which everything must settle, and the model's verdict."""
+
+import asyncio
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from domain.cases import Case
+from domain.ids import book_of
+from domain.payments.payment import Payment
+from domain.payouts.payout import Payout, PayoutReply
+from domain.refusals import RefusalError
+from domain.values import SECOND
+from infra.routing import place_of
+from orchestration.books import UnavailableError
+from projections.documents import payment_document
+from projections.payouts import reply_document
+from simulation import operators, routes
+from simulation.clients import Clients
+from simulation.model import Evidence, Json, Merchant, ProviderBooks, Violation, judge
+from simulation.nemesis import Nemesis
+from simulation.plan import Plan, plan_of
+from simulation.providers import Providers
+from simulation.scene import Scene
+from simulation.scheduler import StalledError, clock
+from simulation.seams import product_in_memory
+from simulation.settlement import Bookkeeper
+from simulation.site import STANDBY, Site
+from simulation.stores.database import Database
+
+_MOST_STEPS = 400_000
+_CLIENTS_SECONDS = 60
+_MOST_ROUNDS = 120
+_ROUND_SECONDS = 0.3
+# Work that is further off than this is a hold's expiry, which is no unfinished business.
+_HORIZON_SECONDS = 300
+
+
+class Outcome(NamedTuple):
+    seed: int
+    violations: list[Violation]
+    faults: Mapping[str, int]
+    paths: Mapping[str, int]
+    digest: str
+    """Of all that happened, and when."""
+
+
+def simulate(seed: int, trace: Callable[[str], None] | None = None) -> Outcome:
+    return Run(seed, trace=trace).play()
+
+
+class Run:
+    def __init__(
+        self, seed: int, plan: Plan | None = None, trace: Callable[[str], None] | None = None
+    ) -> None:
+        random = Random(seed)
+        self._seed = seed
+        self.scene = Scene(plan or plan_of(random), random, trace)
+        self.providers = Providers(self.scene)
+        self.site = Site(self.scene, self.providers)
+        self.clients = Clients(self.site)
+        self.nemesis = Nemesis(self.site)
+
+    def play(self) -> Outcome:
+        scene, tally = self.scene, self.scene.tally
+        tally.note(f"seed {self._seed}: {vars(scene.plan) | {'faults': sorted(scene.plan.faults)}}")
+        with TemporaryDirectory(prefix="counterfoil-") as folder, product_in_memory(self.providers):
+            bookkeeper, troubles = Bookkeeper(self.site, Path(folder)), []
+            main = scene.network.outside.create_task(self._story(bookkeeper))
+            try:
+                scene.scheduler.run(main, _MOST_STEPS)
+            except StalledError as error:
+                troubles.append(Violation("settles", str(error)))
+            except Exception:
+                troubles.append(Violation("answers", traceback.format_exc()))
+            try:
+                self.evidence = self._evidence(bookkeeper)
+                violations = [*judge(self.evidence), *troubles, *self._crashes()]
+                counts = dict(tally.faults), dict(tally.paths)
+                return Outcome(self._seed, violations, *counts, tally.digest)
+            finally:
+                tally.stop_tracing()
+                scene.scheduler.close()
+
+    async def _story(self, bookkeeper: Bookkeeper) -> None:
+        site, plan = self.site, self.scene.plan
+        for region in site.nodes:
+            for _ in range(plan.processes):
+                site.start(region)
+        await asyncio.sleep(0)
+        post = asyncio.create_task(self.providers.carry_post(self._deliver))
+        await self.clients.sign_up()
+        work = asyncio.gather(
+            self.nemesis.rage(), self.clients.trade(), bookkeeper.settle_now_and_then()
+        )
+        if not (await asyncio.wait([work], timeout=plan.seconds + _CLIENTS_SECONDS))[0]:
+            raise StalledError("The faults have stopped, and requests are still not answered.")
+        work.result()
+        await self._until_at_rest()
+        # Only a file tells of what a lost webhook of Adyen's did. Otherwise some stay unsettled.
+        needed = self.scene.tally.faults["webhook_lost"] or self.scene.tally.paths["line_missed"]
+        for _ in range(3 if needed else self.scene.random.randint(0, 1)):
+            if any(
+                any(each.backend.books.unsettled.values())
+                for each in self.providers.by_name.values()
+            ):
+                await asyncio.gather(*map(bookkeeper.settle, plan.providers))
+                await self._until_at_rest()
+        post.cancel()
+
+    async def _deliver(self, name: str, headers: dict[str, str], body: bytes) -> int | None:
+        try:
+            return await self.site.serve(
+                partial(routes.receive_webhook, name=name, headers=headers, body=body)
+            )
+        except UnavailableError:
+            return None
+
+    async def _until_at_rest(self) -> None:
+        """Lets the service work, and skips the time in which it would only wait."""
+        site, since = self.site, clock()
+        for number in range(_MOST_ROUNDS):
+            before = len(site.writes)
+            await asyncio.sleep(_ROUND_SECONDS)
+            if self.providers.are_being_called or not self._is_caught_up():
+                continue
+            waits = list(self._waits(since))
+            for command in operators.chores(site):
+                waits.append(0)
+                with suppress(RefusalError, UnavailableError):
+                    await site.serve(lambda node, it=command: node.books.submit(it))  # type: ignore[misc]
+            if not waits and before == len(site.writes):
+                return
+            if waits and not self.providers.are_being_called:
+                self.providers.let_pass(max(min(waits), min(number, 10)))
+        raise StalledError("The faults have stopped, and the service does not come to rest.")
+
+    def _is_caught_up(self) -> bool:
+        return all(
+            each.models.position == each.log.position and each.log.live_holder(serving=True)
+            for each in self.site.databases[self.site.home]
+        )
+
+    def _waits(self, since: int) -> Iterator[float]:
+        """How far off each thing is that is still to happen."""
+        databases, now = self.site.databases[self.site.home], clock()
+        inbox = databases[0].inbox
+        times = [due_at for each in databases for due_at in each.models.work.times()]
+        times += [r.due_at or 0 for r in inbox.waiting.values() if r.state == "waiting"]
+        if put_off := self.providers.world.next_due():
+            times.append(round(put_off * SECOND))
+        if self.providers.letters_owed:
+            times.append(now)
+        if self.site.sweeps:
+            listed = (
+                n for n, each in self.site.settings.providers.items() if each.protocol == "stripe"
+            )
+            swept = (inbox.bookmarks[name, "backfill"] for name in listed)
+            times += [each.until for each in swept if not since <= each.reached <= now]
+        return (wait for at in times if (wait := (at - now) / SECOND) < _HORIZON_SECONDS)
+
+    def _evidence(self, bookkeeper: Bookkeeper) -> Evidence:
+        site, providers = self.site, self.providers
+        databases = site.databases[site.home]
+        standby = site.databases.get(STANDBY, databases)
+        return Evidence(
+            calls=self.clients.calls,
+            merchants={
+                book: _merchant(place_of(book, databases), book, price)
+                for book, price in self.clients.prices.items()
+            },
+            providers={
+                name: ProviderBooks(
+                    providers.control("GET", name, "charges")["data"],
+                    providers.control("GET", name, "refunds")["data"],
+                    bookkeeper.imported[name],
+                )
+                for name in providers.by_name
+            },
+            log=[row for database in databases for row in _rows(database)],
+            open_cases=[
+                dict(case.opened)
+                for each in databases
+                for case in each.models.all(Case)
+                if case.is_open
+            ],
+            late_requests=providers.late_requests,
+            writes=site.writes,
+            copies={} if standby is databases else {"the standby": _rows(standby[0])},
+        )
+
+    def _crashes(self) -> Iterator[Violation]:
+        """A bug that the product survived is a bug all the same."""
+        errors = list(self.scene.tally.errors)
+        for process in self.scene.scheduler.processes:
+            for task in process.tasks:
+                error = task.done() and not task.cancelled() and task.exception()
+                if error and not isinstance(error, UnavailableError | RefusalError | StalledError):
+                    errors.append("".join(traceback.format_exception(error)))
+        return (Violation("answers", error) for error in dict.fromkeys(errors))
+
+
+def _merchant(database: Database, book: str, price: tuple[int, int]) -> Merchant:
+    models = database.models
+    return Merchant(
+        *price,
+        payments=[
+            payment_document(models.file(p.id)) for p in models.all(Payment) if p.book == book
+        ],
+        balances=models.balances(book),
+        payouts=[
+            reply_document(PayoutReply(p)) for p in models.all(Payout) if book_of(p.id) == book
+        ],
+    )
+
+
+def _rows(database: Database) -> list[Json]:
+    log = database.log
+    return [row._asdict() | {"term": term} for row, term in zip(log.rows, log.terms, strict=True)]

@@ -1,0 +1,84 @@
+"""Closing providers' batches, and uploading their files: in parts, twice over, and two at once."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+from reconciliation.importing.importer import check_file, import_files
+from reconciliation.readers import ReadOptions
+from simulation.node import Node
+from simulation.site import Site
+
+_UPLOAD_SECONDS = 8
+_DEFAULT_COLUMNS = 9
+
+
+class Bookkeeper:
+    def __init__(self, site: Site, folder: Path) -> None:
+        self._site = site
+        self._scene = site.scene
+        self._folder = folder
+        self._numbers = itertools.count(1)
+        self._last: dict[str, list[str]] = {}
+        self.imported: dict[str, list[str]] = defaultdict(list)
+
+    async def settle_now_and_then(self) -> None:
+        random, plan = self._scene.random, self._scene.plan
+
+        async def later() -> None:
+            await asyncio.sleep(random.uniform(0.2, 1) * plan.seconds)
+            await self.settle(random.choice(plan.providers))
+
+        await asyncio.gather(*(later() for _ in range(random.randint(0, 3))))
+
+    async def settle(self, name: str) -> None:
+        random, faults = self._scene.random, self._scene.plan.faults
+        provider = self._site.providers.by_name[name]
+        layout = random.choice(
+            [f for f in provider.report_formats if f != "default"] or ["default"]
+        )
+        header, *rows = provider.settle(layout).splitlines()
+        self._site.providers.wake()
+        if not rows:
+            return
+        files = [[header, *rows]]
+        if "files_overlap" in faults and self._scene.stormy:
+            files.insert(random.randint(0, 1), self._overlapping(name, header, rows))
+        self._last[name] = [header, *rows]
+        if "imports_at_once" in faults and self._scene.stormy:
+            self._scene.tally.fault("imports_at_once", name)
+            await asyncio.gather(*(self._upload(name, lines) for lines in (*files, files[0])))
+        else:
+            for lines in files:
+                await self._upload(name, lines)
+
+    def _overlapping(self, name: str, header: str, rows: list[str]) -> list[str]:
+        random, last = self._scene.random, self._last.get(name, [""])
+        others = [[header, *rows[: random.randint(1, len(rows))]], [header, *reversed(rows)]]
+        if last[0] == header:
+            others.append([*last, *rows])
+        if header.startswith("balance_transaction_id"):
+            others.append([",".join(row.split(",")[:_DEFAULT_COLUMNS]) for row in (header, *rows)])
+        self._scene.tally.fault("files_overlap", name)
+        return random.choice(others)
+
+    async def _upload(self, name: str, lines: list[str]) -> None:
+        text, tally = "\n".join(lines) + "\n", self._scene.tally
+        path = self._folder / f"{name}-{next(self._numbers)}.csv"
+        path.write_text(text, encoding="utf-8")
+        file = check_file(path, self._site.settings.providers[name].protocol, ReadOptions())
+        began = []
+
+        async def import_it(node: Node) -> int:
+            began.append(node)
+            self._scene.on_work(node.process)
+            return (await import_files(node.clerk(name), [file])).already_seen
+
+        seen = await self._site.insist(import_it, _UPLOAD_SECONDS)
+        self.imported[name].append(text)
+        tally.note(f"imported {path.name}, of {len(lines) - 1} lines")
+        if len(began) > 1:
+            tally.path("import_cut_short", path.name)
+        if seen:
+            tally.path("line_seen_again", path.name)

@@ -1,0 +1,133 @@
+"""The installation of a run: its regions, their databases, and the processes that serve them."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+from domain.regions import Renewal, Seat
+from infra.regions.promotion import Loss, Promotion
+from orchestration.books import UnavailableError
+from orchestration.webhooks.sweeps import Progress
+from simulation.node import Node
+from simulation.providers import Providers
+from simulation.regions import SimulatedLink
+from simulation.scene import Scene
+from simulation.scheduler import START, Process
+from simulation.settings import SWEEPS, settings_for
+from simulation.stores.database import Database
+from simulation.stores.stream import MemoryStream
+from simulation.stores.witness import MemoryWitness
+
+Result = TypeVar("Result")
+
+FIRST_HOME, STANDBY = "east", "west"
+
+_NO_LEASE = "This region does not hold its domain's lease."
+
+
+class Site:
+    def __init__(self, scene: Scene, providers: Providers) -> None:
+        plan = scene.plan
+        self.scene, self.providers = scene, providers
+        contracts = tuple(
+            (
+                name,
+                each.protocol,
+                each.backend.books.tariff.percent,
+                each.backend.books.tariff.fixed,
+            )
+            for name, each in providers.by_name.items()
+        )
+        self.settings = settings_for(contracts, plan.max_retries, plan.calls_per_second)
+        self.sweeps = "webhook_lost" in plan.faults and "days_pass" not in plan.faults
+        """They list ten minutes at a time, so days of them would take most of a run."""
+        regions = (FIRST_HOME, STANDBY)[: 1 + plan.paired]
+        self.databases = {
+            region: [Database(scene, region, number) for number in range(plan.shards)]
+            for region in regions
+        }
+        self.streams = {region: MemoryStream(scene, region) for region in regions}
+        unknown = Renewal(1, FIRST_HOME, 0, exposed=True)
+        self.witness = MemoryWitness(scene.network, Seat(1, FIRST_HOME, report=unknown))
+        self.nodes: dict[str, list[Node]] = {region: [] for region in regions}
+        """Each region's latest processes. One that has died stays until it is replaced."""
+        self.by_name: dict[str, Node] = {}
+        self.writes: list[tuple[int, int, int]] = []
+        self._numbers = itertools.count(1)
+        for region, databases in self.databases.items():
+            for database in databases:
+                database.on_write = self.writes.append
+                if plan.paired:
+                    database.log.role = "home" if region == FIRST_HOME else "standby"
+                for name, schedule in itertools.product(plan.providers, SWEEPS):
+                    database.inbox.bookmarks[name, schedule.kind] = Progress(START, START)
+
+    @property
+    def home(self) -> str:
+        promoted = self.scene.plan.paired and self.databases[STANDBY][0].log.role == "home"
+        return STANDBY if promoted else FIRST_HOME
+
+    def start(self, region: str, replacing: Node | None = None) -> None:
+        def wire() -> None:
+            node = self.by_name[process.name] = Node(self, process)
+            nodes[:] = [*(each for each in nodes if each is not replacing), node]
+
+        process, nodes = self.new_process(region), self.nodes[region]
+        if replacing:
+            process.skew = replacing.process.skew
+        process.call_soon(wire)
+
+    def new_process(self, region: str) -> Process:
+        process = Process(self.scene.scheduler, f"{region}/{next(self._numbers)}", region)
+        if "clock_skew" in self.scene.plan.faults:
+            process.rate = self.scene.random.uniform(0.97, 1.03)
+        return process
+
+    async def serve(self, work: Callable[[Node], Awaitable[Result]], patience: float = 3) -> Result:
+        """As through a load balancer, which mostly knows where the home is."""
+        random = self.scene.random
+        region = self.home if random.random() < 0.8 else FIRST_HOME
+        node = random.choice(self.nodes[region])
+
+        async def under_the_lease() -> Result:
+            outlook = node.region
+            if outlook and not (outlook.role == "home" and outlook.holds_lease):
+                await outlook.refresh()
+                if not (outlook.role == "home" and outlook.holds_lease):
+                    raise UnavailableError(_NO_LEASE)
+            try:
+                return await work(node)
+            finally:
+                # The process may have been paused for any time since the request began.
+                if outlook and not outlook.holds_lease:
+                    raise UnavailableError(_NO_LEASE)
+
+        return await self.scene.network.request(node.process, under_the_lease, patience)
+
+    async def insist(
+        self, work: Callable[[Node], Awaitable[Result]], patience: float = 3
+    ) -> Result:
+        while True:
+            try:
+                return await self.serve(work, patience)
+            except UnavailableError:
+                await asyncio.sleep(0.3)
+
+    async def promote(self, process: Process) -> None:
+        """`counterfoil region promote`, by an operator who accepts no loss."""
+        tally = self.scene.tally
+
+        def say(text: str) -> None:
+            tally.path("old_home_stepped_down" if "stepped" in text else "old_home_waited_out")
+
+        def refuse(losses: list[Loss]) -> None:
+            tally.path("promotion_refused", losses[0].why)
+            raise UnavailableError("The promotion would lose something.")
+
+        async def command() -> None:
+            promotion = Promotion([cast(Any, SimulatedLink(self, STANDBY))], "operator", say)
+            if await promotion.prepare():
+                await promotion.carry_out(refuse)
+
+        await self.scene.network.request(process, command, 30)
