@@ -83,11 +83,7 @@ class TextSource:
         number = 0
         with self._open() as file:
             try:
-                for number, line in enumerate(_bounded_lines(file), start=1):
-                    cursor.row_length += len(line)
-                    if cursor.row_length > MAX_ROW_LENGTH:
-                        cause = f"the row is longer than {MAX_ROW_LENGTH:,} characters"
-                        raise SettlementFileError(self._path, number, cause)
+                for number, line in enumerate(bounded_lines(self._path, file, cursor), start=1):
                     cursor.line_ended = line[-1] in "\r\n"
                     if not number % 1024:
                         cursor.bytes_read = file.buffer.tell()
@@ -103,8 +99,14 @@ class TextSource:
                 raise SettlementFileError(self._path, number + 1, cause) from None
 
 
-def _bounded_lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_ROW_LENGTH + 1), "")
+def bounded_lines(path: Path, file: TextIO, cursor: Cursor) -> Iterator[str]:
+    """A row can span lines, so whoever parses them resets `cursor.row_length` after each row."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_LENGTH + 1), ""), start=1):
+        cursor.row_length += len(line)
+        if cursor.row_length > MAX_ROW_LENGTH:
+            cause = f"the row is longer than {MAX_ROW_LENGTH:,} characters"
+            raise SettlementFileError(path, number, cause)
+        yield line
 
 
 def _split(line: str, delimiter: str) -> Sequence[str]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciliation.readers import SettlementFileError, inspect, read, tables, workbooks
+from reconciliation.readers import SettlementFileError, archives, inspect, read, tables, workbooks
 from tests.readers.samples import (
     ADYEN,
     HISTORY,
@@ -178,7 +178,7 @@ def test_a_workbook_that_would_swell_is_refused_before_it_is_loaded(desk, monkey
     rows = b"<row/>" * 4_000_000
     assert "unpacks to more" in desk.refusal(with_sheet_text(b"<row ", rows + b"<row "))
     assert "DTD" in desk.refusal(with_sheet_text(b"<worksheet", b"<!DOCTYPE x><worksheet"))
-    monkeypatch.setattr(workbooks, "MAX_COMPRESSION", 10_000)
+    monkeypatch.setattr(archives, "MAX_COMPRESSION", 10_000)
     cells = b"<c/>" * 3_000_000
     assert "too large to load" in desk.refusal(with_sheet_text(b"</row>", cells + b"</row>"))
 
