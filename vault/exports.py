@@ -2,10 +2,11 @@
 
 import csv
 import io
-import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
+from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
 import ijson
@@ -15,7 +16,9 @@ from vault.cards import Card
 from vault.errors import VaultError, faults
 
 MAX_RECORD_CHARS = 4 * 1024 * 1024
+MAX_DEPTH = 64
 
+_TOO_LONG = f"No customer ends within {MAX_RECORD_CHARS:,} characters."
 _CHUNK_CHARS = 64 * 1024
 _COLUMNS = ("card.id", "card.number", "card.exp_month", "card.exp_year")
 # Strict, since these are printed: in a shifted row, any cell could hold the card's number.
@@ -50,8 +53,16 @@ def read_export(file: "io.BufferedReader[Any]") -> Iterator[Exported]:
 
 
 def _from_json(start: str, text: TextIO) -> Iterator[Exported]:
-    customers = ijson.sendable_list()
-    parser = ijson.items_coro(customers, "customers.item" if start == "{" else "item")
+    for count, customer in enumerate(_customers(start, text), start=1):
+        yield from _cards_of(customer, f"customer {count}")
+
+
+def _customers(start: str, text: TextIO) -> Iterator[Any]:
+    """Not by `ijson.items`: it spells out each value's path, in the square of the depth."""
+    events = ijson.sendable_list()
+    # Left to make exact numbers, its C parser crashes the process on one of 4,301 digits.
+    parser = ijson.basic_parse_coro(events, use_float=True)
+    finder = _Finder(list_depth=2 if start == "{" else 1)
     chunk, count, unfinished, broken = start, 0, 0, False
     while chunk:
         try:
@@ -61,15 +72,43 @@ def _from_json(start: str, text: TextIO) -> Iterator[Exported]:
         except ijson.JSONError:
             # The parser's own message quotes the text around the fault.
             chunk, broken = "", True
-        unfinished = 0 if customers else unfinished + len(chunk)
-        for customer in customers:
-            count += 1
-            yield from _cards_of(customer, f"customer {count}")
-        customers.clear()
+        unfinished += len(chunk)
+        for customer in finder.take(events):
+            count, unfinished = count + 1, 0
+            yield customer
+        events.clear()
         if unfinished > MAX_RECORD_CHARS:
-            raise VaultError(f"No customer ends within {MAX_RECORD_CHARS:,} characters.")
+            raise VaultError(_TOO_LONG)
     if broken:
         raise VaultError(f"The export is cut short, or is not JSON, after {count:,} customers.")
+
+
+class _Finder:
+    """Builds the items of the list of customers from a parser's events."""
+
+    def __init__(self, list_depth: int) -> None:
+        self._list_depth = list_depth
+        self._depth = 0
+        self._name = "customers"
+        self._in_list = False
+        self._builder = ijson.ObjectBuilder()
+
+    def take(self, events: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+        for event, value in events:
+            opens = event in ("start_map", "start_array")
+            self._depth -= event in ("end_map", "end_array")
+            if self._depth < self._list_depth:
+                self._name = value if event == "map_key" else self._name
+                is_list = event == "start_array" and self._depth == self._list_depth - 1
+                self._in_list = is_list and self._name == "customers"
+            elif self._in_list:
+                self._builder.event(event, Decimal(repr(value)) if type(value) is float else value)
+                if self._depth == self._list_depth and not opens:
+                    yield self._builder.value
+                    self._builder = ijson.ObjectBuilder()
+            self._depth += opens
+            if self._depth > MAX_DEPTH:
+                raise VaultError(f"The export is nested more than {MAX_DEPTH} deep.")
 
 
 def _cards_of(customer: Any, place: str) -> Iterator[Exported]:
@@ -81,16 +120,20 @@ def _cards_of(customer: Any, place: str) -> Iterator[Exported]:
         yield _exported(place, customer.get("id"), card)
 
 
-def _lines(text: TextIO) -> Iterator[str]:
-    while line := text.readline(MAX_RECORD_CHARS):
-        yield line
-
-
 def _from_csv(start: str, text: TextIO) -> Iterator[Exported]:
-    lines = _lines(text)
-    header = start + next(lines, "")
+    unfinished = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal unfinished
+        while line := text.readline(MAX_RECORD_CHARS + 1):
+            # A row can span lines.
+            if (unfinished := unfinished + len(line)) > MAX_RECORD_CHARS:
+                raise VaultError(_TOO_LONG)
+            yield line
+
+    header = start + next(lines(), "")
     delimiter = max(",;\t", key=header.count)
-    rows = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=True)
+    rows = csv.reader(chain([header], lines()), delimiter=delimiter, skipinitialspace=True)
     try:
         names = [name.strip().lower() for name in next(rows, [])]
         if not all(names.count(column) == 1 for column in _COLUMNS):
@@ -99,6 +142,7 @@ def _from_csv(start: str, text: TextIO) -> Iterator[Exported]:
                 f"{', '.join(_COLUMNS)}."
             )
         for row in rows:
+            unfinished = 0
             place, cells = f"line {rows.line_num}", dict(zip(names, row, strict=False))
             card = {n.removeprefix("card."): v for n, v in cells.items() if n.startswith("card.")}
             if any(cell.strip() for cell in row[len(names) :]):

@@ -27,30 +27,36 @@ from orchestration.books import Books
 from projections import settlement_queries as queries
 from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
 from reconciliation.readers import Progress, SettlementFileError
+from reconciliation.readers.sources import Cursor, bounded_lines
 
 Parsed = TypeVar("Parsed")
 Row = Mapping[str, str]
 
 _PAYMENT_COLUMNS = ("merchant_id", "provider_ref", "amount_minor", "currency", "date", "settled")
+_OTHER_IDS = ("charge_id", "balance_transaction_id")
+_PAYMENT_DETAILS = ("refunded_minor", "fee_minor", "reference", *_OTHER_IDS)
 _BALANCE_COLUMNS = ("account", "currency", "amount_minor")
 _MAX_BALANCE = 10**15
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 
 
 def _rows(
-    path: Path, needed: Sequence[str], parse: Callable[[Row], Parsed]
+    path: Path, needed: Sequence[str], optional: Sequence[str], parse: Callable[[Row], Parsed]
 ) -> Iterator[tuple[int, Parsed]]:
     number = 1
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             first = file.readline(10_000)
             file.seek(0)
-            reader = csv.reader(file, delimiter=max(",;\t", key=first.count), strict=True)
+            cursor = Cursor()
+            lines = bounded_lines(path, file, cursor)
+            reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), strict=True)
             header = [name.strip().lower() for name in next(reader, [])]
-            if absent := [name for name in needed if header.count(name) != 1]:
-                raise ValueError(f"the header must name each of these once: {', '.join(absent)}")
+            named = [*needed, *(name for name in optional if name in header)]
+            if wrong := [name for name in named if header.count(name) != 1]:
+                raise ValueError(f"the header must name each of these once: {', '.join(wrong)}")
             for cells in reader:
-                number = reader.line_num
+                number, cursor.row_length = reader.line_num, 0
                 if not "".join(cells).strip():
                     continue
                 if len(cells) != len(header):
@@ -100,7 +106,6 @@ def _payment(zone: str, row: Row) -> EarlierPayment:
     day = _cell(row, "date", date.fromisoformat, "a day as YYYY-MM-DD")
     if day.year < 2000:
         raise ValueError("date must be in 2000 or later")
-    others = ("charge_id", "balance_transaction_id")
     return EarlierPayment(
         merchant_id=_merchant_id(row),
         provider_ref=_provider_id(row, "provider_ref"),
@@ -111,12 +116,12 @@ def _payment(zone: str, row: Row) -> EarlierPayment:
         refunded=_whole(row, "refunded_minor", 0, amount),
         fee=_whole(row, "fee_minor", 0, amount),
         reference=reference or None,
-        aliases=tuple(_provider_id(row, column) for column in others if row[column]),
+        aliases=tuple(_provider_id(row, column) for column in _OTHER_IDS if row[column]),
     )
 
 
 def _in_chunks(path: Path, zone: str) -> Iterator[list[tuple[int, EarlierPayment]]]:
-    rows = _rows(path, _PAYMENT_COLUMNS, partial(_payment, zone))
+    rows = _rows(path, _PAYMENT_COLUMNS, _PAYMENT_DETAILS, partial(_payment, zone))
     while chunk := list(islice(rows, LINES_PER_COMMAND)):
         yield chunk
 
@@ -177,7 +182,7 @@ def read_balances(path: Path, accounts: Sequence[str]) -> list[OpeningBalance]:
         )
 
     balances: dict[str, OpeningBalance] = {}
-    for number, balance in _rows(path, _BALANCE_COLUMNS, parse):
+    for number, balance in _rows(path, _BALANCE_COLUMNS, ["merchant_id"], parse):
         if balances.setdefault(balance.id, balance) is not balance:
             raise SettlementFileError(path, number, "an earlier line has this account and currency")
     return list(balances.values())
