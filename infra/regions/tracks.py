@@ -11,6 +11,7 @@ from typing import NamedTuple
 from psycopg import AsyncConnection
 
 from domain.events import BrokenInvariantError
+from infra.database import STATEMENT_SECONDS
 from infra.log.postgres import PostgresTenure
 from infra.log.rows import GENESIS, Row, expected_hash
 from infra.log.store import BatchRejectedError, FencedError
@@ -179,6 +180,7 @@ class ParcelTrack(Track):
                     self._link.database.pooled(BULK_SECONDS) as connection,
                     connection.transaction(),
                 ):
+                    await _let_go_if_frozen(connection, STATEMENT_SECONDS)
                     await apply_lines(connection, self._tables, lines)
                     await self._record(connection, held)
                 self.held = held
@@ -192,6 +194,7 @@ class ParcelTrack(Track):
             link.database.own_connection() as connection,
         ):
             async with connection.transaction():
+                await _let_go_if_frozen(connection, BULK_SECONDS)
                 held = await load_tables(connection, self._tables, dumped)
                 await self._record(connection, held)
             self.held = held
@@ -206,3 +209,10 @@ class ParcelTrack(Track):
         )
         if not cursor.rowcount:
             raise FencedError("The lease term is stale.")
+
+
+async def _let_go_if_frozen(connection: AsyncConnection, seconds: float) -> None:
+    """Whoever takes over would otherwise wait for the rows that this transaction has locked."""
+    await connection.execute(
+        "SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [f"{seconds:.0f}s"]
+    )

@@ -14,9 +14,10 @@ from infra.database import Database
 from infra.log.rows import Row
 from infra.reading.chains import DamagedLogError, recorded_heads
 from infra.reading.projector import create_tables
-from infra.reading.rebuild import ahead_of_log, checkpoint, one_moment, only_rebuilder
+from infra.reading.rebuild import ahead_of_log, checkpoint, one_moment
 from infra.reading.replay import Progress, Replay
 from infra.routing import place_of
+from infra.turns import take_turn
 from projections.catalog import MODELS
 from projections.ledger import account_totals
 from reconciliation.audit.tables import TableDifference, compare_slice, tables_in
@@ -112,7 +113,7 @@ async def live_position(database: Database) -> int | None:
     async with database.own_connection() as connection:
         if (projected := await checkpoint(connection)) is not None:
             return projected
-    async with only_rebuilder(database) as connection:
+    async with take_turn(database, "rebuild") as turn, turn.connection() as connection:
         return await checkpoint(connection)
 
 
