@@ -22,6 +22,7 @@ from infra.forwarding import Forwarder, receive_commands
 from infra.fraud.wiring import Fraud, open_fraud
 from infra.installation import Installation
 from infra.log.postgres import PostgresLeases
+from infra.log.rows import Written
 from infra.log.writer import WriterLimits
 from infra.migrations import migrate
 from infra.other_domains import ForeignDomain, open_other_domains
@@ -294,6 +295,7 @@ def _duties(service: Service) -> dict[str, Duty]:
 
 async def _start(stack: AsyncExitStack, service: Service, *, serving: bool) -> None:
     installation, settings = service.installation, service.settings.database
+    service.shard.handle(Written, service.follower.offer)
     service.shard.watch(service.follower.released)
     duties = {PROJECTIONS: service.follower.run, **(_duties(service) if serving else {})}
     fixed_port = serving and settings.forwarding_port

@@ -13,6 +13,7 @@ from infra.reading.reads import Reads
 from infra.routing import place_of
 from projections import merchants
 from projections.merchants import Caller
+from projections.revocations import stamp_of_keys
 
 TRUST_SECONDS = 1.0
 """How long a process trusts a key without asking again. A revocation waits this long to answer."""
@@ -41,25 +42,60 @@ def _digest(secret: str) -> str:
     return sha256(secret.encode()).hexdigest()
 
 
+class _KnownKeys:
+    """A shard's keys that have been seen. One question renews the trust in all of them."""
+
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self._callers: dict[str, Caller] = {}
+        self._stamp: object = None
+        self._trusted_until = 0.0
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def caller(self, digest: str) -> Caller | None:
+        now = asyncio.get_running_loop().time()
+        while self._trusted_until <= now:
+            await asyncio.shield(self._renew_soon())
+        # Renewed ahead of time, so that a busy merchant's requests never all stall on it.
+        if self._trusted_until - now < TRUST_SECONDS / 2:
+            self._renew_soon()
+        # Should a key be revoked during the lookup, this table is the one that gets thrown away.
+        callers = self._callers
+        if caller := callers.get(digest):
+            return caller
+        async with self.reads.fresh() as connection:
+            caller = await merchants.caller(connection, digest)
+        if caller:
+            if len(callers) >= _MAX_TRUSTED:
+                callers.clear()
+            callers[digest] = caller
+        return caller
+
+    def _renew_soon(self) -> asyncio.Task[None]:
+        if self._renewing is None or self._renewing.done():
+            self._renewing = asyncio.create_task(self._renew())
+            self._renewing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return self._renewing
+
+    async def _renew(self) -> None:
+        # Timed from before the question, so no answer is trusted past a revocation's wait.
+        until = asyncio.get_running_loop().time() + TRUST_SECONDS
+        async with self.reads.fresh() as connection:
+            stamp = await stamp_of_keys(connection)
+        if stamp != self._stamp:
+            self._stamp, self._callers = stamp, {}
+        self._trusted_until = until
+
+
 class KeyChecker:
     def __init__(self, shards: Sequence[Reads]) -> None:
-        self._shards = shards
-        self._trusted: dict[str, tuple[float, Caller]] = {}
-        self._asking: dict[str, asyncio.Task[Caller | None]] = {}
+        self._shards = list(map(_KnownKeys, shards))
         self._parents: dict[str, str] = {}
 
     async def caller(self, secret: str) -> Caller | None:
         if not (match := _KEY.fullmatch(secret)):
             return None
-        digest = _digest(secret)
-        until, caller = self._trusted.get(digest, (0.0, None))
-        left = until - asyncio.get_running_loop().time()
-        if left > 0:
-            # Renewed ahead of time, so that a busy merchant's requests never all stall on it.
-            if left < TRUST_SECONDS / 2:
-                self._ask(digest, match["book"])
-            return caller
-        return await asyncio.shield(self._ask(digest, match["book"]))
+        return await place_of(f"key_{match['book']}", self._shards).caller(_digest(secret))
 
     async def owns(self, owner: str, book: str) -> bool:
         """Whether the book is the owner's own or its sub-account's. A parent never changes."""
@@ -67,7 +103,7 @@ class KeyChecker:
             return True
         if not is_merchant_id(book):
             return False
-        async with place_of(book, self._shards).fresh() as connection:
+        async with place_of(book, self._shards).reads.fresh() as connection:
             account = await merchants.merchant(connection, book)
         if account is None or account.parent_id != owner:
             return False
@@ -75,27 +111,3 @@ class KeyChecker:
             self._parents.clear()
         self._parents[book] = owner
         return True
-
-    def _ask(self, digest: str, book_token: str) -> asyncio.Task[Caller | None]:
-        task = self._asking.get(digest)
-        if task is None:
-            reads = place_of(f"key_{book_token}", self._shards)
-            task = self._asking[digest] = asyncio.create_task(self._look_up(digest, reads))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return task
-
-    async def _look_up(self, digest: str, reads: Reads) -> Caller | None:
-        try:
-            # Timed from before the question, so no answer is trusted past a revocation's wait.
-            until = asyncio.get_running_loop().time() + TRUST_SECONDS
-            async with reads.fresh() as connection:
-                caller = await merchants.caller(connection, digest)
-            if caller is None:
-                self._trusted.pop(digest, None)
-                return None
-            if len(self._trusted) >= _MAX_TRUSTED:
-                self._trusted.clear()
-            self._trusted[digest] = (until, caller)
-            return caller
-        finally:
-            del self._asking[digest]

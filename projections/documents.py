@@ -6,12 +6,13 @@ from domain.payments.attempt import AT_PROVIDER, Attempt
 from domain.payments.file import PaymentFile, PaymentStatus, operation_status
 from domain.payments.payment import Dispute, Payment
 from domain.values import rfc3339
+from projections.shopper_messages import shopper_message
 
 
 def payment_document(file: PaymentFile) -> dict[str, Any]:
     """`next_action` is still sealed in it."""
     payment, status = file.payment, file.status
-    request = payment.request
+    request, reason = payment.request, _reason(file, status)
     challenge = file.open_authorization if status == "requires_action" else None
     attempts, captures, refunds = [], [], []
     for attempt in file.attempts:
@@ -25,7 +26,8 @@ def payment_document(file: PaymentFile) -> dict[str, Any]:
     return {
         "id": payment.id,
         "status": status,
-        "reason": _reason(file, status),
+        "reason": reason,
+        "shopper_message": shopper_message(payment, status, reason),
         "amount": request.amount,
         "currency": request.currency,
         "amount_captured": payment.captured,

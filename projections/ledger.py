@@ -1,5 +1,6 @@
 """The journal, each account's total, and a merchant's balance at any time."""
 
+from bisect import insort
 from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
@@ -115,23 +116,47 @@ class Balance(NamedTuple):
     reserved: int
 
 
+class Holdings(NamedTuple):
+    balances: list[Balance]
+    sub_accounts: list[str]
+
+
+_HOLDINGS = """
+SELECT wanted.place, (SELECT sub_accounts FROM merchants WHERE id = wanted.book), latest.*
+FROM unnest(string_to_array(%s, ' '), string_to_array(%s, ' ')::bigint[])
+    WITH ORDINALITY AS wanted (book, as_of, place)
+LEFT JOIN LATERAL (
+    SELECT held.currency, pending::text, available::text, reserved::text
+    FROM (SELECT DISTINCT currency FROM account_totals WHERE book = wanted.book) AS held
+    CROSS JOIN LATERAL (
+        SELECT * FROM balance_history
+        WHERE book = wanted.book AND currency = held.currency AND recorded_at <= wanted.as_of
+        ORDER BY recorded_at DESC, sequence DESC LIMIT 1
+    ) AS history
+) AS latest ON true
+"""
+
+
+async def holdings(
+    connection: AsyncConnection, asked: list[tuple[str, Instant | None]]
+) -> list[Holdings]:
+    """For each book and time in turn. No time means now."""
+    times = (_END_OF_TIME if as_of is None else as_of for _, as_of in asked)
+    values = [" ".join(book for book, _ in asked), " ".join(map(str, times))]
+    found = [Holdings([], []) for _ in asked]
+    cursor = await connection.execute(_HOLDINGS, values)
+    for place, sub_accounts, currency, *amounts in await cursor.fetchall():
+        held = found[place - 1]
+        held.sub_accounts[:] = sub_accounts.values() if sub_accounts else ()
+        if currency:
+            insort(held.balances, Balance(currency, *map(int, amounts)))
+    return found
+
+
 async def balances(
     connection: AsyncConnection, book: str, as_of: Instant | None = None
 ) -> list[Balance]:
-    cursor = await connection.execute(
-        """
-        SELECT held.currency, latest.pending, latest.available, latest.reserved
-        FROM (SELECT DISTINCT currency FROM account_totals WHERE book = %(book)s) AS held
-        CROSS JOIN LATERAL (
-            SELECT * FROM balance_history
-            WHERE book = %(book)s AND currency = held.currency AND recorded_at <= %(as_of)s
-            ORDER BY recorded_at DESC, sequence DESC LIMIT 1
-        ) AS latest
-        ORDER BY held.currency
-        """,
-        {"book": book, "as_of": _END_OF_TIME if as_of is None else as_of},
-    )
-    return [Balance(currency, *map(int, rest)) for currency, *rest in await cursor.fetchall()]
+    return (await holdings(connection, [(book, as_of)]))[0].balances
 
 
 async def account_totals(

@@ -1,7 +1,7 @@
 """Questions about payments. Each that a merchant can ask is bound to that merchant's book."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 from psycopg import AsyncConnection
@@ -20,12 +20,14 @@ class PaymentFilter(NamedTuple):
     created_before: Instant | None = None
 
 
-async def payment(connection: AsyncConnection, book: str, payment_id: str) -> dict[str, Any] | None:
+async def documents(connection: AsyncConnection, payment_ids: list[str]) -> list[str | None]:
+    """As JSON, in the order asked. An id names its book: check that it is the caller's."""
     cursor = await connection.execute(
-        "SELECT book, document::text FROM payments WHERE id = %s", [payment_id]
+        "SELECT (SELECT document::text FROM payments WHERE id = wanted.id)"
+        " FROM string_to_table(%s, ' ') WITH ORDINALITY AS wanted (id, place) ORDER BY place",
+        [" ".join(payment_ids)],
     )
-    row = await cursor.fetchone()
-    return orjson.loads(row[1]) if row and row[0] == book else None
+    return [document for (document,) in await cursor.fetchall()]
 
 
 async def payments(

@@ -178,4 +178,4 @@ async def _project_refs(batch: Batch) -> None:
     await insert(batch, "provider_refs", rows, "ON CONFLICT DO NOTHING")
 
 
-MODEL = ReadModel(_SCHEMA, _project)
+MODEL = ReadModel(_SCHEMA, _project, revision=2)

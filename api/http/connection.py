@@ -1,8 +1,14 @@
-"""uvicorn's fast HTTP/1.1 parser, without two habits that are unsafe here.
+"""uvicorn's fast HTTP/1.1 parser, without the habits that are unsafe here.
 
 It drops the body of a request that offers an upgrade, as Java's client and `curl --http2` do over
-plain HTTP, and a refund without its body takes everything. And it keeps headers of any size.
+plain HTTP, and a refund without its body takes everything. It keeps headers of any size, queues any
+number of pipelined requests, and waits for ever for a client that has stopped. And it closes with
+input unread, which resets the connection before the client has read its answer.
 """
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -10,14 +16,50 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from api.http.problems import problem
 
 MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED = 100
+PATIENCE_SECONDS = 30
+LEAST_BODY_BYTES = 16 * 1024
+"""What a request that is not complete must have brought in that time."""
+
+
+class _HeadWithBody:
+    """Sends an answer's head with the first of its body: a send costs more than making either."""
+
+    __slots__ = ("_head", "_transport", "close", "is_closing")
+
+    def __init__(
+        self, transport: asyncio.Transport, close: Callable[[], None], joins: bool
+    ) -> None:
+        self._transport = transport
+        self._head: bytes | None = None if joins else b""
+        self.close = close
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
 
 
 class HttpConnection(HttpToolsProtocol):
     _head_bytes = 0
+    _body_bytes = 0
+    _is_deaf = False
+    """Whatever else comes is read only to be thrown away."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch = self.loop.call_later(PATIENCE_SECONDS, self._look, True, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        while data and not self.transport.is_closing():
+        while data and not self._is_deaf and not self.transport.is_closing():
             piece, data = data[:MAX_HEAD_BYTES], data[MAX_HEAD_BYTES:]
             self._head_bytes += len(piece)
             try:
@@ -32,16 +74,41 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        if not self.parser.should_upgrade():
+        if not self._is_deaf and not self.parser.should_upgrade():
             super().on_headers_complete()
+            # Otherwise what is written first is not a head, or no body follows it.
+            joins = not self.expect_100_continue and self.scope["method"] != "HEAD"
+            cycle: Any = self.cycle
+            cycle.transport = _HeadWithBody(self.transport, self._hang_up, joins)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        if not self._is_deaf and not self.cycle.response_complete:
+            self._body_bytes += len(body)
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if not self._is_deaf and not self.parser.should_upgrade():
             super().on_message_complete()
+            self.cycle.more_body = False
+            if len(self.pipeline) >= MAX_PIPELINED:
+                self._is_deaf, self.cycle.keep_alive = True, False
+
+    def _look(self, was_waiting: bool, was_at: object) -> None:
+        """One timer for the connection, since one for each request would cost every request."""
+        cycle = self.cycle
+        if cycle and not cycle.response_complete and not cycle.disconnected:
+            is_held = self.pipeline or self.flow.read_paused or cycle.waiting_for_100_continue
+            is_waiting = cycle.more_body and not is_held
+        else:
+            is_waiting = self._is_deaf or not self.timeout_keep_alive_task
+        if is_waiting and was_waiting and cycle is was_at and self._body_bytes < LEAST_BODY_BYTES:
+            if self._is_deaf or not (self._head_bytes or (cycle and cycle.more_body)):
+                self.transport.close()
+            else:
+                self._refuse(408, "request_timeout", "The request came too slowly.")
+        self._body_bytes = 0
+        self._watch = self.loop.call_later(PATIENCE_SECONDS, self._look, is_waiting, cycle)
 
     def _start_again(self) -> bytes:
         """The request's head without its offer, for a new parser to read."""
@@ -53,10 +120,30 @@ class HttpConnection(HttpToolsProtocol):
         return start + _lines([each for each in self.headers if each[0] != b"upgrade"])
 
     def _refuse(self, status: int, code: str, detail: str) -> None:
-        if not self.transport.is_closing():
+        if self._is_deaf or self.transport.is_closing():
+            return
+        self._is_deaf, cycle = True, self.cycle
+        if cycle and not cycle.response_complete:
+            if self.pipeline or not cycle.more_body or cycle.response_started:
+                # The client would take this for the answer to a request that is being carried out.
+                cycle.keep_alive = False
+                return
+            cycle.disconnected = True
+            cycle.message_event.set()
+        if not (cycle and cycle.more_body and cycle.response_complete):
             answer = problem(status, code, detail, {"Connection": "close"})
             self.transport.write(STATUS_LINE[status] + _lines(answer.raw_headers) + answer.body)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        """A client that may still be sending is left to close first, or else to `_look`."""
+        if self.transport.is_closing() or not (self._is_deaf or self.cycle.more_body):
             self.transport.close()
+            return
+        self._is_deaf = True
+        self.pipeline.clear()
+        self.transport.write_eof()
+        self.flow.resume_reading()
 
 
 def _lines(headers: list[tuple[bytes, bytes]]) -> bytes:

@@ -1,29 +1,39 @@
-"""A short way to the two routes that every payment takes: its own, and its provider's webhook.
+"""A short way to the busiest routes: a payment, its provider's webhook, and the two usual reads.
 
 They are declared, documented and guarded like the others. This only spares them FastAPI's routing
-and dependency solving, which cost more than deciding the payment does.
+and dependency solving, which cost more than deciding a payment does.
 """
+
+from typing import TypeVar
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.guard import admit
 from api.http.payment_schemas import NewPayment
 from api.http.problems import EXPECTED, problem_for
-from api.http.routes.payments import take_payment
+from api.http.routes.ledger import BalanceQuery, get_balances
+from api.http.routes.payments import get_payment, take_payment
 from api.http.routes.webhooks import receive_webhook
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class ExpressLayer:
     def __init__(self, app: ASGIApp, providers: frozenset[str]) -> None:
         self._app = app
-        self._routes = {f"/webhooks/{name}": _webhook for name in providers}
-        self._routes["/v1/payments"] = _payment
+        self._routes = {("POST", f"/webhooks/{name}"): _webhook for name in providers} | {
+            ("POST", "/v1/payments"): _take_payment,
+            ("GET", "/v1/balances"): _get_balances,
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        method, path = scope.get("method", ""), scope["path"]
+        route = self._routes.get((method, path))
+        if method == "GET" and path.startswith("/v1/payments/pay_") and path.count("/") == 3:
+            route = _get_payment
         if route is None:
             await self._app(scope, receive, send)
             return
@@ -34,16 +44,35 @@ class ExpressLayer:
         await response(scope, receive, send)
 
 
-async def _payment(request: Request) -> Response:
-    request = await admit(request, ("merchant",), takes_query=False, takes_json=True)
+def _validated(model: type[Model], where: str, given: object) -> Model:
     try:
-        body = NewPayment.model_validate(await request.json())
+        return model.model_validate(given)
     except ValidationError as error:
-        faults = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        faults = [each | {"loc": (where, *each["loc"])} for each in error.errors()]
         raise RequestValidationError(faults) from None
-    return await take_payment(request, body)
+
+
+def _last_part(request: Request) -> str:
+    path: str = request.scope["path"]
+    return path.rpartition("/")[2]
+
+
+async def _take_payment(request: Request) -> Response:
+    request = await admit(request, ("merchant",), takes_query=False, takes_json=True)
+    return await take_payment(request, _validated(NewPayment, "body", await request.json()))
+
+
+async def _get_payment(request: Request) -> Response:
+    await admit(request, ("merchant",), takes_query=False, takes_json=False)
+    return await get_payment(request, _last_part(request))
+
+
+async def _get_balances(request: Request) -> Response:
+    await admit(request, ("merchant",), takes_query=True, takes_json=False)
+    query = dict(request.query_params) if request.scope["query_string"] else {}
+    return await get_balances(request, _validated(BalanceQuery, "query", query))
 
 
 async def _webhook(request: Request) -> Response:
-    request.scope["path_params"] = {"provider": request.scope["path"].rpartition("/")[2]}
+    request.scope["path_params"] = {"provider": _last_part(request)}
     return await receive_webhook(request)

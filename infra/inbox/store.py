@@ -38,7 +38,7 @@ WHERE pause.provider = inbox.provider AND inbox.type IN (pause.type, '{COMPARISO
 _DUE = f"""
 SELECT number, id, type, subject,
        (SELECT payload FROM inbox_payloads WHERE number = inbox.number),
-       received_at, tries, retry_at, EXISTS ({_PAUSES})
+       received_at, tries, retry_at, state, EXISTS ({_PAUSES})
 FROM inbox
 WHERE provider = %s AND due_at <= %s
   AND subject NOT IN (SELECT json_array_elements_text(%s::json))
@@ -107,10 +107,10 @@ class PostgresInbox:
         while True:
             async with self._database.pooled() as connection:
                 rows = await (await connection.execute(_DUE, values, binary=True)).fetchall()
-                if paused := [row[0] for row in rows if row[8]]:
+                if paused := [row[0] for row in rows if row[9]]:
                     await connection.execute(_HOLD, [paused])
             if len(paused) < len(rows) or not rows:
-                return [Letter(r[0], Notice(*r[1:5]), *r[5:8]) for r in rows if not r[8]]
+                return [Letter(r[0], Notice(*r[1:5]), *r[5:9]) for r in rows if not r[9]]
 
     async def settle(
         self, provider: str, verdicts: Sequence[Verdict], moved_on: Collection[str], now: Instant

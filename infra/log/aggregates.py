@@ -74,12 +74,12 @@ class Aggregates:
         )
         self._cache: Any = self._repository.cache
         self._pinned: dict[str, Aggregate | None] = {}
-        self._changed: dict[str, Aggregate] = {}
+        self.changed: dict[str, Aggregate] = {}
         self._snapshots_due: set[str] = set()
 
     def begin(self, streams: Iterable[str]) -> list[str]:
         """Start a batch from committed state. Pin what is cached, and name what must be loaded."""
-        self._pinned, self._changed, self._snapshots_due = {}, {}, set()
+        self._pinned, self.changed, self._snapshots_due = {}, {}, set()
         self._events.loaded = self._snapshots.loaded = {}
         missing = []
         for stream in streams:
@@ -110,16 +110,16 @@ class Aggregates:
 
     def adopt(self, changed: dict[str, Aggregate], facts: Sequence[Fact]) -> None:
         self._pinned.update(changed)
-        self._changed.update(changed)
+        self.changed.update(changed)
         for stream, version, _ in facts:
             if version % SNAPSHOT_EVERY == 0 and hasattr(changed[stream].state, "snapshot"):
                 self._snapshots_due.add(stream)
 
     def committed(self) -> list[StoredEvent]:
         """Cache the batch's state, and return the snapshots that have become due."""
-        for stream, aggregate in self._changed.items():
+        for stream, aggregate in self.changed.items():
             self._cache.put(stream, aggregate)
-        due = (self._changed[stream] for stream in self._snapshots_due)
+        due = (self.changed[stream] for stream in self._snapshots_due)
         return [
             self._mapper.to_stored_event(Fact(a.id, a.version, a.state.snapshot())) for a in due
         ]

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection
 
 from psycopg import AsyncConnection
 
-from infra.log.rows import COLUMNS, Row
+from infra.log.rows import COLUMNS, Row, make_row
 
 
 async def feed_position(connection: AsyncConnection) -> int:
@@ -32,12 +32,14 @@ async def released_position(connection: AsyncConnection) -> int:
 
 
 async def read_feed(connection: AsyncConnection, after: int, until: int) -> list[Row]:
-    cursor = await connection.execute(
-        f"SELECT {COLUMNS} FROM events WHERE position > %s AND position <= %s ORDER BY position",
-        [after, until],
-        binary=True,
+    return await _rows(
+        connection, "position > %s AND position <= %s ORDER BY position", after, until
     )
-    return list(map(Row._make, await cursor.fetchall()))
+
+
+async def read_rows(connection: AsyncConnection, after: int, most: int) -> list[Row]:
+    """Whatever comes next in the feed, gaps or not."""
+    return await _rows(connection, "position > %s ORDER BY position LIMIT %s", after, most)
 
 
 async def stream_feed(
@@ -51,10 +53,11 @@ async def read_streams(
     connection: AsyncConnection, streams: Collection[str], until: int
 ) -> list[Row]:
     # The bound is kept from the planner, which would otherwise be tempted by the feed's index.
-    cursor = await connection.execute(
-        f"SELECT {COLUMNS} FROM events WHERE stream = ANY(string_to_array(%s, ' '))"
-        " AND position + 0 <= %s",
-        [" ".join(streams), until],
-        binary=True,
-    )
-    return sorted(map(Row._make, await cursor.fetchall()))
+    where = "stream = ANY(string_to_array(%s, ' ')) AND position + 0 <= %s"
+    return sorted(await _rows(connection, where, " ".join(streams), until))
+
+
+async def _rows(connection: AsyncConnection, where: str, *values: object) -> list[Row]:
+    cursor = connection.cursor(binary=True, row_factory=lambda _: make_row)
+    await cursor.execute(f"SELECT {COLUMNS} FROM events WHERE {where}", values)
+    return await cursor.fetchall()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import psycopg
 from eventsourcing.persistence import StoredEvent
 from psycopg import AsyncConnection
+from psycopg.adapt import PyFormat
 
 from infra.database import Database, bounded
 from infra.log.rows import COLUMNS, Head, Row
@@ -98,7 +99,11 @@ class PostgresLeases:
 class PostgresTenure:
     def __init__(self, connection: AsyncConnection, term: int, epoch: int, position: int) -> None:
         self._connection = connection
+        # COPY picks its dumper by the column's type, and for `bytea` that is one in slow Python.
+        adapters = connection.adapters
+        adapters.register_dumper(bytes, adapters.get_dumper(bytes, PyFormat.BINARY))
         self._cursor = connection.cursor(binary=True)
+        self._types = [adapters.types.get_oid(name) for name in _TYPES.split()]
         self.term = term
         self.epoch = epoch
         self.position = position
@@ -116,13 +121,13 @@ class PostgresTenure:
         query = "SELECT book, sequence, recorded_at, hash FROM books WHERE book = ANY(%s)"
         return {book: Head(*head) for book, *head in await self._fetch(query, [list(books)])}
 
-    async def append(self, rows: Sequence[Row]) -> None:
+    async def append(self, rows: Iterable[Row]) -> None:
         """One statement, and so one transaction; the table's trigger is the fence."""
         term = (self.term,)
         with bounded(self._connection):
             try:
                 async with self._cursor.copy(_COPY) as copy:
-                    copy.set_types(_TYPES.split())
+                    copy.set_types(self._types)
                     for row in rows:
                         await copy.write_row(term + row)
             except (psycopg.IntegrityError, psycopg.DataError) as error:

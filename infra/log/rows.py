@@ -1,8 +1,11 @@
 """An event as it is stored, and the hash that chains it to the one before it in its book."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from domain.events import Aggregate, Event
 from domain.values import Instant
 
 
@@ -34,6 +37,19 @@ class Row(NamedTuple):
 
 
 COLUMNS = ", ".join(Row._fields)
+
+# A named tuple's own constructor is a Python function, and this runs for every event.
+make_row: Callable[[Iterable[Any]], Row] = partial(tuple.__new__, Row)
+
+
+class Written(NamedTuple):
+    """A released batch as its writer had it, which spares a reader nearby decoding it again."""
+
+    rows: list[Row]
+    events: list[Event]
+    """One for each row."""
+    aggregates: dict[str, Aggregate]
+    """Those that it changed, as it left them."""
 
 
 def chain_hash(

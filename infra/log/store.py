@@ -1,6 +1,6 @@
 """What the writer needs of a store. PostgreSQL is the one that ships."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from eventsourcing.persistence import StoredEvent
@@ -37,8 +37,12 @@ class Tenure(Protocol):
 
     async def heads(self, books: Collection[str]) -> dict[str, Head]: ...
 
-    async def append(self, rows: Sequence[Row]) -> None:
-        """Commit all or none, if the term, the epoch and each book's head are still current."""
+    async def append(self, rows: Iterable[Row]) -> None:
+        """Commit all or none, if the term, the epoch and each book's head are still current.
+
+        The rows can be read once. They are decided as they are read, so a store that passes them
+        on at once works while the writer does.
+        """
 
     async def check_fence(self) -> None: ...
 

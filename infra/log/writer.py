@@ -7,21 +7,22 @@ refusal may rest on a neighbour's decision in the same batch, and that may yet f
 import asyncio
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import structlog
 
 from domain.decision import Command, Decision, NotLoadedError, Result
-from domain.events import BrokenInvariantError
+from domain.events import BrokenInvariantError, Event
 from domain.ids import book_of
 from domain.policy import Policy
 from domain.refusals import RefusalError, not_found
 from domain.traffic import Traffic
 from domain.values import Instant
 from infra.log.aggregates import Aggregates
-from infra.log.rows import GENESIS, Head, Row, chain_hash
+from infra.log.rows import GENESIS, Row, Written, chain_hash, make_row
 from infra.log.store import BatchRejectedError, Tenure
 from orchestration.books import Clock, UnavailableError
 
@@ -30,6 +31,9 @@ log = structlog.get_logger()
 _PLAIN_IDS = re.compile(r"[a-z0-9_-]*")
 _MAX_LOADS = 32
 _MAX_HEADS = 200_000
+
+_Link = tuple[int, Instant, bytes]
+"""A book's head: its sequence, its time and its hash."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +55,8 @@ class _Job(NamedTuple):
 class _Batch:
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self.heads: dict[str, Head] = {}
+        self.events: list[Event] = []
+        self.heads: dict[str, _Link] = {}
         self.effects: list[object] = []
         self.results: list[tuple[_Job, Any]] = []
         self.errors: list[tuple[_Job, Exception]] = []
@@ -76,7 +81,7 @@ class Writer:
         self._on_release = on_release
         self._limits = limits
         self._aggregates = Aggregates(limits.cache)
-        self._heads: dict[str, Head] = {}
+        self._heads: dict[str, _Link] = {}
         self._position = tenure.position
         self._waiting: deque[_Job] = deque()
         self._wake = asyncio.Event()
@@ -127,14 +132,10 @@ class Writer:
     async def _write(self, jobs: list[_Job]) -> None:
         await self._load(jobs)
         batch = _Batch()
-        for job in jobs:
-            if len(batch.rows) >= self._limits.batch_events:
-                batch.postponed.append(job)
-            else:
-                self._decide(job, batch)
+        rows = self._decide_each(jobs, batch)
         try:
-            if batch.rows:
-                await self._tenure.append(batch.rows)
+            if first := next(rows, None):
+                await self._tenure.append(chain([first], rows))
             elif batch.results or batch.errors:
                 await self._tenure.check_fence()
         except BatchRejectedError as error:
@@ -151,6 +152,14 @@ class Writer:
         if books := set(map(book_of, streams)).difference(self._heads):
             heads = await self._tenure.heads(books)
             self._heads.update((book, heads.get(book, GENESIS)) for book in books)
+
+    def _decide_each(self, jobs: list[_Job], batch: _Batch) -> Iterator[Row]:
+        for job in jobs:
+            if (staged := len(batch.rows)) >= self._limits.batch_events:
+                batch.postponed.append(job)
+            else:
+                self._decide(job, batch)
+                yield from batch.rows[staged:]
 
     def _decide(self, job: _Job, batch: _Batch) -> None:
         decision = Decision(self._aggregates.read, self._clock(), self._policy, self._traffic)
@@ -177,16 +186,16 @@ class Writer:
         """Encode and chain a decision's events. The batch changes only if all of that succeeds."""
         facts, epoch = decision.facts, self._tenure.epoch
         stored_events = self._aggregates.encode(facts)
-        books = [book_of(fact.originator_id) for fact in facts]
-        last_in_book = {book: index for index, book in enumerate(books)}
-        heads: dict[str, tuple[int, Instant, bytes]] = {}
+        books = [book_of(fact[0]) for fact in facts]
+        last_in_book = dict(zip(books, range(len(books)), strict=True))
+        heads: dict[str, _Link] = {}
         for book, index in last_in_book.items():
             head = batch.heads.get(book) or self._heads.get(book)
             if head is None:
                 raise NotLoadedError([facts[index].originator_id])
-            heads[book] = (head.sequence, max(head.recorded_at, decision.now), head.hash)
+            heads[book] = (head[0], max(head[1], decision.now), head[2])
 
-        rows = []
+        rows, events = [], []
         position = self._position + len(batch.rows)
         for index, (stream, version, event) in enumerate(facts):
             book, stored = books[index], stored_events[index]
@@ -206,11 +215,12 @@ class Writer:
             )
             digest = chain_hash(previous, *fields)
             heads[book] = (sequence + 1, recorded_at, digest)
-            rows.append(Row(position + index + 1, *fields, digest))
+            rows.append(make_row((position + index + 1, *fields, digest)))
+            events.append(event)
 
         batch.rows += rows
-        for book, latest in heads.items():
-            batch.heads[book] = Head(*latest)
+        batch.events += events
+        batch.heads.update(heads)
         self._aggregates.adopt(decision.changed, facts)
 
     async def _isolate(self, jobs: list[_Job], error: BatchRejectedError) -> None:
@@ -227,6 +237,8 @@ class Writer:
         self._heads.update(batch.heads)
         snapshots = self._aggregates.committed()
         self._waiting.extendleft(reversed(batch.postponed))
+        if batch.rows:
+            batch.effects.append(Written(batch.rows, batch.events, self._aggregates.changed))
         self._on_release(self._position, batch.effects)
         for job, result in batch.results:
             if not job.future.done():

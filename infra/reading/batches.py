@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from psycopg import AsyncConnection
 
 from domain.events import Aggregate, Event, State, fold
-from infra.log.feed import read_streams
+from infra.log.feed import read_rows, read_streams
 from infra.log.mapper import decode
-from infra.log.rows import COLUMNS, Row
+from infra.log.rows import Row, Written
 from infra.reading.chains import DamagedLogError, Problem
 from projections.model import Kind, Logged
 
@@ -22,19 +22,8 @@ _EVENTS_PER_TURN = 128
 # A balance's history is unbounded; its read model keeps running totals instead.
 _NOT_FOLDED = "bal_"
 
-# A named tuple's own constructor is a Python function, and these run for every event.
-_row: Callable[[Any], Row] = partial(tuple.__new__, Row)
+# A named tuple's own constructor is a Python function, and this runs for every event.
 _logged: Callable[[Any], Logged[Any]] = partial(tuple.__new__, Logged)
-
-
-async def read_rows(connection: AsyncConnection, after: int, most: int) -> list[Row]:
-    """Whatever comes next in the feed, gaps or not."""
-    cursor = connection.cursor(binary=True, row_factory=lambda _: _row)
-    await cursor.execute(
-        f"SELECT {COLUMNS} FROM events WHERE position > %s ORDER BY position LIMIT %s",
-        [after, most],
-    )
-    return await cursor.fetchall()
 
 
 async def whole_commits(
@@ -76,9 +65,14 @@ class Stretch:
         self.states: dict[str, Any] = {}
         self.changed: dict[type, dict[str, Any]] = defaultdict(dict)
 
+    def grouped(self) -> "Stretch":
+        for stream, latest in self.states.items():
+            self.changed[type(latest)][stream] = latest
+        return self
+
 
 class Memory:
-    """The aggregates that were folded last, each with the position of its last event."""
+    """The aggregates that were folded last, each with a position from which it has stood so."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -91,8 +85,7 @@ class Memory:
         rows: list[Row],
         read: Callable[[Row], Event] | None = None,
     ) -> Stretch:
-        if 2 * len(self._young) > self._size:
-            self._old, self._young = self._young, {}
+        self._make_room()
         young, old = self._young, self._old
         earlier = {row.stream for row in rows} - {row.stream for row in rows if row.version == 1}
         earlier = {s for s in earlier if s not in young and not s.startswith(_NOT_FOLDED)}
@@ -115,9 +108,27 @@ class Memory:
                     young[stream] = (position, folded)
                     states[stream] = folded.state
             await asyncio.sleep(0)
-        for stream, latest in states.items():
-            stretch.changed[type(latest)][stream] = latest
-        return stretch
+        return stretch.grouped()
+
+    def adopt(self, batches: list[Written]) -> Stretch:
+        """As `absorb`, for what the writer has already folded."""
+        self._make_room()
+        stretch = Stretch(self, batches[-1].rows[-1].position)
+        for rows, events, aggregates in batches:
+            for row, event in zip(rows, events, strict=True):
+                position, book, sequence, _, at, stream, _, _, actor, _, _, _, _ = row
+                stretch.events[type(event)].append(
+                    _logged((position, book, sequence, at, stream, actor, event))
+                )
+            for stream, folded in aggregates.items():
+                if not stream.startswith(_NOT_FOLDED):
+                    self._young[stream] = (position, folded)
+                    stretch.states[stream] = folded.state
+        return stretch.grouped()
+
+    def _make_room(self) -> None:
+        if 2 * len(self._young) > self._size:
+            self._old, self._young = self._young, {}
 
     async def states(
         self, connection: AsyncConnection, streams: Collection[str], position: int

@@ -5,7 +5,8 @@ import asyncio
 from psycopg import AsyncConnection
 
 from domain.events import BrokenInvariantError
-from infra.reading.batches import FeedBatch, Memory, whole_commits
+from infra.log.rows import Written
+from infra.reading.batches import FeedBatch, Memory, Stretch, whole_commits
 from projections.catalog import MODELS, VERSION
 
 _REMEMBERED = 20_000
@@ -39,11 +40,17 @@ class Projector:
 
     async def step(self, until: int, most: int) -> None:
         """Project one batch, of about `most` events, of those up to `until`."""
-        connection = self._connection
-        rows = await whole_commits(connection, self.position, until, most)
+        rows = await whole_commits(self._connection, self.position, until, most)
         if not rows:
             raise BrokenInvariantError(f"the feed ends inside a commit, at {until}")
-        stretch = await self._memory.absorb(connection, rows)
+        await self._project(await self._memory.absorb(self._connection, rows))
+
+    async def take(self, batches: list[Written]) -> None:
+        """Project what comes next in the feed, without reading it."""
+        await self._project(self._memory.adopt(batches))
+
+    async def _project(self, stretch: Stretch) -> None:
+        connection = self._connection
         async with connection.transaction():
             # Losing the last batches in a crash loses nothing: they are projected again.
             cursor = await connection.execute(

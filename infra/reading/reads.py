@@ -1,8 +1,10 @@
 """Read-your-writes: a read waits until the models hold all that was committed before it began."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import AsyncConnection
@@ -10,6 +12,7 @@ from psycopg import AsyncConnection
 from domain.platform import Platform
 from domain.values import Instant
 from infra.database import STATEMENT_SECONDS, Database
+from infra.gathering import Gathering
 from infra.reading.follower import Follower
 from infra.regions.freeze import InheritedWork
 from orchestration.books import UnavailableError
@@ -17,7 +20,13 @@ from orchestration.recovery import Ask
 from projections import merchants, payment_queries
 from projections.catalog import VERSION
 
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
+ManyAtOnce = Callable[[AsyncConnection, list[Asked]], Awaitable[Sequence[Answer]]]
+
 _POLL_SECONDS = 0.02
+# It hears of its own projector's progress, and asks only in case it has been deposed.
+_POLL_SECONDS_AT_THE_HOLDER = 0.25
 _NOT_BUILT = -1
 
 
@@ -26,8 +35,8 @@ class Reads:
         self._database = database
         self._follower = follower
         self._patience = patience_seconds
-        self._askers: list[asyncio.Future[tuple[int, int]]] = []
-        self._asking: asyncio.Task[None] | None = None
+        self._positions = Gathering(self._positions_for_all)
+        self._gatherings: dict[object, Gathering[Any, Any]] = {}
 
     @asynccontextmanager
     async def fresh(
@@ -37,15 +46,26 @@ class Reads:
         async with self._database.pooled(seconds) as connection:
             yield connection
 
-    async def catch_up(self) -> None:
+    async def together(self, query: ManyAtOnce[Asked, Answer], asked: Asked) -> Answer:
+        """A fresh read that shares its statement with others of its kind that arrive with it."""
+        await self.catch_up()
+        if query not in self._gatherings:
+            self._gatherings[query] = Gathering(partial(self._ask_pooled, query))
+        answer: Answer = await self._gatherings[query].ask(asked)
+        return answer
+
+    async def catch_up(self, *, in_a_hurry: bool = True) -> None:
+        """A reader in a hurry cuts the projector's batch short, which makes projecting dearer."""
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + self._patience
         needed, projected = await self.positions()
         while projected < needed:
             if loop.time() > give_up_at:
                 raise UnavailableError("The read models are catching up with the log.")
+            if in_a_hurry:
+                self._follower.hurry()
             before = self._follower.position
-            await self._follower.hurry(_POLL_SECONDS)
+            await self._follower.progress(_POLL_SECONDS_AT_THE_HOLDER if before else _POLL_SECONDS)
             projected = self._follower.position
             if projected == before:
                 _, projected = await self.positions()
@@ -54,29 +74,17 @@ class Reads:
         """The feed's position and the models', from a query that begins after this call.
 
         The database is asked even by the lease holder, who may have been deposed without knowing.
-        Reads that arrive together share one query.
         """
-        future: asyncio.Future[tuple[int, int]] = asyncio.get_running_loop().create_future()
-        self._askers.append(future)
-        if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._answer_askers())
-        return future
+        return self._positions.ask(None)
 
-    async def _answer_askers(self) -> None:
-        while self._askers:
-            askers, self._askers = self._askers, []
-            outcome: tuple[int, int] | Exception
-            try:
-                outcome = await self._query_positions()
-            except Exception as error:
-                outcome = error
-            for asker in askers:
-                if asker.done():
-                    continue
-                if isinstance(outcome, Exception):
-                    asker.set_exception(outcome)
-                else:
-                    asker.set_result(outcome)
+    async def _ask_pooled(
+        self, query: ManyAtOnce[Asked, Answer], asked: list[Asked]
+    ) -> Sequence[Answer]:
+        async with self._database.pooled() as connection:
+            return await query(connection, asked)
+
+    async def _positions_for_all(self, askers: list[None]) -> list[tuple[int, int]]:
+        return [await self._query_positions()] * len(askers)
 
     async def _query_positions(self) -> tuple[int, int]:
         async with self._database.pooled() as connection:
@@ -99,12 +107,16 @@ class ProjectedWork:
         self._database = database
         self._reads = reads
         self._inherited = InheritedWork()
+        self._busy = False
 
     async def platform(self) -> Platform:
-        async with self._reads.fresh() as connection:
+        await self._reads.catch_up(in_a_hurry=self._busy)
+        async with self._database.pooled() as connection:
             return await merchants.platform(connection)
 
     async def due(self, asks: Sequence[Ask], now: Instant, skip: Collection[str]) -> list[str]:
         async with self._database.pooled() as connection:
             skip = [*skip, *await self._inherited.frozen(connection)]
-            return await payment_queries.due_payments(connection, asks, now, skip)
+            due = await payment_queries.due_payments(connection, asks, now, skip)
+        self._busy = bool(due)
+        return due

@@ -13,6 +13,7 @@ from infra.log.feed import released_position
 from infra.reading.chains import DamagedLogError, Problem, recorded_heads
 from infra.reading.projector import create_tables
 from infra.reading.replay import Progress, Replay
+from infra.turns import take_turn
 from orchestration.books import UnavailableError
 from projections.catalog import MODELS, VERSION
 
@@ -52,21 +53,12 @@ async def one_moment(connection: AsyncConnection, schema: str | None = None) -> 
         yield position
 
 
-@asynccontextmanager
-async def only_rebuilder(database: Database) -> AsyncIterator[AsyncConnection]:
-    """Waits for any rebuild that is under way. The lock goes with the connection."""
-    async with database.own_connection() as connection:
-        lock = "SELECT pg_advisory_lock(hashtext(%s))"
-        await connection.execute(lock, [f"{database.schema}_rebuild"])
-        yield connection
-
-
 async def rebuild(
     database: Database, progress: Progress | None = None, *, only_if_needed: bool = False
 ) -> int:
     """Returns how many events the read models then hold. Refuses a damaged log."""
     fresh, retired = f"{database.schema}_rebuild", f"{database.schema}_retired"
-    async with only_rebuilder(database) as connection:
+    async with take_turn(database, "rebuild") as turn, turn.connection() as connection:
         projected = await checkpoint(connection)
         if only_if_needed and projected is not None:
             return projected
@@ -74,7 +66,7 @@ async def rebuild(
         await new_schema(connection, fresh)
         try:
             async with AsyncExitStack() as stack:
-                lanes = [await stack.enter_async_context(database.own_connection()) for _ in MODELS]
+                lanes = [await stack.enter_async_context(turn.connection()) for _ in MODELS]
                 for lane in lanes:
                     await database.use_models(lane, fresh)
                     # The swap's commit flushes all that went before it.

@@ -8,9 +8,9 @@ from psycopg import AsyncConnection
 from domain.events import Aggregate, Event, Fact, fold
 from domain.ids import HOUSE
 from domain.ledger import EntryPosted
+from infra.log.feed import read_rows
 from infra.log.mapper import encode
 from infra.log.rows import Row
-from infra.reading.batches import read_rows
 from infra.reading.chains import ChainChecker, Problem, recorded_heads
 from infra.reading.replay import Progress
 from reconciliation.audit.checkpoints import Vouchers

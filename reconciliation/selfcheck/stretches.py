@@ -7,8 +7,8 @@ import orjson
 from psycopg import AsyncConnection
 
 from domain.ledger import EntryPosted
+from infra.log.feed import read_rows
 from infra.log.rows import COLUMNS, Row
-from infra.reading.batches import read_rows
 from infra.reading.chains import ChainChecker, Problem
 from reconciliation.audit.log import feed_gap
 from reconciliation.audit.models import unbalanced_books

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from infra.log.postgres import PostgresTenure
-from infra.log.rows import COLUMNS
+from infra.log.rows import COLUMNS, Written
 from infra.reading import projector
 from infra.reading.follower import Follower
 from infra.reading.reads import Reads
@@ -22,8 +22,11 @@ class Reader:
         self.follower = Follower(rig.database)
         self.reads = Reads(rig.database, self.follower, patience)
 
-    async def pending(self):
+    async def release_all(self):
         self.follower.released((await self.rig.sql("SELECT position FROM shard"))[0][0])
+
+    async def pending(self):
+        await self.release_all()
         async with self.reads.fresh() as connection:
             return (await ledger.balances(connection, SHOP))[0].pending
 
@@ -52,6 +55,23 @@ async def test_projections_skip_nothing_and_do_not_stall_around_troubled_commits
         assert await later == 2
         assert await reader.pending() == 2
     assert len(await rig.sql(f"SELECT {COLUMNS} FROM events")) == reader.follower.position
+
+
+async def test_the_read_models_are_the_same_whichever_batches_the_writer_hands_over(rig):
+    reader = Reader(rig)
+    rig.tasks.append(asyncio.create_task(reader.follower.run()))
+    writer = await rig.writer_with_a_merchant()
+    total = 0
+    for handed_over in ("y", "nyy", "yny", "yyn", "nn", "yyy"):
+        for choice in handed_over:
+            total = await writer.submit(Credit(source=f"credit-{total}"))
+            if choice == "y":
+                reader.follower.offer(next(e for e in rig.released[::-1] if type(e) is Written))
+        assert await reader.pending() == total
+
+    live = await rig.sql("SELECT * FROM balance_history ORDER BY sequence")
+    await rebuild(rig.database)
+    assert await rig.sql("SELECT * FROM balance_history ORDER BY sequence") == live
 
 
 async def test_a_home_swaps_in_no_rebuild_while_its_last_batch_may_be_waiting_for_the_stream(rig):
@@ -98,7 +118,7 @@ async def test_a_holder_that_froze_while_projecting_does_not_stop_its_successor(
 
     monkeypatch.setattr(projector, "MODELS", [*projector.MODELS, ReadModel("", freeze_once)])
     await writer.submit(Credit(source="second"))
-    old.follower.released(old.follower.position + 1)
+    await old.release_all()
     await frozen.wait()
 
     new = Reader(rig, patience=10)

@@ -63,6 +63,7 @@ async def test_a_batch_that_is_decided_again_calls_each_provider_once(rig):
 
 async def test_nothing_leaves_before_the_commit_not_even_a_repeat_or_a_refusal(rig):
     writer = await rig.writer_with_a_merchant()
+    rig.released.clear()
     async with rig.database.own_connection() as blocker, blocker.transaction():
         await blocker.execute("SELECT FROM shard FOR UPDATE")
         futures = [writer.submit(command) for command in (take(1), take(1), take(1, amount=5))]

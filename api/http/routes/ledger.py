@@ -1,10 +1,11 @@
 """Balances and journal entries."""
 
-from collections import Counter, defaultdict
 from datetime import datetime
+from operator import add
 from typing import Annotated, Any
 
-from fastapi import Query, Request
+from fastapi import Query, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from api.http import fields
@@ -12,7 +13,7 @@ from api.http.fields import Listing, PageQuery, Time, Token, listing
 from api.http.guard import caller_of, guarded_router, service_of
 from api.http.routes.merchants import known_merchant
 from domain.values import rfc3339
-from projections import ledger, merchants
+from projections import ledger
 
 own = guarded_router("Ledger", "merchant")
 anyones = guarded_router("Ledger", "admin")
@@ -64,19 +65,23 @@ def _entry(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-async def _balances(request: Request, book: str, query: BalanceQuery) -> dict[str, Any]:
+async def _balances(request: Request, book: str, query: BalanceQuery) -> Response:
     service = service_of(request)
-    async with service.at(book).reads.fresh() as connection:
-        balances = await ledger.balances(connection, book, query.as_of)
-        accounts = await merchants.sub_accounts(connection, book) if query.sub_accounts else []
-    for account_id in accounts:
+    own = await service.at(book).reads.together(ledger.holdings, (book, query.as_of))
+    balances = own.balances
+    for account_id in own.sub_accounts if query.sub_accounts else ():
         if await service.keys.owns(book, account_id):
-            async with service.at(account_id).reads.fresh() as connection:
-                balances += await ledger.balances(connection, account_id, query.as_of)
-    totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for currency, pending, available, reserved in balances:
-        totals[currency].update(pending=pending, available=available, reserved=reserved)
-    return {"data": [{"currency": currency, **totals[currency]} for currency in sorted(totals)]}
+            reads = service.at(account_id).reads
+            balances += (await reads.together(ledger.holdings, (account_id, query.as_of))).balances
+    totals: dict[str, list[int]] = {}
+    for currency, *amounts in sorted(balances):
+        totals[currency] = list(map(add, totals.get(currency, (0, 0, 0)), amounts))
+    data = [
+        {"currency": currency, "pending": pending, "available": available, "reserved": reserved}
+        for currency, (pending, available, reserved) in totals.items()
+    ]
+    # Not orjson, since a sum can pass 64 bits.
+    return JSONResponse({"data": data, "next_cursor": None})
 
 
 async def _entries(
@@ -90,7 +95,7 @@ async def _entries(
 
 
 @own.get("/v1/balances", response_model=Balances)
-async def get_balances(request: Request, query: Annotated[BalanceQuery, Query()]) -> Any:
+async def get_balances(request: Request, query: Annotated[BalanceQuery, Query()]) -> Response:
     """What the platform owes you, in each currency that you have used."""
     return await _balances(request, caller_of(request).book, query)
 
@@ -104,7 +109,7 @@ async def list_entries(request: Request, query: Annotated[EntryQuery, Query()]) 
 @anyones.get("/v1/merchants/{merchant_id}/balances", response_model=Balances)
 async def get_merchant_balances(
     request: Request, merchant_id: str, query: Annotated[BalanceQuery, Query()]
-) -> Any:
+) -> Response:
     """As the merchant sees them."""
     return await _balances(request, (await known_merchant(request, merchant_id)).id, query)
 

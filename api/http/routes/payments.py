@@ -90,11 +90,11 @@ async def _operate(
 
 
 async def _read(request: Request, payment_id: str) -> dict[str, Any]:
-    book, payment_id = caller_of(request).book, _own(request, payment_id)
-    async with service_of(request).reads.fresh() as connection:
-        payment = await payment_queries.payment(connection, book, payment_id)
-    if payment is None:
+    reads = service_of(request).reads
+    document = await reads.together(payment_queries.documents, _own(request, payment_id))
+    if document is None:
         raise not_found("payment")
+    payment: dict[str, Any] = orjson.loads(document)
     return payment
 
 

@@ -1,0 +1,49 @@
+"""Callers that arrive while one statement runs share the next, which is far cheaper."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+Ask = TypeVar("Ask")
+Answer = TypeVar("Answer")
+
+
+class Gathering(Generic[Ask, Answer]):
+    def __init__(
+        self,
+        answer_all: Callable[[list[Ask]], Awaitable[Sequence[Answer]]],
+        rest_seconds: float = 0,
+    ) -> None:
+        """`answer_all` gives one answer for each ask, in order. If it fails, all of them do.
+
+        After a crowd it rests for `rest_seconds`, to gather the next. A lone caller never waits.
+        """
+        self._answer_all = answer_all
+        self._rest_seconds = rest_seconds
+        self._asks: list[Ask] = []
+        self._futures: list[asyncio.Future[Answer]] = []
+        self._answering: asyncio.Task[None] | None = None
+
+    def ask(self, ask: Ask) -> asyncio.Future[Answer]:
+        """It is answered by a call that begins after this one."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._asks.append(ask)
+        self._futures.append(future)
+        if self._answering is None or self._answering.done():
+            self._answering = asyncio.create_task(self._answer())
+        return future
+
+    async def _answer(self) -> None:
+        while self._asks:
+            asks, futures = self._asks, self._futures
+            self._asks, self._futures = [], []
+            try:
+                for future, answer in zip(futures, await self._answer_all(asks), strict=True):
+                    if not future.done():
+                        future.set_result(answer)
+            except Exception as error:
+                for future in futures:
+                    if not future.done():
+                        future.set_exception(error)
+            if self._rest_seconds and (len(asks) > 1 or self._asks):
+                await asyncio.sleep(self._rest_seconds)
