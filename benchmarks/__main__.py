@@ -8,7 +8,7 @@ from pkgutil import iter_modules
 
 import benchmarks
 
-QUICK = ("payments", "writer", "webhooks")
+QUICK = ("payments", "writer", "reads", "webhooks")
 
 
 def main(argv: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""The baseline: a FastAPI route that validates a payment's body and does nothing else."""
+"""The baseline: FastAPI routes that validate what they are given and do nothing else."""
 
 from fastapi import FastAPI
 
@@ -10,3 +10,8 @@ app = FastAPI()
 @app.post("/v1/payments", status_code=201)
 async def validate(body: NewPayment) -> dict[str, int]:
     return {"amount": body.amount}
+
+
+@app.get("/v1/payments/{payment_id}")
+async def echo(payment_id: str) -> dict[str, str]:
+    return {"id": payment_id}

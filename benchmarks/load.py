@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 import httptools
 import uvloop
 
+from infra.installation import Installation
 from tests.sandbox.process import SandboxProcess
 from tests.site import Site, eventually, free_port, payment_body
 
@@ -147,13 +148,15 @@ def _is_listening(port: int) -> bool:
 
 
 @contextmanager
-def served_site() -> Iterator[Site]:
+def served_site(prepare: Callable[[Site], None] = lambda site: None) -> Iterator[Site]:
     """What `init --sandbox` and `serve` give a user: a private cluster with fsync on."""
     with (
         tempfile.TemporaryDirectory() as folder,
         SandboxProcess() as sandbox,
         Site(Path(folder), sandbox) as site,
+        Installation.load(site.folder).database(),
     ):
+        prepare(site)
         site.serve()
         durability = "SELECT current_setting('fsync'), current_setting('synchronous_commit')"
         if site.sql(durability) != [("on", "on")]:

@@ -1,17 +1,22 @@
 """Captured, projected payments over HTTP against a bare FastAPI route."""
 
 import argparse
-import time
 from statistics import median
 
-from benchmarks.load import (
-    bare_route,
-    drive,
-    is_captured,
-    payment_requests,
-    served_site,
-    site_cpu,
-)
+from benchmarks.load import bare_route, drive, payment_requests, served_site
+from benchmarks.work import PRICING, check_against_sandbox, describe, take_payments
+from tests.site import Site
+
+_SIZES = """
+SELECT CASE WHEN schemaname = %s AND tablename LIKE 'inbox%%' THEN 'webhooks'
+            WHEN schemaname = %s THEN 'log' ELSE 'read models' END,
+       sum(pg_total_relation_size(format('%%I.%%I', schemaname, tablename)))::bigint
+FROM pg_tables WHERE schemaname IN (%s, %s || '_read') GROUP BY 1
+"""
+
+
+def bytes_stored(site: Site) -> dict[str, int]:
+    return dict(site.sql(_SIZES, *[site.schema] * 4))
 
 
 def main(argv: list[str]) -> None:
@@ -21,36 +26,19 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
 
     with bare_route() as bare_url, served_site() as site:
-        shop = site.merchant(pricing={"percent": "2.9", "fixed": {"USD": 30}})
-        requests = payment_requests(shop.key)
-        drive(bare_url, requests, seconds=1)
-        captured = drive(site.server.url, requests, seconds=2, is_good=is_captured).good
-        ratios, tails = [], []
+        keys = [site.merchant(pricing=PRICING).key]
+        drive(bare_url, payment_requests(*keys), seconds=1)
+        take_payments(site, keys, 2)
+        ratios, tails, payments, before = [], [], 0, bytes_stored(site)
         for _ in range(options.rounds):
-            site.sandbox.wait_for_webhooks("alpha", 120)
-            time.sleep(2)
-            bare = drive(bare_url, requests, seconds=options.seconds / 2)
-
-            before, began = site_cpu(site), time.perf_counter()
-            run = drive(site.server.url, requests, seconds=options.seconds, is_good=is_captured)
-            # A read returns only once every acknowledged payment is projected.
-            shop.balance()
-            site.sandbox.wait_for_webhooks("alpha", 120)
-            run.seconds = time.perf_counter() - began
-            cpu = {name: spent - before[name] for name, spent in site_cpu(site).items()}
-
-            captured += run.good
+            bare = drive(bare_url, payment_requests(*keys), seconds=options.seconds / 2)
+            run, cpu = take_payments(site, keys, options.seconds)
+            payments += run.good
             ratios.append(run.rate / bare.rate)
             tails.append(run.percentile_ms(95))
-            costs = ", ".join(f"{name} {1e6 * spent / run.good:.0f}" for name, spent in cpu.items())
-            print(
-                f"  bare {bare.rate:,.0f}/s; payments {run.rate:,.0f}/s, P95 {tails[-1]:.0f} ms, "
-                f"{len(run.latencies) - run.good} not captured; CPU µs each: {costs}",
-                flush=True,
-            )
-
-        charged = sum(charge["captured"] for charge in site.sandbox.charges("alpha"))
-        ((booked,),) = site.sql("SELECT sum(captured) FROM payments")
-        if not charged == booked >= 5000 * captured:
-            raise RuntimeError(f"the sandbox charged {charged}, but {booked} is projected")
+            print(f"  bare {bare.rate:,.0f}/s; {describe(run, cpu)}", flush=True)
+        check_against_sandbox(site)
+        grown = {name: size - before[name] for name, size in bytes_stored(site).items()}
+    sizes = ", ".join(f"{name} {size / payments:,.0f}" for name, size in sorted(grown.items()))
+    print(f"  bytes stored for each, with indexes: {sizes}")
     print(f"  median ratio {median(ratios):.3f}, median P95 {median(tails):.0f} ms")

@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -15,6 +16,7 @@ import uvloop
 
 from api.cli.common import progress_bar
 from api.service import open_database
+from benchmarks.load import served_site
 from domain.decision import Command, Decision
 from domain.ids import book_of, derive_id
 from domain.ledger import balance_id
@@ -30,9 +32,17 @@ from infra.log.writer import Writer, WriterLimits
 from infra.reading.rebuild import rebuild
 from orchestration.traffic import NoTraffic
 from tests.memory import SHOP, MemoryBooks, provider_terms
+from tests.site import Site
 
 MERCHANTS = [f"mer_0000000000{number + 1:02}" for number in range(10)]
 SEEDED_AT_ONCE = 1_000
+
+
+@contextmanager
+def seeded_site(count: int) -> Iterator[tuple[Site, dict[str, str]]]:
+    keys: dict[str, str] = {}
+    with served_site(lambda site: keys.update(seed(site.folder, count))) as site:
+        yield site, keys
 
 
 def seed(folder: Path, count: int, wanted: Callable[[int], bool] | None = None) -> dict[str, str]:

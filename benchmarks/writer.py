@@ -9,11 +9,14 @@ import asyncio
 import gc
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import uvloop
 from eventsourcing.persistence import EventStore
@@ -120,23 +123,33 @@ def through_stock_recorder(conninfo: str, table: str, payments: list[Commits]) -
     return len(payments) / seconds
 
 
+class Round(NamedTuple):
+    rate: float
+    stock_rate: Callable[[], float]
+
+
+def writer_rounds(count: int, rounds: int) -> Iterator[Round]:
+    opening, payments = decide_payments(count)
+    # As `serve` sets it.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    # A fifth of them is enough to time the slower side, and keeps its table smaller.
+    share = payments[: count // 5]
+    with tempfile.TemporaryDirectory() as folder, private_cluster(Path(folder) / "pg") as conninfo:
+        for number in range(rounds):
+            rate = uvloop.run(through_writer(conninfo, f"ours_{number}", opening, payments))
+            yield Round(rate, partial(through_stock_recorder, conninfo, f"stock_{number}", share))
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--payments", type=int, default=20_000)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(argv)
 
-    opening, payments = decide_payments(options.payments)
-    # As `serve` sets it.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
     ratios = []
-    with tempfile.TemporaryDirectory() as folder, private_cluster(Path(folder) / "pg") as conninfo:
-        for number in range(options.rounds):
-            # A fifth of them is enough to time the slower side, and keeps its table smaller.
-            share = payments[: len(payments) // 5]
-            stock = through_stock_recorder(conninfo, f"stock_{number}", share)
-            ours = uvloop.run(through_writer(conninfo, f"ours_{number}", opening, payments))
-            ratios.append(ours / stock)
-            print(f"  stock recorder {stock:,.0f} payments/s; writer {ours:,.0f}/s", flush=True)
+    for ours in writer_rounds(options.payments, options.rounds):
+        stock = ours.stock_rate()
+        ratios.append(ours.rate / stock)
+        print(f"  stock recorder {stock:,.0f} payments/s; writer {ours.rate:,.0f}/s", flush=True)
     print(f"  median ratio {median(ratios):.1f}")
