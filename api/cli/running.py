@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
+import structlog
 import typer
 
 from api.cli.common import (
@@ -21,6 +22,9 @@ from api.cli.common import (
 from api.roles import serve_until
 from api.setup import install
 from infra.installation import Installation
+from infra.logs import service_log
+
+log = structlog.get_logger()
 
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 
@@ -69,24 +73,51 @@ def serve(
     folder: DirOption = DEFAULT_DIR,
     port: PortOption = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    notice_seconds: Annotated[
+        float,
+        typer.Option(
+            min=0, max=300, help="After SIGTERM, go on serving this long while /readyz fails."
+        ),
+    ] = 0,
+    request_log: Annotated[bool, typer.Option(help="Log a line for each request.")] = True,
 ) -> None:
     """Run the API and all workers."""
-    run(_serve(folder, host, port), logging.INFO)
+    with service_log() as stderr:
+        log_request = stderr.add_request if request_log else None
+        try:
+            run(_serve(folder, host, port, notice_seconds, log_request), logging.INFO)
+        except typer.Exit:
+            raise
+        except Exception:
+            log.exception("serve_crashed")
+            raise typer.Exit(1) from None
 
 
-async def _serve(folder: Path, host: str, port: int) -> None:
+async def _serve(
+    folder: Path,
+    host: str,
+    port: int,
+    notice_seconds: float,
+    log_request: Callable[[str], None] | None,
+) -> None:
     # FastAPI takes longer to import than most commands take to run.
     from api.http.server import listen, serving, url_of
+    from api.restoring.standstill import unless_held, wait_while_held
 
     installation = Installation.load(folder)
-    with listen(host, port) as listener:
+    with listen(host, port) as listener, installation.database():
         url, signalled = url_of(listener), None
         while True:
+            signalled = await wait_while_held(installation, listener, url, signalled)
+            if signalled and signalled.done():
+                return
             # The port stays open while a standby starts again with its home's new settings.
-            async with serving(installation, listener.dup()) as service:
-                print(f"Serving on {url}", file=sys.stderr, flush=True)
+            async with serving(
+                installation, listener.dup(), notice_seconds=notice_seconds, log_request=log_request
+            ) as service:
+                log.info("serving", url=url)
                 signalled = signalled or asyncio.create_task(until_signalled())
-                await serve_until(signalled, service, url)
+                await unless_held(service, serve_until(signalled, service, url))
             if signalled.done():
                 return
             installation = Installation.load(folder)

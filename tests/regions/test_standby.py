@@ -30,7 +30,7 @@ def shared(new_pair):
     pair.kafka.expire(topics.events(0, 1), 10)
     pair.kafka.expire(topics.inbox(0, 1), 1)
     pair.second.start()
-    eventually(lambda: pair.second.server.log.read_text().count("Serving on") == 2)
+    eventually(lambda: pair.second.server.log.read_text().count('"event": "serving"') == 2)
     return pair, shop, early
 
 
