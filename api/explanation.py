@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -83,25 +83,39 @@ class Explanation(BaseModel):
     steps: list[Step]
 
 
-async def explain_payment(service: Service, reference: str) -> Explanation:
+class History(NamedTuple):
+    """A payment's events, oldest first, and what they fold to."""
+
+    file: PaymentFile
+    rows: Sequence[Row]
+    events: Sequence[Event]
+
+
+async def history_of(service: Service, reference: str) -> History:
     """Takes the payment's id, or that of an authorization, which is what a provider shows."""
     if not is_id(reference, "pay"):
         raise not_found("payment")
     payment_id = reference.partition("-")[0]
     async with service.at(payment_id).reads.fresh() as connection:
-        rows = await payment_history(connection, payment_id)
+        rows = (await payment_history(connection, payment_id))[::-1]
     if not rows:
         raise not_found("payment")
-    return _explain(payment_id, rows[::-1], service.providers)
-
-
-def _explain(payment_id: str, rows: Sequence[Row], configured: Iterable[str]) -> Explanation:
     events = [decode(row.topic, row.state) for row in rows]
     folded: dict[str, Aggregate] = {}
     for row, event in zip(rows, events, strict=True):
         folded[row.stream] = fold(folded.get(row.stream), Fact(row.stream, row.version, event))
     payment: payments.Payment = folded[payment_id].state
     file = PaymentFile(payment, tuple(folded[each].state for each in payment.attempts))
+    return History(file, rows, events)
+
+
+async def explain_payment(service: Service, reference: str) -> Explanation:
+    return explain(await history_of(service, reference), service.providers)
+
+
+def explain(history: History, configured: Iterable[str]) -> Explanation:
+    file, rows, events = history
+    payment, payment_id = file.payment, file.payment.id
     request = payment.request
     tokenless = [provider for provider in configured if provider not in request.tokens]
 
@@ -110,7 +124,7 @@ def _explain(payment_id: str, rows: Sequence[Row], configured: Iterable[str]) ->
         if row.stream == payment_id:
             text = _of_payment(event, request.currency)
         else:
-            text = _of_attempt(event, folded[row.stream].state)
+            text = _of_attempt(event, file.attempt(row.stream))
         if text is None:
             continue
         choices = []

@@ -54,6 +54,15 @@ async def close_period(
                 raise
 
 
+async def blocking(moment: Moment, period: Period) -> Closing:
+    """What would keep a period open, if it were closed now."""
+    ends_at, shards = moment.calendar.end_of(period.last_day), await moment.connections()
+    blockers, count = await periods.blockers(shards, ends_at, MAX_BLOCKERS_SHOWN)
+    imports = await settlement_queries.unfinished_imports(moment.house, period.last_day, ends_at)
+    oldest = sorted(blockers + imports, key=attrgetter("since"))[:MAX_BLOCKERS_SHOWN]
+    return Closing(None, tuple(oldest), count + len(imports))
+
+
 async def _plan(moment: Moment, period: Period, actor: str, by: str) -> Closing | ClosePeriod:
     calendar = moment.calendar
     for closed in calendar.closes:
@@ -61,12 +70,10 @@ async def _plan(moment: Moment, period: Period, actor: str, by: str) -> Closing 
             return Closing(closed)
     ends_at = calendar.end_of(period.last_day)
     refuse_unless_ended(period.name, ends_at, moment.now)
+    if (blocked := await blocking(moment, period)).blocker_count:
+        return blocked
+
     shards = await moment.connections()
-    blockers, count = await periods.blockers(shards, ends_at, MAX_BLOCKERS_SHOWN)
-    imports = await settlement_queries.unfinished_imports(moment.house, period.last_day, ends_at)
-    if blockers or imports:
-        oldest = sorted(blockers + imports, key=attrgetter("since"))[:MAX_BLOCKERS_SHOWN]
-        return Closing(None, tuple(oldest), count + len(imports))
     cuts: list[Cut] = []
     for shard in shards if ends_at > calendar.open_from else ():
         cuts += await journal.next_cuts(shard, ends_at)

@@ -19,9 +19,9 @@ from api.cli.common import (
     progress_bar,
     run,
 )
-from api.service import Service
+from api.controls import dead_letters_of
 from domain.refusals import RefusalError
-from infra.inbox.controls import InboxControls, Operator
+from infra.inbox.controls import Operator
 from infra.inbox.dead_letters import DeadLetters, Kind
 from projections.paging import Page, PageRequest
 
@@ -40,11 +40,6 @@ def register(app: typer.Typer) -> None:
     for command in (redrive, cancel, unknowns, settle):
         group.command()(command)
     app.add_typer(group, name="dead-letters")
-
-
-def dead_letters_of(service: Service) -> DeadLetters:
-    inbox = InboxControls(service.shards[0].database, service.clock)
-    return DeadLetters(inbox, service.books, [each.reads for each in service.shards])
 
 
 def print_rows(rows: Sequence[dict[str, Any]], *, more: bool, as_json: bool, empty: str) -> None:

@@ -34,7 +34,7 @@ def demo(
         async with set_stage(screen, port, story.prepare) as stage:
             await story.tell(stage)
             if not exit_after:
-                story.invite(stage)
+                await story.invite(stage)
                 await until_signalled()
 
     async def two_regions() -> None:

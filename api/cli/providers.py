@@ -22,10 +22,10 @@ from api.cli.common import (
     print_json,
     run,
 )
-from domain.platform import ProviderMode, SetProviderMode
+from api.controls import set_provider_mode
+from domain.platform import ProviderMode
 from infra.installation import SETTINGS_FILE, Installation, parse_settings
 from infra.providers import registry
-from infra.routing import PatientBooks
 from infra.settings.base import Secret, SettingsError
 from infra.settings.providers import PROVIDER_NAME, all_live_or_all_test
 from orchestration.providers import Finding
@@ -267,10 +267,7 @@ def _switch_to(mode: ProviderMode) -> Callable[..., None]:
     ) -> None:
         async def work() -> None:
             async with books_in(folder) as service:
-                command = SetProviderMode(actor=actor(), provider=name, mode=mode, why=why)
-                # Each shard's writer decides from its own copy of the modes.
-                for each in service.shards:
-                    await PatientBooks(each.shard).submit(command)
+                await set_provider_mode(service, name, mode, actor=actor(), why=why)
 
         run(work())
         if as_json:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from api.demo import books, fraud, notifications, payments, vault
+from api.demo import books, console, fraud, notifications, payments, vault
 from api.demo.stage import Stage
 from api.sandbox_link import control
 from infra.installation import Installation
@@ -41,7 +41,8 @@ async def tell(stage: Stage) -> None:
         await scene(stage)
 
 
-def invite(stage: Stage) -> None:
+async def invite(stage: Stage) -> None:
+    link = await console.open_console(stage)
     method = {"provider_tokens": {"alpha": "pm_card_visa", "beta": "pm_card_visa"}}
     headers = (
         f"Authorization: Bearer {stage.merchant['api_key']}",
@@ -54,6 +55,9 @@ def invite(stage: Stage) -> None:
     stage.console.print(f"\nStill serving on {stage.url}. Take a payment:\n", style="bold")
     lines = (
         shlex.join(curl),
+        "",
+        "A case, an unknown, a dead letter and a fraud review wait in the console. Sign in once:",
+        link,
         "",
         f"Admin key:     {stage.admin_key}",
         f"Installation:  --dir {shlex.quote(str(stage.folder))}",

@@ -44,6 +44,15 @@ class Plan(NamedTuple):
     """Gives a line that is left to be posted in a merchant's book."""
 
 
+def accounts_for_adjusting(provider: str) -> list[str]:
+    return [*_FREE_ACCOUNTS, *(name(provider) for name in _PROVIDERS_ACCOUNTS)]
+
+
+def holds_no_money(stream: str, kind: str) -> bool:
+    """Of a merchant's case: its remedy has to say how much the merchant gets."""
+    return book_of(stream) != HOUSE and kind not in (UNRESOLVED, MISSING, FEE_MISMATCH, *_SURPLUS)
+
+
 def held_line(decision: Decision, case: Case) -> ClaimedLine | None:
     """The line that is out of the books for as long as this case is open."""
     subject = case.opened.subject
@@ -99,7 +108,7 @@ class _Planner:
         if remedy.action == "write_off":
             return ledger.WRITE_OFFS
         account = remedy.account or ledger.ADJUSTMENTS
-        allowed = [*_FREE_ACCOUNTS, *(name(self._provider) for name in _PROVIDERS_ACCOUNTS)]
+        allowed = accounts_for_adjusting(self._provider)
         if account not in allowed and not _OTHER_SYSTEM.fullmatch(account):
             detail = f"account: must be one of {', '.join(allowed)} or other_system:NAME"
             raise invalid("invalid_request", detail, "account")

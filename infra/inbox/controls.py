@@ -1,6 +1,6 @@
 """What an operator can do to the inbox. Each action is kept, with who took it and why."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -95,6 +95,16 @@ class InboxControls:
             raise not_found("webhook")
         payload = row["payload"]
         return _letter_document(row) | {"payload": payload and payload.decode(errors="replace")}
+
+    async def about(self, subjects: Collection[str], most: int) -> list[dict[str, Any]]:
+        """The letters that name these ids of a provider's, but for those that still wait."""
+        async with self._database.pooled() as connection:
+            cursor = await connection.cursor(row_factory=dict_row).execute(
+                "SELECT * FROM inbox WHERE subject = ANY(%s) AND state <> 'waiting'"
+                " ORDER BY number + 0 LIMIT %s",
+                [list(subjects), most],
+            )
+            return list(map(_letter_document, await cursor.fetchall()))
 
     async def dead_letters(self, page: PageRequest) -> Page:
         select, dead = "SELECT * FROM inbox", {"state = %s": "dead"}

@@ -1,27 +1,21 @@
 """Reports and closed periods."""
 
-import asyncio
-import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import datetime
 from functools import partial
-from typing import IO, Annotated, Any, Literal, Self
-from weakref import WeakValueDictionary
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Query, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, model_validator
 
 from api import finance
 from api.http import fields
+from api.http.downloads import report_turn, send_report
 from api.http.fields import Time, Token
 from api.http.guard import caller_of, guarded_router, service_of
 from api.http.problems import problem
 from api.http.routes.payouts import Signed, clerk_of
 from domain.ids import HOUSE
 from domain.payouts.payout import Stage
-from orchestration.books import UnavailableError
 from reconciliation import closing
 from reconciliation.reports import balances, beancount, costs, journal, payouts, settlement
 from reconciliation.reports.calendar import Span, parse_period, parse_span
@@ -33,14 +27,10 @@ reading = guarded_router("Reports", "finance", "admin")
 acting = guarded_router("Reports", "admin")
 routers = [own, reading, acting]
 
-_MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
 _REPORT: dict[str, Any] = {
     "response_class": Response,
     "responses": {200: {"content": {"application/json": {}, "text/csv": {}, "text/plain": {}}}},
 }
-_PLACES = 2
-_WAIT_SECONDS = 30.0
-_CHUNK_BYTES = 256 * 1024
 _PERIOD = "A day as YYYY-MM-DD or a month as YYYY-MM, in the configured time zone."
 
 
@@ -100,38 +90,8 @@ class ClosedPeriod(BaseModel):
     closed_by: str
 
 
-# Each lives for as long as a request holds or awaits it.
-_turnstiles: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-
-
-@asynccontextmanager
-async def _turn(book: str) -> AsyncIterator[None]:
-    """A report takes a connection and real work. Merchants cannot crowd out finance, and one
-    merchant cannot crowd out the others."""
-    limits = {HOUSE: _PLACES} if book == HOUSE else {book: 1, "merchants": _PLACES}
-    async with AsyncExitStack() as places:
-        try:
-            async with asyncio.timeout(_WAIT_SECONDS):
-                for name, limit in limits.items():
-                    turnstile = _turnstiles.setdefault(name, asyncio.Semaphore(limit))
-                    await places.enter_async_context(turnstile)
-        except TimeoutError:
-            raise UnavailableError("Too many reports are being made.") from None
-        yield
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
-
-
 async def _send(request: Request, write: finance.Writer, form: str) -> Response:
-    async with _turn(caller_of(request).book):
-        file = await finance.produce(service_of(request), write)
-    # With its length known, a download that is cut short cannot pass for a whole report.
-    headers = {"Content-Length": str(file.seek(0, os.SEEK_END)), "Cache-Control": "no-store"}
-    file.seek(0)
-    return StreamingResponse(_chunks(file), 200, headers, _MEDIA_TYPES.get(form, "text/plain"))
+    return await send_report(service_of(request), caller_of(request).book, write, form)
 
 
 async def _report(request: Request, make: Maker, form: Format) -> Response:
@@ -218,7 +178,7 @@ async def frozen_trial_balance(
 async def close_period(request: Request, body: NewClose) -> Any:
     """Closes a day or month. A 409 `close_blocked` lists its `blockers`. Safe to repeat."""
     period = parse_period(body.period, "period")
-    async with _turn(HOUSE):
+    async with report_turn(HOUSE):
         closed, blockers, count = await finance.close(
             service_of(request), clerk_of(request, body), period
         )

@@ -1,0 +1,148 @@
+"""`counterfoil operators`: the people who may sign in to the console."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, books_in, print_json, run
+from api.operators import add_operator, credentials_of, link_to, on_record
+from api.service import Service
+from domain.operators import ChangeOperator, OperatorRole
+from domain.values import HOUR
+from infra.credentials import LINK_LIFE
+from infra.inbox.controls import Operator
+from projections import operators
+
+Result = TypeVar("Result")
+
+NameArgument = Annotated[str, typer.Argument(help="Such as ada.lovelace.")]
+WhyOption = Annotated[str, typer.Option(help="The reason. It is kept with your login name.")]
+UrlOption = Annotated[str, typer.Option(help="Where a browser reaches `serve`.")]
+
+_URL = "http://127.0.0.1:8000"
+_WHY = "From the command line."
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="Manage who may sign in to the console.", no_args_is_help=True)
+    group.command("list")(list_operators)
+    for command in (add, link, role, disable, enable):
+        group.command()(command)
+    app.add_typer(group, name="operators")
+
+
+def _act(
+    folder: Path,
+    action: str,
+    name: str,
+    why: str,
+    step: Callable[[Service], Awaitable[Result]],
+    new_role: OperatorRole | None = None,
+) -> Result:
+    async def work() -> Result:
+        by, detail = Operator(actor(), why), new_role and f"role: {new_role}"
+        async with (
+            books_in(folder) as service,
+            on_record(service, by, f"operator.{action}", name, detail=detail),
+        ):
+            return await step(service)
+
+    return run(work())
+
+
+def _print_link(name: str, url: str, token: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"name": name, "link": link_to(url, token)})
+    else:
+        print(f"This signs {name} in once, within {LINK_LIFE // HOUR} hours:")
+        print(link_to(url, token))
+
+
+def add(
+    name: NameArgument,
+    role: Annotated[OperatorRole, typer.Option(help="What they may do.")] = "viewer",
+    why: WhyOption = _WHY,
+    url: UrlOption = _URL,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Add an operator, and print a one-time sign-in link. There is no default password."""
+    token = _act(folder, "add", name, why, lambda s: add_operator(s, actor(), name, role), role)
+    _print_link(name, url, token, as_json)
+
+
+def link(
+    name: NameArgument,
+    why: WhyOption = _WHY,
+    url: UrlOption = _URL,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a new one-time sign-in link, with which a password can be set."""
+    token = _act(folder, "link", name, why, lambda s: credentials_of(s).make_link(name))
+    _print_link(name, url, token, as_json)
+
+
+def _change(folder: Path, action: str, why: str, change: ChangeOperator, as_json: bool) -> None:
+    account = _act(folder, action, change.name, why, lambda s: s.books.submit(change), change.role)
+    if as_json:
+        print_json(_document(account._asdict()))
+    else:
+        print(_line(account._asdict()))
+
+
+def role(
+    name: NameArgument,
+    role: OperatorRole,
+    why: WhyOption = _WHY,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Change an operator's role. It counts from their next request."""
+    _change(folder, "role", why, ChangeOperator(actor=actor(), name=name, role=role), as_json)
+
+
+def disable(
+    name: NameArgument,
+    why: WhyOption = _WHY,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """End an operator's sessions, link and password at once."""
+    change = ChangeOperator(actor=actor(), name=name, enabled=False)
+    _change(folder, "disable", why, change, as_json)
+
+
+def enable(
+    name: NameArgument,
+    why: WhyOption = _WHY,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Let a disabled operator in again. They need a new link."""
+    change = ChangeOperator(actor=actor(), name=name, enabled=True)
+    _change(folder, "enable", why, change, as_json)
+
+
+def _document(row: dict[str, Any]) -> dict[str, Any]:
+    return {field: row[field] for field in ("name", "role", "enabled")}
+
+
+def _line(row: dict[str, Any]) -> str:
+    return f"{row['name']}  {row['role']}{'' if row['enabled'] else '  disabled'}"
+
+
+def list_operators(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
+    """Show every operator and their role."""
+
+    async def work() -> list[dict[str, Any]]:
+        async with books_in(folder) as service, service.reads.fresh() as connection:
+            return await operators.accounts(connection)
+
+    rows = run(work())
+    if as_json:
+        print_json({"data": list(map(_document, rows))})
+    else:
+        print("\n".join(map(_line, rows)) or "There are none. Run `counterfoil operators add`.")

@@ -1,0 +1,82 @@
+"""Whether the books are proved, their trial balance, and how the regions stand."""
+
+from collections import Counter
+from datetime import date
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+
+from fastapi import Response
+
+from api import finance
+from api.console.downloads import csv_report
+from api.console.routing import Area, View
+from api.console.visit import Visit
+from api.http.downloads import report_turn
+from api.vitals import vitals
+from domain.ids import HOUSE
+from infra.regions.status import status
+from projections import console_queries, ledger
+from reconciliation.audit import last_verification, standing_findings
+from reconciliation.reports import balances
+from reconciliation.reports.calendar import parse_day
+from reconciliation.reports.report import Report
+
+area = Area("audit")
+
+
+def _day(visit: Visit) -> date | None:
+    return parse_day(text, "date") if (text := visit.line("date")) else None
+
+
+async def _trial_balance(visit: Visit, day: date | None) -> Report:
+    if day:
+        async with report_turn(HOUSE), finance.moment_of(visit.service) as moment:
+            return await balances.trial_balance(moment, day)
+    totals: Counter[tuple[str, str]] = Counter()
+    for shard in visit.service.shards:
+        async with shard.reads.fresh() as connection:
+            totals.update(await ledger.account_totals(connection))
+    return balances.balances_report({held: n for held, n in totals.items() if n}, {})
+
+
+@area.page("/audit")
+async def audit_page(visit: Visit) -> View:
+    verifications, findings = [], []
+    for shard in visit.service.shards:
+        async with shard.database.pooled() as connection:
+            verifications.append(await last_verification(connection))
+            findings += await standing_findings(connection)
+    day = _day(visit)
+    rows = [row async for row in (await _trial_balance(visit, day)).rows]
+    context = {
+        "verifications": verifications,
+        "findings": findings,
+        "vitals": await vitals(visit.service),
+        "day": day,
+        "ledgers": {code: list(own) for code, own in groupby(rows, itemgetter("currency"))},
+    }
+    return View("audit", context)
+
+
+@area.page("/audit/trial-balance")
+async def download_trial_balance(visit: Visit) -> Response:
+    day = _day(visit)
+    return await csv_report(visit, partial(balances.trial_balance, when=day), "trial-balance", day)
+
+
+@area.page("/regions")
+async def regions_page(visit: Visit) -> View:
+    service = visit.service
+    found, writers = await vitals(service), {}
+    for number in (shard.number for shard in found.shards):
+        async with service.shards[number].database.pooled() as connection:
+            writers[number] = await console_queries.writer(connection)
+    context = {
+        "vitals": found,
+        "writers": writers,
+        "domain": service.settings.region.domain,
+        "pair": await status(service.region.links) if service.region else None,
+        "section": "regions",
+    }
+    return View("regions", context)

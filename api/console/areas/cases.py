@@ -1,0 +1,155 @@
+"""Cases: both sides of each, and the ways to end it."""
+
+from collections import Counter
+from hashlib import sha256
+from typing import Any, Literal
+
+from api.console.routing import Area, Done, View
+from api.console.sides import sides_of
+from api.console.visit import Visit
+from api.duties.settlement import caseworker_of
+from api.vitals import vitals
+from domain.cases import Remedy
+from domain.refusals import conflict
+from domain.settlement.casework import ApproveRemedy, AssignCase, NoteCase, RejectRemedy
+from domain.settlement.remedies import accounts_for_adjusting, holds_no_money
+from reconciliation.importing.casework import Caseworker
+
+area = Area("cases")
+
+_STATES = {"open": True, "closed": False, "all": None}
+
+
+def _worker(visit: Visit) -> Caseworker:
+    return caseworker_of(visit.service, visit.me.actor)
+
+
+def _signed(visit: Visit) -> dict[str, Any]:
+    """The name is the account's, so nobody can approve their own remedy under another."""
+    return {"case_id": visit.params["case_id"], "by": visit.me.name}
+
+
+def _fingerprint(case: dict[str, Any]) -> str:
+    return sha256(repr(case["proposal"]).encode()).hexdigest()
+
+
+@area.page("/cases")
+async def cases_page(visit: Visit) -> View:
+    state, kind = visit.choice("status", _STATES, "open"), visit.line("kind")
+    page = await _worker(visit).page(visit.page(), is_open=_STATES[state], kind=kind or None)
+    kinds: Counter[str] = Counter()
+    for work in (await vitals(visit.service)).work:
+        kinds.update({name: pile.size for name, pile in work.cases.items()})
+    return View("cases", {"page": page, "state": state, "kind": kind, "kinds": kinds})
+
+
+@area.page("/cases/{case_id}")
+async def case_page(visit: Visit) -> View:
+    case = await _worker(visit).show(visit.params["case_id"])
+    context = {
+        "case": case,
+        "sides": await sides_of(visit.service, case),
+        "fingerprint": _fingerprint(case),
+        "accounts": accounts_for_adjusting(case["provider"] or ""),
+        "takes_amount": holds_no_money(case["id"], case["kind"]),
+    }
+    return View("case", context)
+
+
+def _told(case: dict[str, Any]) -> Done:
+    if case["ending"]:
+        return Done(f"The case is closed: {case['ending']['resolution'].replace('_', ' ')}.")
+    return Done("Proposed. It is above the threshold, so somebody else must approve it.")
+
+
+async def _propose(visit: Visit, action: Literal["write_off", "adjust", "dismiss"]) -> Done:
+    worker = _worker(visit)
+    case = await worker.show(visit.params["case_id"])
+    remedy = Remedy(
+        action=action,
+        account=visit.line("account") or None,
+        payment_id=visit.line("payment") or None,
+        amount=visit.amount("amount", case["currency"] or ""),
+    )
+    return _told(await worker.propose(remedy=remedy, why=visit.by.why, **_signed(visit)))
+
+
+@area.action(
+    "/cases/{case_id}/write-off",
+    "case.write_off",
+    "Wrote off a case",
+    role="finance",
+    kept=("amount",),
+)
+async def write_off(visit: Visit) -> Done:
+    return await _propose(visit, "write_off")
+
+
+@area.action(
+    "/cases/{case_id}/adjust",
+    "case.adjust",
+    "Adjusted a case",
+    role="finance",
+    kept=("account", "payment", "amount"),
+)
+async def adjust(visit: Visit) -> Done:
+    return await _propose(visit, "adjust")
+
+
+@area.action("/cases/{case_id}/dismiss", "case.dismiss", "Dismissed a case", role="finance")
+async def dismiss(visit: Visit) -> Done:
+    return await _propose(visit, "dismiss")
+
+
+@area.action(
+    "/cases/{case_id}/match",
+    "case.match",
+    "Matched a line",
+    role="finance",
+    kept=("payment", "line"),
+)
+async def match(visit: Visit) -> Done:
+    case = await _worker(visit).rematch(
+        why=visit.by.why,
+        payment_id=visit.line("payment") or None,
+        line_key=visit.line("line") or None,
+        **_signed(visit),
+    )
+    return _told(case) if case["ending"] else Done("Matched, but a difference is left.")
+
+
+@area.action("/cases/{case_id}/adopt", "case.adopt", "Adopted a payment", role="finance")
+async def adopt(visit: Visit) -> Done:
+    case = await _worker(visit).adopt(why=visit.by.why, **_signed(visit))
+    return _told(case) if case["ending"] else Done("Adopted, but the case stays open.")
+
+
+@area.action("/cases/{case_id}/approve", "case.approve", "Approved a remedy", role="finance")
+async def approve(visit: Visit) -> Done:
+    worker = _worker(visit)
+    if _fingerprint(await worker.show(visit.params["case_id"])) != visit.line("proposal"):
+        raise conflict("proposal_changed", "The remedy has changed since you saw it. Reload.")
+    return _told(await worker.do(ApproveRemedy(actor=worker.actor, **_signed(visit))))
+
+
+@area.action("/cases/{case_id}/reject", "case.reject", "Rejected a remedy", role="finance")
+async def reject(visit: Visit) -> Done:
+    worker = _worker(visit)
+    await worker.do(RejectRemedy(actor=worker.actor, why=visit.by.why, **_signed(visit)))
+    return Done("The remedy is withdrawn, and the case stays open.")
+
+
+@area.action("/cases/{case_id}/note", "case.note", "Noted on a case", role="finance")
+async def note(visit: Visit) -> Done:
+    worker = _worker(visit)
+    await worker.do(NoteCase(actor=worker.actor, text=visit.by.why, **_signed(visit)))
+    return Done("Noted. The case no longer holds its day open.")
+
+
+@area.action(
+    "/cases/{case_id}/assign", "case.assign", "Assigned a case", role="finance", kept=("owner",)
+)
+async def assign(visit: Visit) -> Done:
+    worker, owner = _worker(visit), visit.line("owner") or None
+    await worker.do(AssignCase(actor=worker.actor, case_id=visit.params["case_id"], owner=owner))
+    return Done(f"The case is with {owner or 'nobody'}.")

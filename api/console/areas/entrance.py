@@ -1,0 +1,90 @@
+"""Signing in and out, and an operator's own password."""
+
+import structlog
+
+from api.console.routing import Area, Done, View
+from api.console.visit import HOME, Visit
+from api.operators import credentials_of, on_record
+from domain.refusals import RefusalError, invalid
+from infra.credentials import MIN_PASSWORD_LENGTH, check_password, new_token
+from infra.inbox.controls import Operator
+
+log = structlog.get_logger()
+
+area = Area("account")
+
+_SPENT = "This link has been used, has been replaced, or has expired. Ask an admin for a new one."
+
+
+@area.door("GET", "/sign-in")
+async def sign_in_page(visit: Visit) -> View | Done:
+    return Done("") if visit.account else View("sign_in", {"back": visit.back()})
+
+
+@area.door("POST", "/sign-in")
+async def sign_in(visit: Visit) -> Done:
+    credentials = credentials_of(visit.service)
+    try:
+        account = await credentials.verify(
+            visit.line("name").lower(), visit.raw("password"), visit.address
+        )
+    except RefusalError as refusal:
+        log.warning("sign_in_refused", why=refusal.code)
+        raise
+    log.info("signed_in", operator=account.name)
+    await credentials.close_session(visit.secret)
+    return Done("", session=await credentials.open_session(account))
+
+
+@area.door("GET", "/welcome")
+async def welcome_page(visit: Visit) -> View:
+    """It only looks at the link, since chat programs and mail filters fetch links too."""
+    token = visit.line("token")
+    invited = await credentials_of(visit.service).whose_link(token)
+    if invited is None:
+        raise RefusalError("forbidden", "link_spent", _SPENT)
+    context = {"invited": invited, "token": token, "shortest": MIN_PASSWORD_LENGTH, "back": HOME}
+    return View("welcome", context)
+
+
+@area.door("POST", "/welcome")
+async def welcome(visit: Visit) -> Done:
+    credentials, token = credentials_of(visit.service), visit.line("token")
+    if password := visit.raw("password"):
+        check_password(password)
+    account = await credentials.whose_link(token)
+    if account is None:
+        raise RefusalError("forbidden", "link_spent", _SPENT)
+    by = Operator(account.actor, "To set a password." if password else "To sign in.")
+    async with on_record(visit.service, by, "operator.use_link", account.name):
+        if await credentials.use_link(token) is None:
+            raise RefusalError("forbidden", "link_spent", _SPENT)
+        if password:
+            await credentials.set_password(account, password)
+        await credentials.close_session(visit.secret)
+        session = await credentials.open_session(account)
+    return Done("Your password is set." if password else "", HOME, session)
+
+
+@area.door("POST", "/sign-out")
+async def sign_out(visit: Visit) -> Done:
+    await credentials_of(visit.service).close_session(visit.secret)
+    return Done("You have signed out.", f"{HOME}/sign-in", new_token())
+
+
+@area.page("/account")
+async def account_page(visit: Visit) -> View:
+    has_password = await credentials_of(visit.service).has_password(visit.me)
+    return View("account", {"has_password": has_password, "shortest": MIN_PASSWORD_LENGTH})
+
+
+@area.action("/account/password", "operator.password", "Set their password", role=None)
+async def set_password(visit: Visit) -> Done:
+    credentials, me, password = credentials_of(visit.service), visit.me, visit.raw("password")
+    check_password(password)
+    if password != visit.raw("again"):
+        raise invalid("invalid_request", "The two new passwords differ.", "again")
+    if await credentials.has_password(me):
+        await credentials.verify(me.name, visit.raw("current"), visit.address)
+    await credentials.set_password(me, password, keep_session=visit.secret)
+    return Done("Your password is set, and your other sessions have ended.")

@@ -1,0 +1,76 @@
+"""Operators' accounts, and the trail of what they did."""
+
+from typing import Any, get_args
+
+from api.console.routing import Area, Done, View
+from api.console.visit import Visit
+from api.operators import add_operator, credentials_of, link_to
+from domain.operators import ChangeOperator, OperatorRole
+from domain.values import HOUR
+from infra.credentials import LINK_LIFE
+from projections import operators
+
+area = Area("operators")
+
+_ROLES: tuple[OperatorRole, ...] = get_args(OperatorRole)
+
+
+@area.page("/operators", admins_only=True)
+async def operators_page(visit: Visit) -> View:
+    async with visit.service.reads.fresh() as connection:
+        return View("operators", {"accounts": await operators.accounts(connection)})
+
+
+@area.page("/activity")
+async def activity_page(visit: Visit) -> View:
+    wanted = {name: visit.line(name) or None for name in ("actor", "subject")}
+    async with visit.service.reads.fresh() as connection:
+        page = await operators.actions(connection, visit.page(size=50), **wanted)
+    return View("activity", {"page": page, "wanted": wanted, "section": "activity"})
+
+
+def _link(visit: Visit, name: str, token: str) -> View:
+    # Behind a proxy, only the browser knows the console's public address.
+    request = visit.request
+    origin = request.headers.get("origin") or str(request.base_url)
+    context = {
+        "title": f"Sign-in link for {name}",
+        "secret": link_to(origin, token),
+        "advice": f"Send it to {name} privately. It works once, within {LINK_LIFE // HOUR} hours.",
+    }
+    return View("secret", context)
+
+
+@area.action("/operators", "operator.add", "Added an operator", role="admin", kept=("name", "role"))
+async def add(visit: Visit) -> View:
+    name, role = visit.line("name"), visit.choice("role", _ROLES)
+    return _link(visit, name, await add_operator(visit.service, visit.me.actor, name, role))
+
+
+@area.action("/operators/{name}/link", "operator.link", "Made a sign-in link", role="admin")
+async def link(visit: Visit) -> View:
+    name = visit.params["name"]
+    return _link(visit, name, await credentials_of(visit.service).make_link(name))
+
+
+async def _change(visit: Visit, **changes: Any) -> str:
+    command = ChangeOperator(actor=visit.me.actor, name=visit.params["name"], **changes)
+    return (await visit.service.books.submit(command)).name
+
+
+@area.action(
+    "/operators/{name}/role", "operator.role", "Changed a role", role="admin", kept=("role",)
+)
+async def change_role(visit: Visit) -> Done:
+    role = visit.choice("role", _ROLES)
+    return Done(f"The role of {await _change(visit, role=role)} is now {role}.")
+
+
+@area.action("/operators/{name}/disable", "operator.disable", "Disabled an operator", role="admin")
+async def disable(visit: Visit) -> Done:
+    return Done(f"{await _change(visit, enabled=False)} is disabled, and signed out.")
+
+
+@area.action("/operators/{name}/enable", "operator.enable", "Enabled an operator", role="admin")
+async def enable(visit: Visit) -> Done:
+    return Done(f"{await _change(visit, enabled=True)} is enabled, and needs a new sign-in link.")

@@ -1,0 +1,129 @@
+"""What is wrong just now, and how payments have been going."""
+
+import asyncio
+from collections import Counter, defaultdict
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import psycopg
+
+from api.console import charts
+from api.console.health import provider_states, replication_lag
+from api.console.routing import Area, View
+from api.console.visit import Visit
+from api.service import Service
+from api.vitals import Vitals, vitals
+from domain.ids import PPM
+from domain.money import format_money, major_units
+from domain.values import DAY, HOUR, Duration, Instant, to_datetime
+from orchestration.books import UnavailableError
+from projections import console_queries, incident_log
+from projections.costs import QUARTER
+from projections.paging import PageRequest
+
+area = Area("overview")
+
+_ALL = "count"
+_CURRENCIES_OFFERED = 5
+
+
+class Range(NamedTuple):
+    step: Duration
+    steps: int
+    label: str
+
+
+RANGES = {
+    "6h": Range(QUARTER, 24, "%H:%M"),
+    "24h": Range(HOUR, 24, "%H:%M"),
+    "7d": Range(6 * HOUR, 28, "%a %H:%M"),
+    "30d": Range(DAY, 30, "%d %b"),
+}
+
+
+@area.page("")
+async def overview(visit: Visit) -> View:
+    """It does not wait for the read models: that they lag is one of the things it must tell."""
+    service, chosen = visit.service, visit.choice("range", RANGES, "24h")
+    found = await vitals(service)
+    providers, lag = await asyncio.gather(
+        provider_states(service, found), replication_lag(service, found)
+    )
+    step, steps, label = RANGES[chosen]
+    since = (found.now // step - steps + 1) * step
+    rows, incidents = await _read(service, found, since, step)
+    columns = [f"{to_datetime(since + n * step):{label}}" for n in range(steps)]
+    rows = [row for row in rows if row["bucket"] < steps]
+    context = {"vitals": found, "providers": providers, "lag": lag, "incidents": incidents}
+    figures = _figures(rows, columns, list(service.providers), visit.line("currency"))
+    return View("overview", {**context, **figures, "ranges": RANGES, "chosen": chosen})
+
+
+async def _read(
+    service: Service, found: Vitals, since: Instant, step: Duration
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    rows, incidents = [], []
+    for number in (shard.number for shard in found.shards if shard.work):
+        # A rebuild swaps the tables between any two statements.
+        with suppress(UnavailableError, psycopg.errors.UndefinedTable):
+            async with service.shards[number].database.pooled() as connection:
+                rows += await console_queries.tallies(connection, since, step)
+                if number == 0:
+                    page = await incident_log.incidents(connection, PageRequest(3), status="open")
+                    incidents = page.rows
+    return rows, incidents
+
+
+def _figures(
+    rows: list[dict[str, Any]], columns: list[str], configured: list[str], wanted: str
+) -> dict[str, Any]:
+    """Currencies are never added to each other: volume is of one, or else a count."""
+    used: Counter[str] = Counter()
+    for row in rows:
+        used[row["currency"]] += int(row["approved"])
+    currencies = [code for code, _ in (+used).most_common()]
+    currency = wanted if wanted in (_ALL, *currencies) else next(iter(currencies), _ALL)
+
+    names = list(dict.fromkeys([*configured, *sorted(row["provider"] for row in rows)]))
+    sums: dict[str, dict[str, list[int]]] = defaultdict(
+        lambda: {name: [0] * len(columns) for name in names}
+    )
+    for row in rows:
+        for measure in ("approved", "declined"):
+            sums[measure][row["provider"]][row["bucket"]] += int(row[measure])
+        if row["currency"] == currency:
+            sums["volume"][row["provider"]][row["bucket"]] += int(row["volume"])
+    approved, declined = sums["approved"], sums["declined"]
+
+    if currency == _ALL:
+        volume = approved
+        bars = charts.stacked_bars(
+            columns, volume, lambda n: charts.compact(Decimal(n)), "{:,}".format
+        )
+    else:
+        volume = sums["volume"]
+        bars = charts.stacked_bars(
+            columns,
+            volume,
+            lambda n: charts.compact(major_units(n, currency)),
+            lambda n: format_money(n, currency),
+        )
+    rates = {name: list(map(_rate, approved[name], declined[name])) for name in names}
+    totals = {name: (sum(approved[name]), sum(declined[name])) for name in names}
+    answered = [sum(total[side] for total in totals.values()) for side in (0, 1)]
+    return {
+        "currency": None if currency == _ALL else currency,
+        "currencies": sorted({*currencies[:_CURRENCIES_OFFERED], currency} - {_ALL}),
+        "series": names,
+        "volume": {name: sum(volume[name]) for name in names},
+        "volume_chart": bars,
+        "answers": sum(answered),
+        "rate": _rate(*answered),
+        "rates": {name: _rate(*totals[name]) for name in names},
+        "rate_chart": charts.rate_lines(columns, rates),
+    }
+
+
+def _rate(approved: int, declined: int) -> int | None:
+    return approved * PPM // (approved + declined) if approved or declined else None

@@ -1,0 +1,66 @@
+"""Finding a payment, and its whole story."""
+
+from typing import get_args
+
+from api.console.routing import Area, Done, View
+from api.console.timeline import timeline
+from api.console.visit import HOME, Visit
+from api.duties.settlement import caseworker_of
+from api.explanation import history_of
+from domain.card_numbers import holds_card_number
+from domain.ids import is_id, is_merchant_id
+from domain.payments.file import PaymentStatus
+from domain.refusals import invalid
+from projections import console_queries
+from projections.documents import payment_document
+from projections.paging import Page, PageRequest, merged_page
+from projections.risk import screening_row
+
+area = Area("payments")
+
+STATUSES: tuple[str, ...] = get_args(PaymentStatus)
+
+
+async def find_payments(visit: Visit, page: PageRequest, **wanted: str | None) -> Page:
+    return await merged_page(
+        lambda more: visit.everywhere(
+            lambda shard: console_queries.payments(shard, more, **wanted)
+        ),
+        console_queries.PAYMENT_ORDER,
+        page,
+    )
+
+
+@area.page("/payments")
+async def payments_page(visit: Visit) -> View | Done:
+    text, book = visit.text("q"), visit.line("merchant")
+    if holds_card_number(text):
+        raise invalid("invalid_request", "That looks like a card number. None is kept here.", "q")
+    if is_merchant_id(text) or is_id(text, "cas"):
+        return Done("", f"{HOME}/{'cases' if is_id(text, 'cas') else 'merchants'}/{text}")
+    status = visit.choice("status", ("", *STATUSES), "")
+    page = await find_payments(visit, visit.page(), text=text, book=book, status=status)
+    if text and len(page.rows) == 1 and not (status or visit.page().cursor):
+        return Done("", f"{HOME}/payments/{page.rows[0]['id']}")
+    books = [row["book"] for row in page.rows] + [book] * is_merchant_id(book)
+    context = {"page": page, "text": text, "book": book, "status": status, "statuses": STATUSES}
+    return View("payments", context | {"names": await visit.merchant_names(books)})
+
+
+@area.page("/payments/{payment_id}")
+async def payment_page(visit: Visit) -> View:
+    service = visit.service
+    history = await history_of(service, visit.params["payment_id"])
+    payment = history.file.payment
+    cases = await caseworker_of(service, visit.me.actor).page(
+        PageRequest(), is_open=True, payment_id=payment.id
+    )
+    context = {
+        "file": history.file,
+        "payment": payment_document(history.file),
+        "in_review": payment.screening and screening_row(payment, 0)["in_review"],
+        "happenings": await timeline(service, history),
+        "cases": cases.rows,
+        "names": await visit.merchant_names([payment.id]),
+    }
+    return View("payment", context)

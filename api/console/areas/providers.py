@@ -1,0 +1,43 @@
+"""Each provider's health, and the switch that overrules its breaker."""
+
+from typing import get_args
+
+from api.console.health import provider_states
+from api.console.routing import Area, Done, View
+from api.console.visit import Visit
+from api.controls import set_provider_mode
+from api.vitals import vitals
+from domain.platform import ProviderMode
+from projections import console_queries
+
+area = Area("providers")
+
+_MODES: tuple[ProviderMode, ...] = get_args(ProviderMode)
+
+
+@area.page("/providers")
+async def providers_page(visit: Visit) -> View:
+    service = visit.service
+    async with service.reads.fresh() as connection:
+        reasons = await console_queries.reasons_for_modes(connection)
+    found = await vitals(service)
+    context = {
+        "providers": await provider_states(service, found),
+        "settings": service.settings.providers,
+        "reasons": reasons,
+        "vitals": found,
+    }
+    return View("providers", context)
+
+
+@area.action(
+    "/providers/{name}/mode",
+    "provider.mode",
+    "Switched a provider",
+    role="operator",
+    kept=("mode",),
+)
+async def switch(visit: Visit) -> Done:
+    name, mode, by = visit.params["name"], visit.choice("mode", _MODES), visit.by
+    await set_provider_mode(visit.service, name, mode, actor=by.actor, why=by.why)
+    return Done(f"{name} is now {'automatic' if mode == 'auto' else mode}.")

@@ -1,0 +1,109 @@
+"""What waits for a person: unknowns, dead letters and fraud reviews."""
+
+from typing import Any, Literal
+
+from api import fraud
+from api.console.routing import Area, Done, View
+from api.console.visit import HOME, Visit
+from api.controls import dead_letters_of
+from api.vitals import vitals
+from projections.risk import review_document
+
+area = Area("queues")
+
+_OUTCOMES: tuple[Literal["approved", "not_done"], ...] = ("approved", "not_done")
+
+
+async def _queue(visit: Visit, template: str, ids: list[str], **context: Any) -> View:
+    shared = {"vitals": await vitals(visit.service), "names": await visit.merchant_names(ids)}
+    return View(template, context | shared)
+
+
+@area.page("/queues")
+async def first_queue(visit: Visit) -> Done:
+    found = await vitals(visit.service)
+    piles = {
+        "unknowns": found.unknowns,
+        "dead-letters": found.dead_letters,
+        "reviews": found.reviews,
+    }
+    return Done("", f"{HOME}/queues/{max(piles, key=lambda name: piles[name].size > 0)}")
+
+
+@area.page("/queues/unknowns")
+async def unknowns_page(visit: Visit) -> View:
+    page = await dead_letters_of(visit.service).unknowns(visit.page())
+    return await _queue(visit, "unknowns", [row["payment_id"] for row in page.rows], page=page)
+
+
+@area.page("/queues/dead-letters")
+async def dead_letters_page(visit: Visit) -> View:
+    letters = dead_letters_of(visit.service)
+    payments = await letters.page("payment", visit.page())
+    webhooks = await letters.page("webhook", visit.page("webhooks"))
+    ids = [row["id"] for row in payments.rows]
+    return await _queue(visit, "dead_letters", ids, payments=payments, webhooks=webhooks)
+
+
+@area.page("/queues/reviews")
+async def reviews_page(visit: Visit) -> View:
+    page = await fraud.review_queue(visit.service, visit.page())
+    page = page._replace(rows=list(map(review_document, page.rows)))
+    return await _queue(visit, "reviews", [row["payment_id"] for row in page.rows], page=page)
+
+
+@area.action(
+    "/unknowns/{attempt_id}/settle",
+    "unknown.settle",
+    "Settled an unknown",
+    role="operator",
+    kept=("outcome", "provider_ref", "captured"),
+)
+async def settle(visit: Visit) -> Done:
+    letters, attempt_id = dead_letters_of(visit.service), visit.params["attempt_id"]
+    file = await letters.settle(
+        attempt_id,
+        visit.choice("outcome", _OUTCOMES),
+        visit.by,
+        provider_ref=visit.line("provider_ref") or None,
+        captured=visit.amount("captured", visit.line("currency")) or 0,
+    )
+    return Done(f"Settled. The payment is now {file.status.replace('_', ' ')}.")
+
+
+@area.action(
+    "/dead-letters/{letter_id}/redrive", "letter.redrive", "Re-drove a dead letter", role="operator"
+)
+async def redrive(visit: Visit) -> Done:
+    await dead_letters_of(visit.service).redrive(visit.params["letter_id"], visit.by)
+    return Done("Re-driven, with a full set of retries.")
+
+
+@area.action(
+    "/dead-letters/{letter_id}/cancel", "letter.cancel", "Canceled a dead letter", role="operator"
+)
+async def cancel(visit: Visit) -> Done:
+    await dead_letters_of(visit.service).cancel(visit.params["letter_id"], visit.by)
+    return Done("Canceled. It will not be tried again.")
+
+
+async def _review(visit: Visit, outcome: Literal["approved", "rejected"]) -> Done:
+    me, payment_id = visit.me, visit.params["payment_id"]
+    reply = await fraud.review(
+        visit.service, payment_id, outcome, actor=me.actor, by=me.name, why=visit.by.why
+    )
+    return Done(f"{outcome.title()}. The payment is now {reply.file.status.replace('_', ' ')}.")
+
+
+@area.action(
+    "/reviews/{payment_id}/approve", "review.approve", "Approved a fraud review", role="operator"
+)
+async def approve(visit: Visit) -> Done:
+    return await _review(visit, "approved")
+
+
+@area.action(
+    "/reviews/{payment_id}/reject", "review.reject", "Rejected a payment as fraud", role="operator"
+)
+async def reject(visit: Visit) -> Done:
+    return await _review(visit, "rejected")

@@ -1,0 +1,116 @@
+"""What the console asks of a browser: cookies, forms' tokens, and the headers that bind it."""
+
+import hmac
+import re
+from hashlib import sha256
+from ipaddress import ip_address
+from urllib.parse import quote, unquote
+
+from fastapi import Request, Response
+
+from api.console.visit import HOME, Visit
+from domain.refusals import RefusalError
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "X-Robots-Tag": "noindex",
+}
+
+# Browsers take such a cookie only over TLS, and from no sibling host.
+_BOUND_COOKIE = "__Host-counterfoil"
+_NOTICE_COOKIE = "counterfoil_notice"
+_NOTICE_SECONDS = 30
+_SECRET = re.compile(r"[\w-]{43}", re.ASCII)
+
+
+def _is_loopback(request: Request) -> bool:
+    host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]")
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _needs_tls(request: Request) -> bool:
+    """Always, but for plain HTTP to this machine. A proxy may hide TLS from all but `Origin`."""
+    through_tls = request.headers.get("origin", "").startswith("https:")
+    return through_tls or request.scope["scheme"] == "https" or not _is_loopback(request)
+
+
+def _plain_cookie(request: Request) -> str:
+    """Cookies know no ports, so two installations on one machine need two names."""
+    installation: str = request.app.state.service.settings.installation
+    return f"counterfoil_{quote(installation, safe='')}"
+
+
+def secret_of(request: Request) -> str | None:
+    secret = request.cookies.get(_BOUND_COOKIE)
+    if secret is None and _is_loopback(request):
+        secret = request.cookies.get(_plain_cookie(request))
+    return secret if secret and _SECRET.fullmatch(secret) else None
+
+
+def keep_secret(request: Request, response: Response, secret: str) -> None:
+    # Lax, so that a link in an alert opens signed in. No page changes anything.
+    if _needs_tls(request):
+        response.set_cookie(_BOUND_COOKIE, secret, secure=True, httponly=True, samesite="lax")
+    else:
+        name = _plain_cookie(request)
+        response.set_cookie(name, secret, path=HOME, httponly=True, samesite="lax")
+
+
+def signed(secret: str, text: str) -> str:
+    return hmac.new(secret.encode(), text.encode(), sha256).hexdigest()
+
+
+def form_token(secret: str) -> str:
+    return signed(secret, "form")
+
+
+def refuse_other_sites(request: Request) -> None:
+    if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
+        raise RefusalError("forbidden", "other_site", "This form came from another site.")
+    if secret_of(request) is None:
+        detail = (
+            "Your browser sent no cookie. Reload the page. The console needs cookies, and HTTPS "
+            "unless it is on this machine."
+        )
+        raise RefusalError("forbidden", "no_cookie", detail)
+
+
+def check_form_token(visit: Visit) -> None:
+    if not hmac.compare_digest(visit.raw("csrf").encode(), form_token(visit.secret).encode()):
+        detail = "This form is not from your present session. Reload the page, and try again."
+        raise RefusalError("forbidden", "stale_form", detail)
+
+
+def leave_notice(request: Request, response: Response, secret: str, message: str) -> None:
+    """For the next page. It is signed, so that nobody else can put words in the console's mouth."""
+    response.set_cookie(
+        _NOTICE_COOKIE,
+        f"{signed(secret, f'notice:{message}')}.{quote(message, safe='')}",
+        max_age=_NOTICE_SECONDS,
+        path=HOME,
+        secure=_needs_tls(request),
+        httponly=True,
+        samesite="strict",
+    )
+
+
+def notice_for(visit: Visit) -> str | None:
+    proof, _, quoted = visit.request.cookies.get(_NOTICE_COOKIE, "").partition(".")
+    message = unquote(quoted)
+    expected = signed(visit.secret, f"notice:{message}")
+    return message if hmac.compare_digest(proof.encode(), expected.encode()) else None
+
+
+def drop_notice(response: Response) -> None:
+    response.delete_cookie(_NOTICE_COOKIE, path=HOME)

@@ -1,0 +1,19 @@
+"""Reports as files to keep."""
+
+from fastapi import Response
+
+from api import finance
+from api.console.visit import Visit
+from api.http.downloads import send_report
+from domain.ids import HOUSE
+from reconciliation.reports.report import Maker
+
+
+def attachment(response: Response, name: str) -> Response:
+    response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
+    return response
+
+
+async def csv_report(visit: Visit, make: Maker, *name: object) -> Response:
+    response = await send_report(visit.service, HOUSE, finance.rendered(make, "csv"), "csv")
+    return attachment(response, "-".join(str(part) for part in name if part) + ".csv")

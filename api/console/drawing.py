@@ -1,0 +1,133 @@
+"""The templates, the files that go with them, and how values are written for people."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+from fastapi import Request, Response
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from domain.ids import book_of
+from domain.money import EXPONENTS, major_units
+from domain.values import DAY, HOUR, MINUTE, SECOND, Duration, Instant, to_datetime, to_instant
+
+_STATIC = "/console/static/"
+_MEDIA_TYPES = {
+    "console.css": "text/css",
+    "console.js": "text/javascript",
+    "mark.svg": "image/svg+xml",
+}
+_FILES = {name: (files("api.console") / "static" / name).read_bytes() for name in _MEDIA_TYPES}
+_VERSION = sha256(b"".join(_FILES.values())).hexdigest()[:12]
+
+_PAGES = {"pay": "payments", "mer": "merchants", "cas": "cases"}
+_TONES = {
+    "good": "captured approved succeeded done paid closed matched booked exported home operational",
+    "warn": "pending unknown requires_action half_open awaiting_approval open paused requested "
+    "delayed on checking importing",
+    "bad": "failed needs_attention dead refused off returned stopped deposed unavailable declined",
+    "info": "authorized batched ready standby",
+}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()}
+
+Time = Instant | str | datetime
+
+
+def static_file(request: Request) -> Response | None:
+    name = request.scope["path"].removeprefix(_STATIC)
+    if name not in _FILES or request.method == "POST":
+        return None
+    # During an upgrade, a page of the new release may ask a process of the old one.
+    is_ours = request.query_params.get("v") == _VERSION
+    lasting = "public, max-age=31536000, immutable" if is_ours else "no-store"
+    return Response(_FILES[name], headers={"Cache-Control": lasting}, media_type=_MEDIA_TYPES[name])
+
+
+def money(amount: int, currency: str) -> Markup:
+    # A currency may have left ISO 4217 since it was booked.
+    known = currency in EXPONENTS
+    figure = f"{major_units(amount, currency):,}" if known else f"{amount:,} minor"
+    return Markup('<span class="money">{} <small>{}</small></span>').format(
+        figure.replace("-", "\N{MINUS SIGN}"), currency
+    )
+
+
+def instant(time: Time) -> Instant:
+    if isinstance(time, int):
+        return time
+    return to_instant(datetime.fromisoformat(time) if isinstance(time, str) else time)
+
+
+def _when(time: Time, style: str = "minute") -> Markup:
+    at = to_datetime(instant(time))
+    text = {
+        "minute": f"{at.day} {at:%b %Y, %H:%M}",
+        "day": f"{at.day} {at:%b %Y}",
+        "second": f"{at:%H:%M:%S}",
+        "exact": f"{at:%H:%M:%S.%f}"[:-3],
+    }[style]
+    return Markup('<time datetime="{}" title="{} UTC">{}</time>').format(
+        at.isoformat(timespec="milliseconds"), f"{at:%Y-%m-%d %H:%M:%S}", text
+    )
+
+
+def span(length: Duration) -> str:
+    for unit, name, smaller, small_name in ((DAY, "d", HOUR, "h"), (HOUR, "h", MINUTE, "min")):
+        if length >= unit:
+            return f"{length // unit} {name} {length % unit // smaller} {small_name}"
+    return f"{length // MINUTE} min" if length >= MINUTE else f"{max(length, 0) // SECOND} s"
+
+
+def words(code: str) -> str:
+    text = code.replace("_", " ")
+    return text[:1].upper() + text[1:]
+
+
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _page_of(object_id: str) -> str | None:
+    found = re.fullmatch(r"((pay|mer|cas)_[0-9a-f]+)(-[\w-]+)?", object_id, re.ASCII)
+    return f"/console/{_PAGES[found[2]]}/{found[1]}" if found else None
+
+
+def _short(object_id: str) -> str:
+    """All of a book's ids begin alike, so the end is what tells them apart."""
+    found = re.fullmatch(r"([a-z]{3}_)[0-9a-f]{22}([0-9a-f]{10}.*)", object_id)
+    return f"{found[1]}…{found[2]}" if found else object_id
+
+
+_templates = Environment(
+    loader=PackageLoader("api.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals["static"] = lambda name: f"{_STATIC}{name}?v={_VERSION}"
+_templates.filters |= {
+    "book": book_of,
+    "counted": _counted,
+    "instant": instant,
+    "money": money,
+    "number": lambda count: f"{count:,}",
+    "page": _page_of,
+    "percent": lambda ppm: f"{ppm / 10_000:.1f}%",
+    "short": _short,
+    "span": span,
+    "tone": lambda word: _TONE_OF.get(word, "plain"),
+    "when": _when,
+    "who": lambda actor: actor.removeprefix("operator:"),
+    "words": words,
+    "zip": zip,
+}
+
+
+def render(template: str, context: Mapping[str, Any]) -> str:
+    return _templates.get_template(f"{template}.html").render(context)

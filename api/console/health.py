@@ -1,0 +1,73 @@
+"""Providers and replication as the overview and their own pages show them."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import NamedTuple, TypeVar
+
+from api.service import Service
+from api.vitals import Pile, Vitals
+from domain.platform import ProviderMode
+from domain.provider_health import ReadProviderHealth
+from domain.traffic import Health
+from domain.values import SECOND, Duration
+from orchestration.books import UnavailableError
+
+Answer = TypeVar("Answer")
+
+_PATIENCE_SECONDS = 2.0
+_WORST_FIRST = ("open", "half_open", "closed")
+
+
+class ProviderState(NamedTuple):
+    name: str
+    mode: ProviderMode
+    health: Health | None
+    """Nothing, if no writer could be asked."""
+    alerts: tuple[str, ...]
+    unknown: Pile
+    queued: Pile
+
+
+async def _if_prompt(question: Awaitable[Answer]) -> Answer | None:
+    """These pages are wanted most when something does not answer."""
+    asking = asyncio.ensure_future(question)
+    asking.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        return await asyncio.wait_for(asyncio.shield(asking), _PATIENCE_SECONDS)
+    except (UnavailableError, TimeoutError):
+        return None
+
+
+async def provider_states(service: Service, vitals: Vitals) -> list[ProviderState]:
+    """A breaker is in the memory of each shard's writer, which may be another process."""
+    shards = service.shards if service.region is None or service.region.role == "home" else []
+    answers = await asyncio.gather(
+        *(_if_prompt(each.shard.submit(ReadProviderHealth())) for each in shards)
+    )
+    return [
+        ProviderState(
+            own.name,
+            own.mode,
+            min(
+                (answer[own.name] for answer in answers if answer and own.name in answer),
+                key=lambda health: (_WORST_FIRST.index(health.breaker), -health.p95),
+                default=None,
+            ),
+            tuple(alert for alert in own.alerts if alert != "breaker_open"),
+            vitals.attempts("unknown", own.name),
+            vitals.attempts("queued", own.name),
+        )
+        for own in vitals.providers
+    ]
+
+
+async def replication_lag(service: Service, vitals: Vitals) -> Duration | None:
+    """Nothing, if there is no standby or it cannot be asked."""
+    if service.region is None or service.region.role != "home":
+        seconds = vitals.replication_lag_seconds
+        return None if seconds is None else int(seconds * SECOND)
+    other = await _if_prompt(service.region.peer.state())
+    if other is None or not all(each.role == "standby" for each in other.shards):
+        return None
+    times = [each.current_at or 0 for each in other.shards]
+    return max(vitals.now - min(times), 0) if all(times) else None

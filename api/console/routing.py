@@ -1,0 +1,94 @@
+"""How an area declares its routes. `gate` enforces what is declared here, for all of them."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fastapi import Response
+
+from api.console.visit import Visit
+from domain.operators import OperatorRole
+
+_PARAMETER = re.compile(r"\\{(\w+)\\}")
+
+
+class View(NamedTuple):
+    template: str
+    context: Mapping[str, Any] = {}
+
+
+class Done(NamedTuple):
+    message: str
+    goto: str | None = None
+    """By default, the page that the form was on."""
+    session: str | None = None
+    """A new secret for the browser's cookie."""
+
+
+Handler = Callable[[Visit], Awaitable[View | Done | Response]]
+
+
+class Deed(NamedTuple):
+    """A kind of action, as the trail knows it."""
+
+    name: str
+    title: str
+    role: OperatorRole | None
+    """Who may do it, besides admins. With none, any operator may, to their own account."""
+    kept: tuple[str, ...]
+    """The fields that the trail keeps. Without a path parameter, the first is the subject."""
+
+    def allows(self, role: OperatorRole) -> bool:
+        return self.role is None or role in (self.role, "admin")
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handle: Handler
+    section: str
+    deed: Deed | None = None
+    is_public: bool = False
+    admins_only: bool = False
+    takes_file: bool = False
+
+    def match(self, path: str) -> dict[str, str] | None:
+        pattern = _PARAMETER.sub(r"(?P<\1>[A-Za-z0-9_.:-]{1,100})", re.escape(self.path))
+        found = re.fullmatch(pattern, path)
+        return found.groupdict() if found else None
+
+
+class Area:
+    def __init__(self, section: str) -> None:
+        self.section = section
+        self.routes: list[Route] = []
+
+    def page(self, path: str, *, admins_only: bool = False) -> Callable[[Handler], Handler]:
+        """For anybody who is signed in. It must change nothing."""
+        return self._adding("GET", path, admins_only=admins_only)
+
+    def action(
+        self,
+        path: str,
+        name: str,
+        title: str,
+        *,
+        role: OperatorRole | None,
+        kept: tuple[str, ...] = (),
+        takes_file: bool = False,
+    ) -> Callable[[Handler], Handler]:
+        """It runs only for this role, with a reason, on the record, and once for each form."""
+        return self._adding("POST", path, deed=Deed(name, title, role, kept), takes_file=takes_file)
+
+    def door(self, method: str, path: str) -> Callable[[Handler], Handler]:
+        """For signing in and out, so it needs no session."""
+        return self._adding(method, path, is_public=True)
+
+    def _adding(self, method: str, path: str, **rules: Any) -> Callable[[Handler], Handler]:
+        def add(handle: Handler) -> Handler:
+            self.routes.append(Route(method, f"/console{path}", handle, self.section, **rules))
+            return handle
+
+        return add

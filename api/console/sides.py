@@ -1,0 +1,153 @@
+"""The two sides of a case, fact by fact: what our books have, and what the provider says."""
+
+from typing import Any, NamedTuple
+
+from api.explanation import history_of
+from api.service import Service
+from domain.lines import Line
+from domain.payments.file import PaymentFile
+from domain.refusals import RefusalError
+from domain.settlement import claims
+from domain.settlement.claims import ClaimedLine
+from domain.settlement.items import Item, items_of
+from infra.log.folding import folded
+
+Document = dict[str, Any]
+
+
+class Money(NamedTuple):
+    amount: int
+    currency: str
+
+
+class Fact(NamedTuple):
+    name: str
+    ours: Money | str | None
+    theirs: Money | str | None
+    differs: bool = False
+
+    @property
+    def difference(self) -> Money | None:
+        ours, theirs = self.ours, self.theirs
+        if isinstance(ours, Money) and isinstance(theirs, Money) and self.differs:
+            alike = ours.currency == theirs.currency
+            return Money(theirs.amount - ours.amount, ours.currency) if alike else None
+        return None
+
+
+class Sides(NamedTuple):
+    facts: list[Fact]
+    ours: str = "Our books"
+    theirs: str = "The provider's file"
+    holds_line: bool = False
+    """The case keeps a line out of the books, so it can be matched to a payment."""
+
+
+def _compared(name: str, ours: Money | None, theirs: Money | None) -> Fact:
+    return Fact(name, ours, theirs, ours != theirs)
+
+
+async def sides_of(service: Service, case: Document) -> Sides:
+    subject, file = case["subject"], await _file(service, case["payment_id"])
+    stream, _, later = subject.partition("/")
+    if subject.startswith("lin_"):
+        async with service.database.pooled() as connection:
+            claimed = await folded(connection, stream, ClaimedLine)
+        if claimed and later:
+            return _of_two_files(claimed.line, later)
+        if claimed:
+            facts = _of_line(case, claimed.line, file)
+            return Sides(facts, holds_line=claimed.place.case_id == case["id"])
+    amount = None if case["amount"] is None else Money(case["amount"], case["currency"])
+    if case["kind"] == claims.BATCH_MISMATCH and amount:
+        return Sides([_compared("Left after its payout", Money(0, amount.currency), amount)])
+    for item in items_of(file) if file and case["kind"] == claims.MISSING else ():
+        if item.id == subject:
+            facts = [
+                Fact("Type", item.kind, None),
+                _compared("Amount", Money(item.amount, item.currency), None),
+                Fact("Provider's id", item.attempt.provider_ref, None),
+            ]
+            return Sides(facts)
+    if file and subject in file.payment.attempts:
+        return Sides(_of_attempt(file, subject), "The payment", "This attempt, at the provider")
+    return Sides([])
+
+
+async def _file(service: Service, payment_id: str | None) -> PaymentFile | None:
+    """A line may carry a reference of ours whose payment is not on record."""
+    try:
+        return (await history_of(service, payment_id or "")).file
+    except RefusalError:
+        return None
+
+
+def _paid(line: Line, currency: str) -> Money:
+    """What the shopper paid, where the provider settled it in another currency."""
+    if line.currency != currency == line.presentment_currency and line.presentment_amount:
+        return Money(line.presentment_amount, currency)
+    return Money(line.gross, line.currency)
+
+
+def _nearest(file: PaymentFile, line: Line) -> Item | None:
+    named = {line.provider_ref, line.operation_reference, *line.aliases} - {None}
+    return min(
+        (item for item in items_of(file) if item.amount * line.gross > 0),
+        key=lambda item: (
+            named.isdisjoint({item.source, item.attempt.provider_ref, *item.refs}),
+            abs(_paid(line, item.currency).amount - item.amount),
+        ),
+        default=None,
+    )
+
+
+def _of_line(case: Document, line: Line, file: PaymentFile | None) -> list[Fact]:
+    item = _nearest(file, line) if file else None
+    ours = Money(item.amount, item.currency) if item else None
+    fee, net = Money(line.fee, line.currency), Money(line.net, line.currency)
+    facts = [
+        Fact("Type", item.kind if item else None, line.kind.replace("_", " ")),
+        _compared("Amount", ours, _paid(line, item.currency if item else line.currency)),
+        Fact("Fee", None, fee),
+        Fact("Net", None, net),
+        Fact(
+            "Provider's id",
+            item.attempt.provider_ref if item else None,
+            line.approval_ref or line.provider_ref,
+        ),
+        Fact("Our reference", item.source if item else None, line.reference or line.payment_id),
+        Fact("Line", None, line.key),
+        Fact("Batch", None, line.batch),
+        Fact("Date", None, line.date),
+    ]
+    if case["kind"] == claims.FEE_MISMATCH:
+        facts[2] = _compared("Fee", fee._replace(amount=line.fee + case["amount"]), fee)
+    if line.problem:
+        facts[3] = _compared("Net", net._replace(amount=line.gross - line.fee), net)
+    if case["kind"] in (claims.DUPLICATE_LINE, claims.DUPLICATE_CHARGE):
+        facts.insert(2, Fact("Settled", "by another line", "again", True))
+    return [fact for fact in facts if fact.ours or fact.theirs]
+
+
+def _of_two_files(line: Line, later: str) -> Sides:
+    currency, *amounts = later.split("/")
+    facts = [
+        _compared(name, Money(was, line.currency), Money(int(now), currency))
+        for name, was, now in zip(
+            ("Amount", "Fee", "Net"), (line.gross, line.fee, line.net), amounts, strict=True
+        )
+    ]
+    return Sides([*facts, Fact("Line", line.key, line.key)], "The earlier file", "The later file")
+
+
+def _of_attempt(file: PaymentFile, attempt_id: str) -> list[Fact]:
+    payment, attempt = file.payment, file.attempt(attempt_id)
+    currency = payment.request.currency
+    approval = file.attempt(payment.approval) if payment.approval else None
+    return [
+        Fact("Status", file.status, f"{attempt.action}: {attempt.status}", True),
+        Fact("Amount", Money(payment.request.amount, currency), Money(attempt.amount, currency)),
+        Fact("Captured", Money(payment.captured, currency), Money(attempt.captured, currency)),
+        Fact("Provider", approval.provider if approval else None, attempt.provider),
+        Fact("Provider's id", approval.provider_ref if approval else None, attempt.provider_ref),
+    ]

@@ -1,0 +1,126 @@
+"""Everything that happened to one payment, from its events, its entries and the inbox, in order."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from api.console.drawing import instant
+from api.explanation import History, explain
+from api.service import Service
+from domain.cases import case_id
+from domain.ids import HOUSE
+from domain.money import format_money
+from domain.payments.payment import ItemOverdue, ItemsSettled, LineRejected
+from domain.values import Instant
+from infra.inbox.controls import InboxControls
+from projections import console_queries, ledger
+from projections.paging import PageRequest
+
+MOST_OF_A_KIND = 500
+
+_KINDS = {
+    "routing": "payment.routed payment.not_routed payment.queued",
+    "risk": "payment.risk_decided payment.capture_held payment.rescored payment.reviewed "
+    "payment.rescore_given_up payment.hold_timed_out",
+    "operator": "payment.operator_acted",
+    "dispute": "payment.dispute_updated",
+}
+_TONES = {
+    "good": "attempt.approved payment.authorized payment.captured",
+    "warn": "attempt.unanswered attempt.not_sent attempt.operation_requeued attempt.challenged "
+    "payment.queued payment.capture_held payment.not_routed payment.dispute_updated",
+    "bad": "attempt.declined attempt.reversed attempt.parked attempt.escalated payment.failed "
+    "payment.parked attempt.stray_charge_found",
+}
+_KIND_OF, _TONE_OF = (
+    {topic: word for word, topics in table.items() for topic in topics.split()}
+    for table in (_KINDS, _TONES)
+)
+
+
+class Happening(NamedTuple):
+    at: Instant
+    kind: str
+    text: str
+    tone: str = "plain"
+    actor: str | None = None
+    detail: Any = None
+    """Routing's choices, an entry's postings, a settlement line, or a webhook."""
+    link: str | None = None
+
+
+async def timeline(service: Service, history: History) -> list[Happening]:
+    payment = history.file.payment
+    async with service.at(payment.id).reads.fresh() as connection:
+        page = PageRequest(MOST_OF_A_KIND)
+        entries = await ledger.entries(
+            connection, payment.book, page, payment_id=payment.id, for_merchant=False
+        )
+    names = [e.by.partition("/")[0] for e in history.events if isinstance(e, ItemsSettled)]
+    names += [e.line_id for e in history.events if isinstance(e, LineRejected)]
+    async with service.reads.fresh() as connection:
+        lines = {row["id"]: row for row in await console_queries.lines(connection, names)}
+    happenings = [
+        *await _webhooks(service, history),
+        *_steps(service, history),
+        *_settlements(history, lines),
+        *(
+            Happening(row["recorded_at"], "journal", row["kind"], detail=row["postings"])
+            for row in reversed(entries.rows)
+        ),
+    ]
+    # The sort is stable, so the events of one commit come before the entries that they caused.
+    return sorted(happenings, key=attrgetter("at"))
+
+
+def _steps(service: Service, history: History) -> Iterator[Happening]:
+    for step in explain(history, service.providers).steps:
+        yield Happening(
+            instant(step.at),
+            _KIND_OF.get(step.type, step.type.partition(".")[0]),
+            step.text,
+            _TONE_OF.get(step.type, "plain"),
+            step.actor if step.actor.startswith(("operator:", "cli")) else None,
+            step.choices,
+        )
+
+
+def _settlements(history: History, lines: dict[str, Any]) -> Iterator[Happening]:
+    for row, event in zip(history.rows, history.events, strict=True):
+        at = row.recorded_at
+        match event:
+            case ItemsSettled(items=items, by=by, borne_by=borne_by):
+                what = " and ".join(item.partition(":")[0].replace("_", " ") for item in items)
+                if line := lines.get(by.partition("/")[0]):
+                    text = f"A line from {line['provider']} settled its {what}."
+                    yield Happening(at, "settlement", text, "good", detail=line)
+                else:
+                    cost = f", at the cost of {borne_by}" if borne_by else ""
+                    text = f"Its {what} needs no settlement line{cost}."
+                    yield Happening(at, "settlement", text, link=by)
+            case LineRejected(line_id=line_id, kind=kind, summary=summary):
+                text, case = f"A settlement line {summary}", case_id(HOUSE, kind, line_id)
+                if event.difference:
+                    text += f" The difference is {format_money(*event.difference)}."
+                yield Happening(at, "settlement", text, "bad", None, lines.get(line_id), case)
+            case ItemOverdue():
+                yield Happening(at, "settlement", "Its settlement line is overdue.", "warn")
+
+
+async def _webhooks(service: Service, history: History) -> list[Happening]:
+    file = history.file
+    refs = {ref for each in file.attempts for ref in (each.provider_ref, *each.aliases) if ref}
+    refs |= {dispute.news.provider_ref for dispute in file.payment.disputes}
+    providers = {each.provider for each in file.attempts}
+    letters = await InboxControls(service.database, service.clock).about(refs, MOST_OF_A_KIND)
+    return [
+        Happening(
+            instant(letter["created_at"]),
+            "webhook",
+            f"{letter['provider']} sent {letter['type']}.",
+            "bad" if letter["state"] == "dead" else "plain",
+            detail=letter,
+        )
+        for letter in letters
+        if letter["provider"] in providers
+    ]

@@ -1,0 +1,132 @@
+"""Importing an uploaded settlement file in the background, with its progress in the database."""
+
+import asyncio
+import json
+import secrets
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import structlog
+from psycopg.rows import dict_row
+
+from api.service import Service
+from domain.refusals import RefusalError, conflict
+from domain.values import DAY, SECOND
+from orchestration.books import UnavailableError
+from reconciliation.importing.clerk import Clerk
+from reconciliation.importing.importer import check_file, import_files
+from reconciliation.readers import ReadOptions, SettlementFileError
+
+log = structlog.get_logger()
+
+MOST_AT_ONCE = 2
+CASES_SHOWN = 25
+RUNNING = ("checking", "importing")
+
+_REPORT_SECONDS = 0.5
+# After this much silence, its process is taken to have ended.
+_SILENCE = 30 * SECOND
+_KEPT_FOR = 30 * DAY
+
+_running: set[asyncio.Task[None]] = set()
+
+
+class _Upload:
+    def __init__(self, service: Service, clerk: Clerk, name: str, options: ReadOptions) -> None:
+        self.id = f"upl_{secrets.token_hex(8)}"
+        self._service = service
+        self._clerk = clerk
+        self._name = name
+        self._options = options
+        self._stage, self._done, self._total = "checking", 0, 0
+        self._abandoned = False
+
+    async def announce(self) -> None:
+        now, clerk = self._service.clock(), self._clerk
+        async with self._service.database.pooled() as connection:
+            await connection.execute(
+                "WITH old AS (DELETE FROM console_uploads WHERE started_at < %s)"
+                " INSERT INTO console_uploads (id, started_at, touched_at, provider, name, actor,"
+                " stage) VALUES (%s, %s, %s, %s, %s, %s, 'checking')",
+                [now - _KEPT_FOR, self.id, now, now, clerk.provider, self._name, clerk.actor],
+            )
+
+    async def run(self, path: Path, cleanup: ExitStack) -> None:
+        with cleanup:
+            work = asyncio.create_task(self._outcome(path))
+            try:
+                while not (await asyncio.wait([work], timeout=_REPORT_SECONDS))[0]:
+                    await self._report(self._stage, None)
+                await self._report(*work.result())
+            finally:
+                self._abandoned = True
+                work.cancel()
+
+    async def _outcome(self, path: Path) -> tuple[str, dict[str, Any]]:
+        protocol = self._service.settings.providers[self._clerk.provider].protocol
+        try:
+            file = await asyncio.to_thread(
+                check_file, path, protocol, self._options, self._progress, self._name
+            )
+            self._stage, self._done, self._total = "importing", 0, file.summary.lines
+            outcome = await import_files(self._clerk, [file], self._progress)
+        except SettlementFileError as error:
+            fault = SettlementFileError(Path(self._name), error.line, error.cause)
+            return "refused", {"message": str(fault)}
+        except (RefusalError, UnavailableError) as error:
+            return "stopped", {"message": str(error)}
+        except Exception:
+            log.exception("upload_failed", upload=self.id)
+            return "stopped", {"message": "Something went wrong. The service's log has the cause."}
+        return "done", outcome._asdict() | {"cases": [c["id"] for c in outcome.cases[:CASES_SHOWN]]}
+
+    def _progress(self, done: int, total: int) -> None:
+        if self._abandoned:
+            # Only so can a thread that is reading a large file be stopped.
+            raise UnavailableError("The service is stopping.")
+        self._done, self._total = done, total
+
+    async def _report(self, stage: str, outcome: dict[str, Any] | None) -> None:
+        values = stage, self._done, self._total, outcome and json.dumps(outcome)
+        with suppress(UnavailableError):
+            async with self._service.database.pooled() as connection:
+                await connection.execute(
+                    "UPDATE console_uploads SET stage = %s, done = %s, total = %s, outcome = %s,"
+                    " touched_at = %s WHERE id = %s",
+                    [*values, self._service.clock(), self.id],
+                )
+
+
+async def start(
+    service: Service, clerk: Clerk, source: IO[bytes], name: str, options: ReadOptions
+) -> str:
+    if len(_running) >= MOST_AT_ONCE:
+        raise conflict("busy", f"{MOST_AT_ONCE} files are being imported. Wait for one to end.")
+    upload = _Upload(service, clerk, name, options)
+    with ExitStack() as cleanup:
+        # The request's own file has no name for the readers to open, and ends with the request.
+        copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="counterfoil-upload-"))
+        await asyncio.to_thread(shutil.copyfileobj, source, copy)
+        copy.flush()
+        await upload.announce()
+        task = asyncio.create_task(upload.run(Path(copy.name), cleanup.pop_all()))
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return upload.id
+
+
+async def recent(service: Service, most: int, only: str | None = None) -> list[dict[str, Any]]:
+    async with service.database.pooled() as connection:
+        cursor = await connection.cursor(row_factory=dict_row).execute(
+            "SELECT * FROM console_uploads WHERE id = coalesce(%s, id)"
+            " ORDER BY started_at DESC LIMIT %s",
+            [only, most],
+        )
+        rows = await cursor.fetchall()
+    for row in rows:
+        if row["stage"] in RUNNING and row["touched_at"] < service.clock() - _SILENCE:
+            row |= {"stage": "stopped", "outcome": {"message": "Its process has ended."}}
+    return rows

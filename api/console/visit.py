@@ -1,0 +1,123 @@
+"""One request to the console, as a page or an action sees it."""
+
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from fastapi import Request
+from psycopg import AsyncConnection
+from starlette.datastructures import FormData, UploadFile
+
+from api.service import Service
+from domain.ids import book_of
+from domain.money import EXPONENTS, MAX_AMOUNT, major_units
+from domain.operators import Account
+from domain.refusals import RefusalError, invalid
+from infra.inbox.controls import Operator
+from projections import console_queries
+from projections.paging import PageRequest
+
+Item = TypeVar("Item")
+Word = TypeVar("Word", bound=str)
+
+PAGE_SIZE = 25
+HOME = "/console"
+
+_OWN_PAGE = re.compile(r"/console(/[\w:-][\w.:-]*)*(\?[\w.~%&=+-]*)?", re.ASCII)
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]{1,6})?")
+
+
+@dataclass
+class Visit:
+    request: Request
+    service: Service
+    secret: str
+    """The cookie's value: a session's token or, before signing in, just a random one."""
+    account: Account | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    form: FormData = field(default_factory=FormData)
+
+    @property
+    def me(self) -> Account:
+        if self.account is None:
+            raise RefusalError("forbidden", "signed_out", "Your session has ended. Sign in again.")
+        return self.account
+
+    @property
+    def by(self) -> Operator:
+        return Operator(self.me.actor, self.line("why"))
+
+    @property
+    def address(self) -> str:
+        return self.request.client.host if self.request.client else ""
+
+    def raw(self, name: str) -> str:
+        """A field of the form or, for a page, of the query. Of a file, its name."""
+        fields = self.form if self.request.method == "POST" else self.request.query_params
+        value = fields.get(name, "")
+        return (value.filename or "") if isinstance(value, UploadFile) else value
+
+    def line(self, name: str) -> str:
+        return " ".join(self._plain(name).split())
+
+    def text(self, name: str) -> str:
+        return self._plain(name).strip()
+
+    def _plain(self, name: str) -> str:
+        if "\0" in (value := self.raw(name)):
+            raise invalid("invalid_request", f"{name}: must be plain text", name)
+        return value
+
+    def choice(self, name: str, words: Collection[Word], default: Word | None = None) -> Word:
+        given = self.line(name) or default
+        for word in words:
+            if word == given:
+                return word
+        raise invalid("invalid_request", f"{name}: must be one of {', '.join(words)}", name)
+
+    def amount(self, name: str, currency: str) -> int | None:
+        """People write 12.50, and the books count 1250. A comma could mean two things."""
+        if not (text := self.line(name)):
+            return None
+        if _DECIMAL.fullmatch(text) and currency in EXPONENTS:
+            minor = Decimal(text).scaleb(EXPONENTS[currency])
+            if minor == int(minor) and abs(minor) <= MAX_AMOUNT:
+                return int(minor)
+        example = f", such as {major_units(1250, currency)}" if currency in EXPONENTS else ""
+        detail = f"{name}: must be an amount of {currency} with no commas{example}"
+        raise invalid("invalid_request", detail, name)
+
+    def page(self, name: str = "cursor", size: int = PAGE_SIZE) -> PageRequest:
+        return PageRequest(size, self.line(name) or None)
+
+    def back(self) -> str:
+        """Where the form asks to be taken afterwards, if that is one of our own pages."""
+        wanted = self.raw("back")
+        return wanted if _OWN_PAGE.fullmatch(wanted) else HOME
+
+    def here(self, **changes: str | None) -> str:
+        """This page's address, with its query changed."""
+        query = {k: v for k, v in (dict(self.request.query_params) | changes).items() if v}
+        return "?".join(filter(None, (self.request.scope["path"], urlencode(query))))
+
+    async def everywhere(
+        self, query: Callable[[AsyncConnection], Awaitable[Iterable[Item]]]
+    ) -> list[Item]:
+        found: list[Item] = []
+        for shard in self.service.shards:
+            async with shard.reads.fresh() as connection:
+                found += await query(connection)
+        return found
+
+    async def merchant_names(self, ids: Iterable[str]) -> dict[str, Any]:
+        """By book, for any ids that are in merchants' books."""
+        books = set(map(book_of, ids))
+        names = {book: book for book in books}
+        for number in {self.service.at(book).number for book in books}:
+            async with self.service.shards[number].database.pooled() as connection:
+                rows = await console_queries.merchant_names(connection, books)
+            names |= {row["id"]: row["name"] for row in rows}
+        return names

@@ -1,0 +1,55 @@
+"""Making a report in its turn, and sending it whole."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import IO
+from weakref import WeakValueDictionary
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+
+from api import finance
+from api.service import Service
+from domain.ids import HOUSE
+from orchestration.books import UnavailableError
+
+_MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
+_PLACES = 2
+_WAIT_SECONDS = 30.0
+_CHUNK_BYTES = 256 * 1024
+
+# Each lives for as long as a request holds or awaits it.
+_turnstiles: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+
+@asynccontextmanager
+async def report_turn(book: str) -> AsyncIterator[None]:
+    """A report takes a connection and real work. Merchants cannot crowd out finance, and one
+    merchant cannot crowd out the others."""
+    limits = {HOUSE: _PLACES} if book == HOUSE else {book: 1, "merchants": _PLACES}
+    async with AsyncExitStack() as places:
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                for name, limit in limits.items():
+                    turnstile = _turnstiles.setdefault(name, asyncio.Semaphore(limit))
+                    await places.enter_async_context(turnstile)
+        except TimeoutError:
+            raise UnavailableError("Too many reports are being made.") from None
+        yield
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+async def send_report(service: Service, book: str, write: finance.Writer, form: str) -> Response:
+    async with report_turn(book):
+        file = await finance.produce(service, write)
+    # With its length known, a download that is cut short cannot pass for a whole report.
+    headers = {"Content-Length": str(file.seek(0, os.SEEK_END)), "Cache-Control": "no-store"}
+    file.seek(0)
+    return StreamingResponse(_chunks(file), 200, headers, _MEDIA_TYPES.get(form, "text/plain"))
