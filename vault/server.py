@@ -21,6 +21,8 @@ from vault.settings import is_loopback
 _UPKEEP_SECONDS = 1
 _ROUNDS_BETWEEN_TIDYINGS = 3600
 _DRAIN_SECONDS = 35
+# It also bounds the wait for a request's headers. aiohttp's own default is an hour.
+_IDLE_SECONDS = 75
 
 
 def _tls(vault: Vault, host: str) -> ssl.SSLContext | None:
@@ -63,7 +65,9 @@ async def serve(vault: Vault, host: str, port: int) -> None:
         stack.push_async_callback(routes.forwarder.close)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = stack.enter_context(socket.create_server((host, port), family=family))
-        server = web.Server(routes.handle, access_log=None, auto_decompress=False)
+        server = web.Server(
+            routes.handle, access_log=None, auto_decompress=False, keepalive_timeout=_IDLE_SECONDS
+        )
         runner = web.ServerRunner(server, shutdown_timeout=_DRAIN_SECONDS)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
