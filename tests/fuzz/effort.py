@@ -1,0 +1,23 @@
+"""How hard the tests try: briefly, or for minutes with `COUNTERFOIL_TEST_LONG=1`."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.launcher import LONG
+
+
+def costly(test):
+    skipped = pytest.mark.skipif(not LONG, reason="set COUNTERFOIL_TEST_LONG=1")
+    return pytest.mark.timeout(3600)(skipped(test))
+
+
+def examples(count, longer=40):
+    """The same examples each time, or in a long run many more, and new ones."""
+    return settings(
+        max_examples=count * (longer if LONG else 1),
+        derandomize=not LONG,
+        print_blob=LONG,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )

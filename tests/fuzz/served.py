@@ -1,0 +1,65 @@
+"""An installation with something of every kind in it, for generated requests to name."""
+
+from tests.site import checked, eventually
+
+BY = {"by": "Ann Archer"}
+ACCOUNT = {"name": "Shop", "iban": "DE89370400440532013000"}
+_STRAY_LINE = "balance_transaction_id,reporting_category,currency,gross,fee,net\n" + "".join(
+    f"txn_stray{number},charge,usd,5.00,0.00,5.00\n" for number in range(4)
+)
+
+
+def furnish(site, hooks_url):
+    """Gives a key for each role, and real values by the name of their parameter or field."""
+    admin, shop = site.admin, site.merchant()
+    finance, spare = (checked(admin.post("/v1/keys", {"role": "finance"})) for _ in range(2))
+    settled = [shop.charge(500_000), shop.charge(via=["gamma"])]
+    site.sandbox.post(f"alpha/charges/{site.charges(settled[0])[0]['id']}/dispute", amount=100)
+    eventually(lambda: shop.everything("/v1/disputes"))
+    for text in (site.sandbox.settle("alpha"), _STRAY_LINE):
+        checked(admin.http.post("/v1/settlement_files?provider=alpha", content=text))
+    endpoints = [checked(shop.post("/v1/endpoints", {"url": hooks_url})) for _ in range(3)]
+    challenge = {"token": "pm_card_threeDSecure2Required", "return_url": hooks_url}
+    payments = [
+        *settled,
+        shop.pay(capture="manual"),
+        shop.pay(token="pm_card_chargeDeclined"),
+        shop.pay(via=["gamma"], **challenge),
+    ]
+    merchant = f"/v1/merchants/{shop.id}"
+    checked(admin.http.put(f"{merchant}/beneficiaries/USD", json=BY | {"account": ACCOUNT}))
+    sub_account = checked(admin.http.put(f"{merchant}/sub_accounts/east"))
+    payouts = [checked(shop.post("/v1/payouts", {"amount": 100, "currency": "USD"}))]
+    checked(admin.post("/v1/payout-batches", BY))
+    payouts.append(checked(shop.post("/v1/payouts", {"amount": 200, "currency": "USD"})))
+    incident = {"title": "Slow", "note": "Payments are slow.", "why": "A test", "impact": "none"}
+
+    def ids(objects):
+        return [each["id"] for each in objects]
+
+    keys = {"admin": admin.key, "merchant": shop.key, "finance": finance["api_key"]}
+    return keys, {
+        "payment_id": ids(payments),
+        "merchant_id": [shop.id, site.merchant().id, sub_account["id"]],
+        "Counterfoil-Account": [sub_account["id"]],
+        "case_id": ids(admin.everything("/v1/cases")),
+        "endpoint_id": ids(endpoints),
+        "event_id": ids(eventually(lambda: shop.everything("/v1/events"))),
+        "key_id": [spare["id"]],
+        "incident_id": ids([checked(admin.post("/v1/incidents", incident))]),
+        "payout_id": ids(payouts),
+        "payout_ids": [ids(payouts)],
+        "number": [1],
+        "batch": [1],
+        "cursor": [shop.get("/v1/payments", limit=1)["next_cursor"]],
+        "provider": ["alpha", "gamma"],
+        "currency": ["USD", "JPY"],
+        "payment_method": [
+            {"provider_tokens": {name: "pm_card_visa"}} for name in ("alpha", "gamma")
+        ],
+        "account": [ACCOUNT],
+        "by": ["Ann Archer", "Bob Baker"],
+        "period": ["2024-03", "0001-01", "9999-12", "9999-12-31"],
+        "from": ["0001-01-01", "2024-03-01"],
+        "to": ["9999-12-31", "2030-03-01"],
+    }

@@ -1,0 +1,17 @@
+"""What is held in memory stops at its stated limit, however much more is offered."""
+
+from tests.fuzz.effort import costly
+from tests.limits.caps import MEBIBYTE, capped, needs_caps
+from tests.limits.jobs import cvcs_held, webhooks_kept_waiting
+
+pytestmark = needs_caps
+
+
+def test_10_000_webhooks_or_32_mib_wait_for_the_database():
+    assert capped(webhooks_kept_waiting, 100) == 10_000
+    assert capped(webhooks_kept_waiting, MEBIBYTE) == 32
+
+
+@costly
+def test_the_vault_holds_500_000_cvcs():
+    assert capped(cvcs_held, mebibytes=640, cpu_seconds=60) == 500_000
