@@ -1,10 +1,16 @@
 """Real processes, killed, frozen and cut off from their database."""
 
+import asyncio
+import multiprocessing
 import os
 import signal
 
 import pytest
 
+from infra import turns
+from infra.database import Database
+from infra.reading.rebuild import rebuild
+from orchestration.books import UnavailableError
 from tests.sandbox.process import SandboxProcess
 from tests.site import Site, eventually, payment_body
 
@@ -134,3 +140,34 @@ def test_a_charge_in_flight_when_the_process_ends_is_found_and_not_repeated(new_
 
     shop.wait_for(payment, "captured")
     assert len(site.charges(payment)) == site.sandbox.requests("alpha")["authorize"] == 1
+
+
+def rebuild_and_freeze(conninfo, schema):
+    async def work():
+        async with Database(conninfo, schema) as database:
+            await rebuild(database, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+
+    turns.SILENCE_SECONDS = 2
+    with pytest.raises(UnavailableError):
+        asyncio.run(work())
+
+
+def test_a_process_frozen_in_a_rebuild_holds_up_no_other_and_wakes_harmless(new_site):
+    site = new_site
+    site.serve()
+    shop = site.merchant()
+    shop.charge()
+    forks = multiprocessing.get_context("forkserver")
+    frozen = forks.Process(target=rebuild_and_freeze, args=(site.postgres, site.schema))
+    frozen.start()
+    try:
+        eventually(lambda: site.sql("SELECT to_regnamespace(%s)", f"{site.schema}_rebuild")[0][0])
+        site.run("replay")
+        os.kill(frozen.pid, signal.SIGCONT)
+        frozen.join(60)
+    finally:
+        frozen.kill()
+
+    assert frozen.exitcode == 0
+    assert shop.balance() == (1_000, 0, 0)
+    assert site.json("replay", "--diff")["differences"] == []
