@@ -68,8 +68,7 @@ _CHECKS = """
 SELECT (SELECT count(*) FROM self_check_findings),
        coalesce((SELECT (progress->>'checked')::bigint FROM self_check_progress), 0),
        coalesce((SELECT (progress->>'passed_at')::bigint FROM self_check_progress), 0),
-       coalesce((SELECT json_array_length(problems) FROM last_verification), 0),
-       coalesce((SELECT json_array_length(comparison->3) FROM region), 0)
+       coalesce((SELECT json_array_length(problems) FROM last_verification), 0)
 """
 
 
@@ -110,7 +109,6 @@ class Work:
 @dataclass(kw_only=True)
 class ShardVitals:
     number: int
-    position: int
     unprojected: Pile
     unpublished: dict[str, Pile]
     """Events that Kafka does not have, by feed. Only feeds that this region publishes."""
@@ -119,7 +117,6 @@ class ShardVitals:
     checked_whole_at: Instant
     """When the self-check last ended a pass, or 0."""
     audit_problems: int
-    differing_hours: int
     frozen: bool
     webhooks: dict[tuple[str, str], Pile] = field(default_factory=dict)
     """By provider and state: `waiting`, `paused` or `dead`. The first shard has the inbox."""
@@ -250,21 +247,19 @@ async def _read(service: Service) -> ShardVitals | None:
 async def _read_tables(
     service: Service, connection: AsyncConnection, committed: int, projected: int
 ) -> ShardVitals:
-    ((findings, checked, passed_at, problems, differing),) = await _rows(connection, _CHECKS)
+    ((findings, checked, passed_at, problems),) = await _rows(connection, _CHECKS)
     unprojected = Pile()
     if projected < committed:
         first = await _rows(connection, _AFTER, projected)
         unprojected = Pile(committed - projected, first[0][0] if first else None)
     shard = ShardVitals(
         number=service.number,
-        position=committed,
         unprojected=unprojected,
         unpublished=await _piles(connection, _RELAYS, _feeds(service)),
         findings=findings,
         unchecked_events=max(committed - checked, 0),
         checked_whole_at=passed_at,
         audit_problems=problems,
-        differing_hours=differing,
         frozen=await unchecked_loss(connection) is not None,
     )
     if service.number == 0:

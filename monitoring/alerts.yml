@@ -65,7 +65,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_shard_lease_held
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) == 0
         for: 1m
         labels: { severity: page }
@@ -147,7 +147,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_unfinished_attempts{status="unknown"}
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 50
         for: 5m
         labels: { severity: page }
@@ -159,7 +159,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_unfinished_attempt_age_seconds{status="unknown"}
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 3600
         for: 5m
         labels: { severity: ticket }
@@ -171,7 +171,7 @@ groups:
         expr: |
           histogram_quantile(0.9, sum without (shard) (max without (instance) (
             increase(counterfoil_unknown_resolution_seconds_bucket[1h])
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ))) > 900
         for: 15m
         labels: { severity: ticket }
@@ -183,7 +183,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_queue_depth
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 10000
         for: 10m
         labels: { severity: ticket }
@@ -195,7 +195,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_queue_age_seconds
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 900
         for: 5m
         labels: { severity: page }
@@ -207,7 +207,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_dead_letters
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 0
         for: 5m
         labels: { severity: ticket }
@@ -219,7 +219,7 @@ groups:
         expr: |
           sum without (shard) (max without (instance) (
             increase(counterfoil_duplicate_refunds_total[1h])
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           )) > 0
         labels: { severity: ticket }
         annotations:
@@ -238,7 +238,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_fraud_review_age_seconds
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 86400
         for: 5m
         labels: { severity: ticket }
@@ -278,7 +278,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_inbox_lag_seconds
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 60
         for: 5m
         labels: { severity: page }
@@ -320,7 +320,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_open_cases{kind=~"duplicate_charge|undo_failed"}
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 0
         for: 1h
         labels: { severity: ticket }
@@ -332,7 +332,7 @@ groups:
         expr: |
           max without (instance) (
             counterfoil_open_case_age_seconds
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 7 * 86400
         for: 5m
         labels: { severity: ticket }
@@ -344,7 +344,7 @@ groups:
         expr: |
           max without (instance, shard) (
             counterfoil_frozen
-            unless on (job, instance) counterfoil:not_home
+            unless on (domain, region, instance) counterfoil:not_home
           ) > 0
         for: 5m
         labels: { severity: page }
@@ -357,7 +357,7 @@ groups:
       - alert: NoHome
         expr: |
           max without (instance, region) (
-            counterfoil_region_is_home and on (job, instance) counterfoil_region_mode{mode!="alone"}
+            counterfoil_region_is_home and on (domain, region, instance) counterfoil_region_mode{mode!="alone"}
           ) == 0
         for: 1m
         labels: { severity: page }
@@ -368,7 +368,7 @@ groups:
       - alert: RegionExposed
         expr: |
           max without (instance) (
-            counterfoil_region_exposed and on (job, instance) counterfoil_region_mode{mode="protected"}
+            counterfoil_region_exposed and on (domain, region, instance) counterfoil_region_mode{mode="protected"}
           ) > 0
         for: 2m
         labels: { severity: page }

@@ -6,7 +6,7 @@ groups:
       - record: counterfoil:not_home
         expr: |
           counterfoil_region_is_home == 0
-          and on (job, instance) counterfoil_region_mode{mode!="alone"}
+          and on (domain, region, instance) counterfoil_region_mode{mode!="alone"}
 
       # 99.9% of deliveries are acknowledged in 500 ms. Those that we rightly refuse do not count.
       - record: counterfoil:events:rate5m

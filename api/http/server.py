@@ -93,3 +93,4 @@ async def serving(
                 await running
             # Other processes still forward payments here, whose calls would be cut off half-way.
             service.traffic.close()
+            log.info("requests_finished")

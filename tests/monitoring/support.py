@@ -7,12 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "monitoring"
 
-RULES = [
-    rule
-    for name in ("rules.yml", "alerts.yml")
-    for group in yaml.safe_load((MONITORING / name).read_text())["groups"]
-    for rule in group["rules"]
-]
+FILES = ("rules.yml", "alerts.yml")
+GROUPS = [g for name in FILES for g in yaml.safe_load((MONITORING / name).read_text())["groups"]]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
 ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
 
 

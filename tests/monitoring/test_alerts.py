@@ -2,13 +2,12 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 
 import pytest
 
-from tests.monitoring.support import ALERTS, MONITORING, ROOT, RULES
+from tests.monitoring.support import ALERTS, FILES, GROUPS, MONITORING, ROOT
 
 PROMTOOL = shutil.which("promtool") or shutil.which(ROOT / ".tools/bin/promtool")
 needs_promtool = pytest.mark.skipif(
@@ -19,7 +18,7 @@ MINUTES = 70
 
 
 def series(name, values, instance="a", region="first", **labels):
-    labels |= {"job": "counterfoil", "domain": "eu", "region": region, "instance": instance}
+    labels |= {"job": "counterfoil", "domain": "CASE", "region": region, "instance": instance}
     name = name if name == "up" else f"counterfoil_{name}"
     pairs = ",".join(f'{label}="{value}"' for label, value in labels.items())
     return [{"series": f"{name}{{{pairs}}}", "values": values}]
@@ -116,7 +115,7 @@ CASES = {
         [own(94, 100), own(99, 100) + own(0, 100, "/v1/reports/journal")],
     ),
     "ObjectiveAtRisk": ([acknowledged(998, 1000), own(94, 100)], [own(96, 100)]),
-    "ProcessDown": ([gauge("up", 0), []], [gauge("up", 1)]),
+    "ProcessDown": ([gauge("up", 0)], [gauge("up", 1)]),
     "ShardDown": ([gauge("shard_up", 0)], [gauge("shard_up", 1)]),
     "NoWriter": (
         [gauge("shard_lease_held", 0) + gauge("shard_lease_held", 0, instance="b")],
@@ -215,14 +214,10 @@ def promtool(*words):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def as_test(alert, inputs, *, fires):
-    query = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})'
-    samples = [{"labels": "{}", "value": 1}] if fires else []
-    return {
-        "interval": "1m",
-        "input_series": inputs,
-        "promql_expr_test": [{"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": samples}],
-    }
+def expect(selector, count):
+    query = f'count(ALERTS{{{selector}, alertstate="firing"}})'
+    samples = [{"labels": "{}", "value": count}] if count else []
+    return {"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": samples}
 
 
 def test_every_alert_has_both_kinds_of_case():
@@ -232,7 +227,7 @@ def test_every_alert_has_both_kinds_of_case():
 
 @needs_promtool
 def test_the_rules_and_the_sample_configuration_are_valid(tmp_path):
-    promtool("check", "rules", "--lint-fatal", MONITORING / "rules.yml", MONITORING / "alerts.yml")
+    promtool("check", "rules", "--lint-fatal", *(MONITORING / name for name in FILES))
     copy = shutil.copytree(MONITORING, tmp_path / "monitoring")
     (copy / "admin-key").write_text("key")
     promtool("check", "config", copy / "prometheus.yml")
@@ -240,25 +235,21 @@ def test_the_rules_and_the_sample_configuration_are_valid(tmp_path):
 
 @needs_promtool
 def test_each_alert_fires_once_when_it_should_and_not_otherwise(tmp_path):
-    """Each with only the rules that it needs, which takes a tenth of the time."""
-    files = []
-    for alert, (firing, quiet) in CASES.items():
-        rules = tmp_path / f"{alert}.rules.json"
-        rules.write_text(
-            json.dumps({"groups": [{"name": alert, "rules": needed_by(ALERTS[alert])}]})
-        )
-        tests = [as_test(alert, each, fires=True) for each in firing]
-        tests += [as_test(alert, each, fires=False) for each in quiet]
-        files.append(tmp_path / f"{alert}.json")
-        files[-1].write_text(json.dumps({"rule_files": [rules.name], "tests": tests}))
-    promtool("test", "rules", *files)
-
-
-def needed_by(alert):
-    """In the order of the files, in which a rule comes after those that it reads."""
-    needed = [alert]
-    for rule in reversed(RULES):
-        read = {name for each in needed for name in re.findall(r"counterfoil:[\w:]+", each["expr"])}
-        if rule.get("record") in read:
-            needed.insert(0, rule)
-    return needed
+    """Each case is a residency domain of its own, so none may hide or raise another's alert."""
+    inputs, expected = [], []
+    for alert, (loud, quiet) in CASES.items():
+        for number, case in enumerate(loud + quiet):
+            domain = f"{alert}-{number}"
+            inputs += [each | {"series": each["series"].replace("CASE", domain)} for each in case]
+            expected.append(
+                expect(f'alertname="{alert}", domain="{domain}"', int(number < len(loud)))
+            )
+    tests = [
+        {"interval": "1m", "input_series": inputs, "promql_expr_test": expected},
+        {"interval": "1m", "promql_expr_test": [expect('alertname="ProcessDown"', 1)]},
+    ]
+    files = [str(MONITORING / name) for name in FILES]
+    order = [group["name"] for group in GROUPS]
+    cases = tmp_path / "cases.json"
+    cases.write_text(json.dumps({"rule_files": files, "group_eval_order": order, "tests": tests}))
+    promtool("test", "rules", cases)

@@ -4,6 +4,7 @@ import pytest
 from typer.main import get_command
 
 from api.cli import build_app
+from domain.modules import modules_of
 from tests.monitoring.support import ALERTS, ROOT
 
 DOCS = ROOT / "docs"
@@ -46,3 +47,10 @@ def test_every_command_exists_with_the_options_given_and_needs_no_other():
 def test_every_metric_is_one_that_the_manual_defines():
     named = set(re.findall(r"`counterfoil_\w+`", RUNBOOKS))
     assert named and [each for each in named if each not in PAGES["monitoring.md"]] == []
+
+
+def test_every_page_of_the_console_exists():
+    areas = [module.area for module in modules_of("api.console.areas")]
+    pages = {route.path for area in areas for route in area.routes if route.method == "GET"}
+    named = set(re.findall(r"`(/console[\w/-]*)`", RUNBOOKS))
+    assert named and named <= pages

@@ -37,6 +37,8 @@ def shared_site(postgres, superuser, tmp_path_factory):
         with site.edit() as settings:
             url = keep_secret(site.folder, "shard_1", second)
             settings["database"]["more_shards"] = [{"url": url}]
+            settings["providers"]["alpha"]["timeout_seconds"] = 20
+            settings.setdefault("payments", {})["answer_wait_seconds"] = 8
             # Nothing listens there, so the stream falls behind.
             settings["kafka"] = {"servers": [f"127.0.0.1:{free_port()}"]}
         servers = site.serve(), site.serve()
@@ -100,7 +102,7 @@ def test_the_rules_group_and_describe_by_labels_that_their_metrics_have(site):
     for rule in RULES:
         names = re.findall(r"counterfoil_\w+", rule["expr"])
         known = {label for each in samples if each.name in names for label in each.labels}
-        known |= {"job", "instance", "region", "objective"}
+        known |= {"domain", "region", "instance", "objective"}
         known |= {"provider", "kind"} if "counterfoil_provider_alert" in names else set()
         known |= {"shard"} if rule.get("alert") in ("RegionExposed", "StandbyDiffers") else set()
         lists = re.findall(r"(?:without|on) \((.*?)\)", rule["expr"])
@@ -158,7 +160,7 @@ def test_what_the_database_holds_is_the_same_in_both_and_after_a_rebuild(site, s
     site.sandbox.fault("alpha", "drop_response", count=1)
     shop.charge()
     # Cancelled while its charge is on the way, so the charge is a surplus.
-    site.sandbox.fault("alpha", "hang", seconds=1.5, count=1)
+    site.sandbox.fault("alpha", "hang", seconds=2.5, count=1)
     with ThreadPoolExecutor() as threads:
         threads.submit(shop.pay, reference="regretted")
         (payment,) = eventually(lambda: shop.get("/v1/payments", reference="regretted")["data"])
@@ -246,24 +248,32 @@ def test_a_scrape_answers_while_a_shard_hangs_and_leaves_its_figures_out(site):
 def test_sigterm_goes_unready_first_and_finishes_what_is_in_flight(site, shop):
     leaving, direct = site.servers[0], site.client(shop.key, server=site.servers[0])
     before = len(site.sandbox.charges("alpha"))
+    sent_by_the_other = scrape(site, 1)("provider_calls_total", kind="send")
     site.sandbox.delivery("alpha", paused=True)
-    site.sandbox.fault("alpha", "hang", seconds=1.8, count=2)
     with ThreadPoolExecutor() as threads:
-        own = threads.submit(direct.pay, capture="manual")
+        # The forwarded payment's call outlasts the process's own requests.
+        site.sandbox.fault("alpha", "hang", seconds=4.5, count=1)
+        forwarded = threads.submit(shop.pay, capture="manual")
         eventually(lambda: len(site.sandbox.charges("alpha")) == before + 1)
+        site.sandbox.fault("alpha", "hang", seconds=2.5, count=1)
+        own = threads.submit(direct.pay, capture="manual")
+        eventually(lambda: len(site.sandbox.charges("alpha")) == before + 2)
 
         leaving.process.terminate()
 
         readiness = site.scrapers[0].http.get
         eventually(lambda: "shutting down" in readiness("/readyz").json().get("detail", ""))
         assert not own.done()
-        # It outlasts the process's own requests.
-        forwarded = threads.submit(shop.pay, capture="manual")
-    assert [own.result()["status"], forwarded.result()["status"]] == ["authorized"] * 2
+        assert own.result()["status"] == "authorized"
+        eventually(lambda: lines_of(leaving, event="requests_finished"))
+        last = shop.pay(capture="manual")
+    assert forwarded.result()["status"] == "authorized"
     assert leaving.process.wait(30) == 0
 
     eventually(lambda: leases(site, site.servers[1]) == [0, 1])
+    shop.wait_for(last, "authorized")
     after = scrape(site, 1)
+    assert after("provider_calls_total", kind="send") == sent_by_the_other + 1
     assert after("unfinished_attempts", status="unknown") == 0
     assert (after("duplicate_refunds_total"), after("unknown_resolution_seconds_count")) == (1, 1)
     assert after("webhooks_unfinished", state="dead") == 1
