@@ -17,14 +17,12 @@ from domain.payments.attempt import (
 )
 from domain.payments.payment import PaymentFailed, PaymentQueued
 from domain.traffic import Priority
-from domain.values import SECOND, Instant
+from domain.values import Instant
 from projections.costs import QUARTER
 from projections.model import Batch, ReadModel, insert
 
 MOST_COUNTED = 2_000
 """Of one kind of waiting work. It bounds what the status costs during the worst outage."""
-
-_SENT_LATE_AFTER = 3 * SECOND
 
 _SCHEMA = """
 CREATE TABLE setbacks (
@@ -51,9 +49,11 @@ async def _project(batch: Batch) -> None:
     for each in batch.events(AttemptUnanswered, OperationRequeued):
         found.append((each.recorded_at, _subject(attempts[each.stream])))
     # No event says that an operation is waiting behind a breaker. It shows when the wait ends.
-    for each in batch.events(AttemptSent, AttemptNotSent):
-        attempt = attempts[each.stream]
-        if attempt.approval and each.recorded_at - attempt.created_at > _SENT_LATE_AFTER:
+    ends = [(each.stream, each.event.send.at) for each in batch.events(AttemptSent)]
+    ends += [(each.stream, each.recorded_at) for each in batch.events(AttemptNotSent)]
+    for stream, ended_at in ends:
+        attempt = attempts[stream]
+        if attempt.approval and ended_at > attempt.created_at:
             found.append((attempt.created_at, _subject(attempt)))
     rows = [{"at": at, "subject": subject} for at, subject in found]
     await insert(batch, "setbacks", rows, "ON CONFLICT DO NOTHING")
@@ -89,9 +89,9 @@ WITH subjects AS (
         ELSE 'failed' END, currency, amount
     FROM subjects JOIN attempts ON id = subject
 )
-SELECT coalesce(parent_id, id), profile ->> 'name', kind, status, currency, number, amount
+SELECT coalesce(parent_id, id), profile ->> 'name', kind, status, currency, counted, amount
 FROM (
-    SELECT book, kind, status, currency, count(*) AS number, sum(amount) AS amount
+    SELECT book, kind, status, currency, count(*) AS counted, sum(amount) AS amount
     FROM affected GROUP BY book, kind, status, currency
 ) AS sums JOIN merchants ON id = book
 """

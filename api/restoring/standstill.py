@@ -5,11 +5,11 @@ No service is open meanwhile, so nothing could call a provider, a merchant or Ka
 
 import asyncio
 import socket
-import sys
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
+import structlog
 from aiohttp import web
 from fastapi.responses import JSONResponse
 
@@ -22,8 +22,10 @@ from infra.backups.holding import WHY_NOT_SERVED, restoration_of
 from infra.clock import system_clock
 from infra.database import Database
 from infra.installation import Installation
-from infra.tasks import end_tasks
+from infra.tasks import end_tasks, run_together
 from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
 
 _POLL_SECONDS = 1.0
 
@@ -45,8 +47,8 @@ async def wait_while_held(
         released = asyncio.create_task(_until(databases, held=False))
         try:
             await web.SockSite(runner, listener.dup()).start()
-            why = WHY_NOT_SERVED[found.state]
-            print(f"Serving on {url}\n{why} Requests get 503.", file=sys.stderr, flush=True)
+            why = f"{WHY_NOT_SERVED[found.state]} Requests get 503."
+            log.warning("serving", url=url, standstill=found.state, why=why)
             await asyncio.wait([signalled, released], return_when=asyncio.FIRST_COMPLETED)
         finally:
             await end_tasks([released])
@@ -57,13 +59,7 @@ async def wait_while_held(
 async def unless_held(service: Service, serving: Coroutine[Any, Any, None]) -> None:
     """Returns early once the installation is held or superseded."""
     watches = [_until([shard.database], held=True) for shard in service.shards]
-    tasks = [asyncio.create_task(work) for work in (serving, *watches)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await end_tasks(tasks)
-    for task in done:
-        task.result()
+    await run_together(serving, *watches)
 
 
 async def _until(databases: Sequence[Database], *, held: bool) -> None:

@@ -1,0 +1,232 @@
+"""A restore, judged by the providers' own books."""
+
+import shutil
+import uuid
+
+import httpx
+import psycopg
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from tests.finance.support import IBAN
+from tests.launcher import run_command
+from tests.memory import SHOP
+from tests.notifications.support import Receiver, subscribe
+from tests.site import Server, Site, checked, eventually, payment_body
+from vault import settings as vault_settings
+from vault.cards import Card
+from vault.parts import open_vault
+
+
+def new_database(postgres):
+    name = f"d{uuid.uuid4().hex[:12]}"
+    with psycopg.connect(postgres, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return make_conninfo(postgres, dbname=name)
+
+
+class Copy(Site):
+    def __init__(self, original, root):
+        vars(self).update(vars(original), root=root, folder=root / "copy", servers=[], clients=[])
+
+
+def money(sandbox):
+    return {name: (sandbox.charges(name), sandbox.refunds(name)) for name in sandbox.providers}
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+        receiver.shutdown()
+
+
+def test_after_a_restore_no_retried_key_charges_or_refunds_again(
+    new_site, postgres, receiver, tmp_path
+):
+    site, sandbox, backup = new_site, new_site.sandbox, tmp_path / "backup"
+    with site.edit() as settings:
+        settings["database"]["more_shards"] = [{}]
+        settings["notifications"] = {"allow_private_addresses": True}
+    site.serve()
+    shop = site.merchant(shard=1)
+    subscribe(shop, receiver)
+    old = {name: shop.charge(1_000, via=[name]) for name in ("alpha", "gamma")}
+    (tmp_path / "alpha.csv").write_text(sandbox.settle("alpha"))
+    site.run("reconcile", "--provider", "alpha", tmp_path / "alpha.csv")
+    bank = {"by": "Ann", "account": {"name": "Shop", "iban": IBAN}}
+    checked(site.admin.http.put(f"/v1/merchants/{shop.id}/beneficiaries/usd", json=bank))
+    checked(shop.post("/v1/payouts", {"amount": 200, "currency": "USD"}))
+    export = ("payouts", "export", "--by", "Ann", "--out", tmp_path / "bank")
+    old_hold = shop.pay(2_000, capture="manual")
+    site.run("provider", "off", "beta")
+    inherited = shop.pay(3_000, via=["beta"])
+    assert site.json("backup", backup)["dumps"] == [f"{site.schema}.dump", f"{site.schema}_1.dump"]
+
+    site.run("provider", "auto", "beta")
+    requests = []
+
+    def send(path, body):
+        requests.append((path, body, f"key-{len(requests)}"))
+        answer = checked(shop.post(*requests[-1]))
+        answers.append(answer)
+        return answer
+
+    answers = []
+    # Where each could go to several providers, it has to go to the one that is left.
+    site.run("provider", "off", "alpha")
+    lost = send("/v1/payments", payment_body(4_000, via=["alpha", "beta"]))
+    lost_hold = send("/v1/payments", payment_body(5_000, via=["alpha", "beta"], capture="manual"))
+    unlisted = send("/v1/payments", payment_body(6_000, via=["alpha", "gamma"]))
+    site.run("provider", "auto", "alpha")
+    for payment in (inherited, lost, unlisted):
+        shop.wait_for(payment, "captured")
+    checked(shop.post(f"/v1/payments/{old_hold['id']}/captures", {"amount": 1_500}, "capture"))
+    refunded = [*old.values(), lost, unlisted]
+    for payment in refunded:
+        send(f"/v1/payments/{payment['id']}/refunds", {"amount": 300})
+    for payment in refunded:
+        shop.wait_for(payment, amount_refunded=300)
+    shop.wait_for(old_hold, amount_captured=1_500)
+    newcomers = site.merchant().charge(700)
+    for name in sandbox.providers:
+        sandbox.wait_for_webhooks(name)
+    books, balance = money(sandbox), shop.balance()
+
+    with Copy(site, tmp_path) as copy:
+        copy.run("restore", backup, "--database-url", new_database(postgres))
+        copy.servers.append(Server(copy))
+        retrying = copy.client(shop.key)
+        assert retrying.post(*requests[0]).status_code == 503
+        assert "Payments are unavailable" in retrying.http.get("/status").text
+        assert "frozen" in copy.run(*export, status=2).stderr
+        assert "held" in copy.run("region", "thaw", "--checked", status=2).stderr
+        assert "held" in copy.run("doctor", status=1).stdout
+        release = ("restored", "release", "--checked")
+        assert "not gone" in copy.run(*release, "--original-is-gone", status=2).stderr
+        assert "own database" in copy.run(*release, "--original", copy.folder, status=2).stderr
+
+        found = copy.json("restored", "check", status=1)
+        assert [each["reference"] for each in found["unexplained"]] == [
+            newcomers["attempts"][0]["id"]
+        ]
+        assert found["cannot_be_listed"] == ["gamma"]
+        (tmp_path / "gamma.csv").write_text(sandbox.settle("gamma"))
+        copy.run("reconcile", "--provider", "gamma", tmp_path / "gamma.csv", status=1)
+        assert not copy.json(*release, "--original", site.folder, status=1)["released"]
+
+        eventually(lambda: "taken this installation's place" in site.server.log.read_text())
+        assert site.client(shop.key).post("/v1/payments", payment_body()).status_code == 503
+        with site.connect() as original, pytest.raises(psycopg.Error, match="fenced"):
+            original.execute("UPDATE shard SET position = position")
+        told = len(receiver.calls)
+        copy.run("provider", "auto", "beta")
+        copy.run("restored", "check", status=1)
+        assert (money(sandbox), len(receiver.calls)) == (books, told)
+
+        assert copy.json(*release, "--original-is-gone", "--accept-loss")["released"]
+        eventually(lambda: is_ready(copy.server))
+        retrying = copy.client(shop.key)
+        for request, first in zip(requests, answers, strict=True):
+            again = retrying.post(*request)
+            assert (checked(again)["id"], again.headers["idempotent-replayed"]) == (
+                first["id"],
+                "true",
+            )
+        capture = retrying.post(
+            f"/v1/payments/{old_hold['id']}/captures", {"amount": 1_500}, "capture"
+        )
+        assert capture.json()["code"] == "payment_not_capturable"
+        assert retrying.read(inherited)["status"] == "captured"
+        assert (money(sandbox), sum(retrying.balance())) == (books, sum(balance))
+
+        # It goes on from there, and what was sealed under the original's secret still opens.
+        assert retrying.capture(lost_hold)["status"] == "succeeded"
+        eventually(lambda: any(is_capture(call, lost_hold) for call in receiver.calls))
+        assert [(c["provider"], c["captured"]) for c in copy.charges(lost_hold)] == [
+            ("beta", 5_000)
+        ]
+        assert copy.sql(f"SELECT max(epoch) FROM {site.schema}_1.events") == [(2,)]
+        assert "frozen" in site.run(*export, status=2).stderr
+        assert not list(tmp_path.glob("bank/*"))
+        copy.run(*export)
+        assert IBAN in next(tmp_path.glob("bank/*")).read_text()
+        assert copy.json("audit", "verify")["ok"]
+        assert copy.server.errors() == []
+
+
+def is_ready(server):
+    try:
+        return server.is_ready()
+    except httpx.TransportError:
+        return False
+
+
+def is_capture(call, payment):
+    return (call.event["type"], call.event["data"]["id"]) == ("payment.captured", payment["id"])
+
+
+@pytest.fixture(scope="module")
+def quiet(postgres, tmp_path_factory):
+    """An installation that is not served, and its backup without secrets."""
+    with Site(tmp_path_factory.mktemp("quiet"), None, postgres) as site:
+        site.run("backup", site.root / "backup", "--without-secrets")
+        yield site
+
+
+def test_a_restore_that_is_refused_makes_and_overwrites_nothing(quiet, postgres, tmp_path):
+    backup, folder, url = quiet.root / "backup", tmp_path / "copy", new_database(postgres)
+    damaged = shutil.copytree(backup, tmp_path / "damaged")
+    with next(damaged.glob("*.dump")).open("r+b") as dump:
+        dump.truncate(1_000)
+    (tmp_path / "secrets").mkdir()
+    (tmp_path / "secrets/installation").write_text("another")
+
+    def refusal(source=backup, secrets=quiet.folder, url=url, folder=folder):
+        options = ("--dir", folder, "--secrets", secrets, "--database-url", url)
+        done = run_command("restore", source, *options)
+        assert done.returncode == 2
+        return done.stderr
+
+    assert not any(path.name.endswith(("installation", "_url")) for path in backup.rglob("*"))
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (backup, *backup.rglob("*")))
+    assert "no manifest.json" in refusal(source=tmp_path)
+    assert "damaged" in refusal(source=damaged)
+    assert "kept apart from the backup: secrets/installation" in refusal(secrets=backup)
+    assert "not the one" in refusal(secrets=tmp_path)
+    assert "already has the schema" in refusal(url=postgres)
+    assert "not empty" in refusal(folder=quiet.folder)
+    assert "not empty" in quiet.run("backup", backup, status=2).stderr
+    assert list(folder.iterdir()) == []
+    assert quiet.json("audit", "verify")["ok"]
+
+
+def test_a_database_that_was_rewound_by_other_means_is_held_and_released_in_place(quiet):
+    assert "not a restored copy" in quiet.run("restored", "check", status=2).stderr
+
+    quiet.run("restored", "hold", "--since", quiet.sql("SELECT now()::text")[0][0])
+    assert not quiet.json("doctor", status=1)["ok"]
+    assert "--original" in quiet.run("restored", "release", "--checked", status=2).stderr
+    assert "--checked" in quiet.run("restored", "release", "--original-is-gone", status=2).stderr
+    assert quiet.json("restored", "release", "--original-is-gone", "--checked")["released"]
+
+    assert quiet.json("doctor")["ok"]
+
+
+async def test_a_vault_is_backed_up_without_its_keys_and_restored_with_them(postgres, tmp_path):
+    folder, backup, copy = (tmp_path / name for name in ("vault", "backup", "copy"))
+    vault_settings.create(folder, "default")
+    (folder / "database_url").write_text(new_database(postgres))
+    card = Card(number="4242424242424242", exp_month=3, exp_year=2091)
+    async with open_vault(folder, None) as vault:
+        await vault.store.add(SHOP, {"token": card})
+
+    assert run_command("backup", backup, "--dir", folder).returncode == 0
+    restore = ("restore", backup, "--dir", copy, "--database-url", new_database(postgres))
+    assert "keys/identity" in run_command(*restore).stderr
+    assert run_command(*restore, "--secrets", folder).returncode == 0
+
+    kept = {path.name for path in backup.rglob("*") if path.is_file()}
+    assert kept == {"manifest.json", "vault.dump", "vault.toml"}
+    async with open_vault(copy, None) as vault:
+        assert await vault.store.card(SHOP, "token") == card
