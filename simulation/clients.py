@@ -19,6 +19,7 @@ from sandbox.wire import Request
 from simulation import routes
 from simulation.model import Call, Json
 from simulation.model.evidence import Kind
+from simulation.node import Node
 from simulation.site import Site
 
 _PRICES = ((29_000, 30), (15_000, 0), (0, 0), (33_333, 7))
@@ -47,7 +48,7 @@ class Clients:
             profile = MerchantProfile(
                 name="Shop", pricing=Pricing(rate_ppm=rate_ppm, fixed={"*": fixed})
             )
-            command = CreateMerchant(merchant_id=merchant, profile=profile, key_digest="0")
+            command = CreateMerchant(merchant_id=merchant, profile=profile, key_digest=merchant)
             await self._operate(command)
 
     async def trade(self) -> None:
@@ -166,4 +167,4 @@ class Clients:
     async def _operate(self, command: Any) -> None:
         """A refusal is that of a repeat, or of a command for something that a fault has lost."""
         with suppress(RefusalError):
-            await self._site.insist(lambda node: node.books.submit(command))
+            await self._site.insist(partial(Node.submit, command=command))

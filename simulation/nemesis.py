@@ -8,6 +8,7 @@ from typing import Any
 
 from domain.refusals import RefusalError
 from orchestration.books import UnavailableError
+from sandbox.books import Charge, Refund
 from sandbox.faults import Fault
 from sandbox.outbox import Habits
 from simulation.network import Server
@@ -114,16 +115,11 @@ class Nemesis:
     async def _mishap(self, fault: str) -> None:
         """What a shopper, a bank or somebody at the provider's dashboard does to a charge."""
         random = self._random
-        status = "authorized" if fault == "hold_expired" else "captured"
-        found = [
-            (name, each)
-            for name, provider in self._providers.by_name.items()
-            for books in [provider.backend.books]
-            for each in (books.refunds if fault == "refund_failed" else books.charges).values()
-            if each.status in (status, "succeeded")
-            if fault != "capture_failed" or provider.protocol == "adyen"
-        ]
-        if not found:
+        for _ in range(8):
+            if found := self._open_to(fault):
+                break
+            await asyncio.sleep(0.3)
+        else:
             return
         name, it = random.choice(found)
         control = partial(self._providers.control, "POST", name)
@@ -142,6 +138,17 @@ class Nemesis:
             for outcome in random.choice(((), ("lost",), ("won",), ("won", "second_chargeback"))):
                 await asyncio.sleep(random.expovariate(2))
                 control(f"disputes/{made['id']}", outcome=outcome)
+
+    def _open_to(self, mishap: str) -> list[tuple[str, Charge | Refund]]:
+        status = "authorized" if mishap == "hold_expired" else "captured"
+        return [
+            (name, each)
+            for name, provider in self._providers.by_name.items()
+            for books in [provider.backend.books]
+            for each in (books.refunds if mishap == "refund_failed" else books.charges).values()
+            if each.status in (status, "succeeded")
+            if mishap != "capture_failed" or provider.protocol == "adyen"
+        ]
 
     async def _set_trap(self, fault: str) -> None:
         """Most of a process's awaits are idle. A trap stops it a few steps into some work."""

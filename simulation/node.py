@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from domain.decision import Command
 from domain.payments.desk import Errand
 from domain.values import SECOND, Duration
-from infra.forwarding import _codecs
+from infra.forwarding import NotDeliveredError, _codecs
 from infra.log.writer import WriterLimits
 from infra.providers import registry
 from infra.regions.leases import RegionalLeases
@@ -76,6 +76,8 @@ class Node:
     async def forward(self, address: str, command: Command[Any], patience: Duration | None) -> Any:
         """Commands and results pass through their real encoding."""
         name, _, number = address.partition("#")
+        if name not in self.site.by_name:
+            raise NotDeliveredError("A promotion holds the lease, and takes no commands.")
         holder, (commands, results) = self.site.by_name[name], _codecs(type(command).__name__)
         sent = commands.dump_json(command)
 
@@ -89,6 +91,9 @@ class Node:
             await self.site.scene.network.request(holder.process, decide, seconds)
         )
 
+    async def submit(self, command: Command[Any]) -> None:
+        await self.books.submit(command)
+
     def clerk(self, provider: str) -> Clerk:
         shards = Shards(cast(Any, list(zip(self.reads, self.databases, strict=True))))
         return Clerk(
@@ -98,6 +103,14 @@ class Node:
             clock=self.clock,
             provider=provider,
         )
+
+    async def sweep_settlement(self) -> None:
+        quiet_since = self.clock() - _SWEEP_SECONDS * SECOND
+        for clerk in map(self.clerk, self.providers):
+            await clerk.finish_claimed(quiet_since)
+            await clerk.retry_cases()
+            await judge_batches(clerk, quiet_since=quiet_since)
+            await report_overdue(clerk)
 
     def _connect(self, name: str) -> Provider:
         protocol, region = self.site.settings.providers[name].protocol, self.region
@@ -131,7 +144,7 @@ class Node:
         dispatcher.start(errand)
 
     def _house_duties(self) -> Duties:
-        duties: Duties = {"settlement_sweep": self._sweep_settlement}
+        duties: Duties = {"settlement_sweep": self._keep_sweeping}
         rules, references = (
             self.site.settings.webhooks.retry_rules(),
             SimulatedReferences(self.reads),
@@ -147,12 +160,7 @@ class Node:
                 duties[f"{schedule.kind}:{name}"] = sweep.run
         return duties
 
-    async def _sweep_settlement(self) -> None:
+    async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            quiet_since = self.clock() - _SWEEP_SECONDS * SECOND
-            for clerk in map(self.clerk, self.providers):
-                await clerk.finish_claimed(quiet_since)
-                await clerk.retry_cases()
-                await judge_batches(clerk, quiet_since=quiet_since)
-                await report_overdue(clerk)
+            await self.sweep_settlement()

@@ -1,17 +1,31 @@
 """What the manual asks of a person once an outage is over. It takes no step on a guess."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from domain.cases import Case, Remedy
+from domain.decision import Command
 from domain.payments.attempt import Attempt
-from domain.payments.commands import PaymentCommand
 from domain.payments.operators import RedriveDeadLetter, SettleUnknown
 from domain.payments.payment import Payment
+from domain.settlement.casework import ProposeRemedy
 from sandbox.books import Books
 from simulation.site import Site
 
 
-def chores(site: Site) -> Iterator[PaymentCommand]:
+def chores(site: Site) -> Iterator[Command[Any]]:
     for database in site.databases[site.home]:
+        for case in database.models.all(Case):
+            if case.is_open and case.opened.kind == "refunded_without_capture":
+                file = database.models.file(case.opened.payment_id or "")
+                if not (file.payment.refunded or file.payment.refunding):
+                    yield ProposeRemedy(
+                        case_id=case.id,
+                        remedy=Remedy(action="dismiss"),
+                        by="Operator",
+                        why="The refund failed too.",
+                        thresholds=site.settings.reconciliation.thresholds(),
+                    )
         for payment in database.models.all(Payment):
             file = database.models.file(payment.id)
             if file.is_dead_letter:
@@ -24,14 +38,14 @@ def chores(site: Site) -> Iterator[PaymentCommand]:
 
 
 def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
-    """Its provider has no lookup, and has lost webhooks or forgotten its key."""
+    """Its provider has no lookup, and has lost webhooks, forgotten its key or kept a 500 for it."""
     struck = site.scene.tally.faults
     return (
         attempt.escalated
         and attempt.status in ("unknown", "pending")
-        and (attempt.status == "pending" or attempt.sends > 2 or attempt.due_at is None)
         and site.settings.providers[attempt.provider].protocol == "adyen"
-        and bool(struck["webhook_lost"] or struck["days_pass"])
+        and bool(struck["webhook_lost"] or struck["days_pass"] or struck["provider_error_500"])
+        and not site.providers.letters_owed
     )
 
 

@@ -68,7 +68,7 @@ def plan_of(random: Random) -> Plan:
         shards=1 if paired else random.choice((1, 1, 2)),
         processes=random.choice((1, 1, 2) if paired else (1, 2, 2, 3)),
         merchants=random.randint(1, 3),
-        payments=random.randint(4, 12),
+        payments=random.randint(3, 10),
         blows=random.randint(3, 14),
         seconds=random.choice((2, 5, 8)),
         latency=random.choice((0.001, 0.005, 0.03)),

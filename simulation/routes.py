@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
+import structlog
 
 from domain.ids import derive_id
 from domain.payments.commands import (
@@ -26,6 +27,8 @@ from projections.payouts import reply_document
 from simulation.model import Call, Json
 from simulation.node import Node
 
+log = structlog.get_logger()
+
 _STATUS = {"not_found": 404, "conflict": 409, "invalid": 422, "forbidden": 403}
 
 
@@ -39,8 +42,9 @@ async def answer(node: Node, call: Call) -> tuple[int, Json]:
         return _STATUS[refusal.kind], {"code": refusal.code}
     except UnavailableError:
         return 503, {}
-    except Exception as error:
-        return 500, {"detail": repr(error)}
+    except Exception:
+        log.exception("request_crashed")
+        return 500, {}
 
 
 async def _read(node: Node, call: Call) -> Json:

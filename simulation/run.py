@@ -24,10 +24,11 @@ from simulation import operators, routes
 from simulation.clients import Clients
 from simulation.model import Evidence, Json, Merchant, ProviderBooks, Violation, judge
 from simulation.nemesis import Nemesis
+from simulation.node import Node
 from simulation.plan import Plan, plan_of
 from simulation.providers import Providers
 from simulation.scene import Scene
-from simulation.scheduler import StalledError, clock
+from simulation.scheduler import StalledError, clock, failure_of
 from simulation.seams import product_in_memory
 from simulation.settlement import Bookkeeper
 from simulation.site import STANDBY, Site
@@ -38,7 +39,7 @@ _CLIENTS_SECONDS = 60
 _MOST_ROUNDS = 120
 _ROUND_SECONDS = 0.3
 # Work that is further off than this is a hold's expiry, which is no unfinished business.
-_HORIZON_SECONDS = 300
+_HORIZON_SECONDS = 900
 
 
 class Outcome(NamedTuple):
@@ -102,15 +103,17 @@ class Run:
             raise StalledError("The faults have stopped, and requests are still not answered.")
         work.result()
         await self._until_at_rest()
-        # Only a file tells of what a lost webhook of Adyen's did. Otherwise some stay unsettled.
-        needed = self.scene.tally.faults["webhook_lost"] or self.scene.tally.paths["line_missed"]
-        for _ in range(3 if needed else self.scene.random.randint(0, 1)):
-            if any(
-                any(each.backend.books.unsettled.values())
-                for each in self.providers.by_name.values()
-            ):
-                await asyncio.gather(*map(bookkeeper.settle, plan.providers))
-                await self._until_at_rest()
+        # Only a file tells what a lost webhook of Adyen's said. Otherwise some may stay unsettled.
+        tally = self.scene.tally
+        needed = tally.faults["webhook_lost"] or tally.paths["line_missed"]
+        for _ in range(4 if needed or self.scene.random.random() < 0.5 else 0):
+            if not any(await asyncio.gather(*map(bookkeeper.settle, plan.providers))):
+                break
+            await self._until_at_rest()
+        if any(_open_cases(site.databases[site.home])):
+            self.providers.let_pass(60)
+            await site.insist(Node.sweep_settlement)
+            await self._until_at_rest()
         post.cancel()
 
     async def _deliver(self, name: str, headers: dict[str, str], body: bytes) -> int | None:
@@ -133,7 +136,7 @@ class Run:
             for command in operators.chores(site):
                 waits.append(0)
                 with suppress(RefusalError, UnavailableError):
-                    await site.serve(lambda node, it=command: node.books.submit(it))  # type: ignore[misc]
+                    await site.serve(partial(Node.submit, command=command))
             if not waits and before == len(site.writes):
                 return
             if waits and not self.providers.are_being_called:
@@ -183,12 +186,7 @@ class Run:
                 for name in providers.by_name
             },
             log=[row for database in databases for row in _rows(database)],
-            open_cases=[
-                dict(case.opened)
-                for each in databases
-                for case in each.models.all(Case)
-                if case.is_open
-            ],
+            open_cases=_open_cases(databases),
             late_requests=providers.late_requests,
             writes=site.writes,
             copies={} if standby is databases else {"the standby": _rows(standby[0])},
@@ -199,7 +197,7 @@ class Run:
         errors = list(self.scene.tally.errors)
         for process in self.scene.scheduler.processes:
             for task in process.tasks:
-                error = task.done() and not task.cancelled() and task.exception()
+                error = failure_of(task)
                 if error and not isinstance(error, UnavailableError | RefusalError | StalledError):
                     errors.append("".join(traceback.format_exception(error)))
         return (Violation("answers", error) for error in dict.fromkeys(errors))
@@ -217,6 +215,10 @@ def _merchant(database: Database, book: str, price: tuple[int, int]) -> Merchant
             reply_document(PayoutReply(p)) for p in models.all(Payout) if book_of(p.id) == book
         ],
     )
+
+
+def _open_cases(databases: list[Database]) -> list[Json]:
+    return [dict(c.opened) for each in databases for c in each.models.all(Case) if c.is_open]
 
 
 def _rows(database: Database) -> list[Json]:

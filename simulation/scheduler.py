@@ -112,6 +112,8 @@ class Process:
         self.name = name
         self.region = region
         self.tasks: list[asyncio.Task[Any]] = []
+        """Those that have not ended or have failed, and some others."""
+        self._tidy_at = 1_000
         self.held: list[Step] | None = None
         """The steps that have come due since it stopped. None while it runs."""
         self.alive = True
@@ -194,6 +196,9 @@ class Process:
         task = _Task.__new__(_Task)
         task.number = next(self._scheduler.order)
         _Task.__init__(task, work, loop=cast(Any, self), **how)
+        if len(self.tasks) >= self._tidy_at:
+            self.tasks = [t for t in self.tasks if not t.done() or failure_of(t)]
+            self._tidy_at = 1_000 + 2 * len(self.tasks)
         self.tasks.append(task)
         return task
 
@@ -208,6 +213,10 @@ class Process:
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Only the collector calls it, at no fixed time. `tasks` has what went wrong."""
+
+
+def failure_of(task: asyncio.Task[Any]) -> BaseException | None:
+    return task.exception() if task.done() and not task.cancelled() else None
 
 
 def here() -> Process:

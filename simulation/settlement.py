@@ -32,7 +32,8 @@ class Bookkeeper:
 
         await asyncio.gather(*(later() for _ in range(random.randint(0, 3))))
 
-    async def settle(self, name: str) -> None:
+    async def settle(self, name: str) -> bool:
+        """Says whether the batch had any lines."""
         random, faults = self._scene.random, self._scene.plan.faults
         provider = self._site.providers.by_name[name]
         layout = random.choice(
@@ -41,7 +42,7 @@ class Bookkeeper:
         header, *rows = provider.settle(layout).splitlines()
         self._site.providers.wake()
         if not rows:
-            return
+            return False
         files = [[header, *rows]]
         if "files_overlap" in faults and self._scene.stormy:
             files.insert(random.randint(0, 1), self._overlapping(name, header, rows))
@@ -52,10 +53,12 @@ class Bookkeeper:
         else:
             for lines in files:
                 await self._upload(name, lines)
+        return True
 
     def _overlapping(self, name: str, header: str, rows: list[str]) -> list[str]:
         random, last = self._scene.random, self._last.get(name, [""])
-        others = [[header, *rows[: random.randint(1, len(rows))]], [header, *reversed(rows)]]
+        cut = random.randrange(len(rows))
+        others = [[header, *part] for part in (rows[: cut + 1], rows[cut:], rows[::-1])]
         if last[0] == header:
             others.append([*last, *rows])
         if header.startswith("balance_transaction_id"):

@@ -50,6 +50,5 @@ def _show(report: dict[str, Any]) -> None:
         out.print(f"Seed {each['seed']}, {each['promise']}: {each['detail']}", soft_wrap=True)
     if violations:
         out.print(f"See one with `counterfoil simulate --seed {violations[0]['seed']} --trace`.")
-    out.print(
-        f"Runs: {report['runs']:,}. Violations: {len(violations):,}. Digest: {report['digest'][:16]}."
-    )
+    runs, digest = report["runs"], report["digest"][:16]
+    out.print(f"Runs: {runs:,}. Violations: {len(violations):,}. Digest: {digest}.")

@@ -45,11 +45,17 @@ def _half_up(numerator: int, denominator: int) -> int:
 
 def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
     journals: dict[str, Balances] = defaultdict(dict)
+    # A refund that somebody made at the provider is a fact, and no limit of ours can refuse it.
+    requested = {
+        call.answer["id"]
+        for call in evidence.calls
+        if call.acknowledged and call.kind in ("refund", "payout")
+    }
     for entry in entries:
         before = journals[entry.book]
         journals[entry.book] = now = after(before, entry)
         yield from _unbalanced(entry)
-        if entry.kind == "payout_requested" or _is_a_request(entry, evidence):
+        if entry.kind.endswith("_requested") and entry.source in requested:
             yield from _overdrawn(entry, before, now)
     for (kind, source), count in Counter((e.kind, e.source) for e in entries).items():
         if count > 1:
@@ -58,7 +64,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
         if shown(merchant.balances) != journals[name]:
             detail = f"{name} is shown {shown(merchant.balances)}; its log gives {journals[name]}"
             yield Violation("P5", detail)
-        yield from _refunds_within_captures(merchant, entries)
+        yield from _refunds_within_captures(merchant, entries, requested)
         yield from _owed(name, merchant)
     yield from _receivables(evidence, entries)
 
@@ -71,21 +77,16 @@ def _unbalanced(entry: Entry) -> Iterator[Violation]:
         yield Violation("P3", f"the {entry.kind} entry of {entry.source} sums to {dict(sums)}")
 
 
-def _is_a_request(entry: Entry, evidence: Evidence) -> bool:
-    """A refund that somebody made at the provider is a fact, and may overdraw."""
-    return entry.kind == "refund_requested" and any(
-        call.acknowledged and call.answer.get("id") == entry.source for call in evidence.calls
-    )
-
-
 def _overdrawn(entry: Entry, before: Balances, now: Balances) -> Iterator[Violation]:
     for (part, currency), amount in now.items():
         if part == "available" and amount < min(0, before.get((part, currency), 0)):
             yield Violation("P3", f"{entry.source} took {entry.book} to {amount} {currency}")
 
 
-def _refunds_within_captures(merchant: Merchant, entries: Sequence[Entry]) -> Iterator[Violation]:
-    """At every moment, counting those under way, whatever the provider then made of them."""
+def _refunds_within_captures(
+    merchant: Merchant, entries: Sequence[Entry], requested: set[str]
+) -> Iterator[Violation]:
+    """Whenever one is taken, counting those under way, whatever the provider then makes of it."""
     payments = {payment["id"]: payment for payment in merchant.payments}
     amounts = {r["id"]: r["amount"] for payment in merchant.payments for r in payment["refunds"]}
     captured: Counter[str] = Counter()
@@ -100,7 +101,7 @@ def _refunds_within_captures(merchant: Merchant, entries: Sequence[Entry]) -> It
             refunds[name] -= amounts.get(entry.source, 0)
         elif entry.kind == "refund_requested":
             refunds[name] += amounts.get(entry.source, 0)
-            if refunds[name] > captured[name]:
+            if entry.source in requested and refunds[name] > captured[name]:
                 detail = f"{name} had refunds of {refunds[name]} on a capture of {captured[name]}"
                 yield Violation("P3", detail)
 
@@ -110,6 +111,8 @@ def _owed(name: str, merchant: Merchant) -> Iterator[Violation]:
     reserved: Counter[str] = Counter()
     for payment in merchant.payments:
         total[payment["currency"]] += earned(merchant, payment)
+        if payment["amount_refunded"] > payment["amount_captured"]:
+            yield Violation("P3", f"more of {payment['id']} is refunded than was captured")
         if payment["fee"] != (fee := _fee(merchant, payment["amount_captured"])):
             yield Violation("answers", f"{payment['id']} has a fee of {payment['fee']}, not {fee}")
     for payout in merchant.payouts:

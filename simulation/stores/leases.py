@@ -42,7 +42,9 @@ class MemoryLeases:
             # The last holder keeps its connection, as it may in PostgreSQL. Only the fence is left.
             log.new_term(Holder(address, serving, self._lease.total_seconds(), tenure.is_connected))
             tenure.epoch, tenure.position = log.epoch, log.position
-            database.wrote(log.epoch, log.term, ())
+            # In a pair, a term gives no right to write until the region has its lease.
+            if log.role == "alone":
+                database.wrote(log.epoch, log.term, ())
 
         try:
             await database.ask(take)

@@ -160,7 +160,7 @@ async def doubts(
 
 
 def _case_rows(database: Database, cases: list[Case]) -> list[dict[str, Any]]:
-    """Enough for an import's outcome. Nobody owns, annotates or ends a case by hand in a run."""
+    """Enough for an import's outcome. Who owns a case, and how it ended, are left out."""
     return [
         dict(case.opened)
         | dict.fromkeys(("owner", "proposal", "ending", "closed_at"))

@@ -6,7 +6,6 @@ look-alike of it would prove nothing. A statement is known by its beginning; any
 
 from collections.abc import Callable
 from functools import cache
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from domain.values import SECOND
@@ -65,12 +64,6 @@ def _extend_lease(database: "Database", values: Any) -> Rows:
     if term != log.term:
         return []
     log.region_until = min(log.clock() + longest, max(log.region_until, asked_at + seconds))
-    return _ONE
-
-
-@_means("UPDATE shard SET region_until = '-infinity'")
-def _give_up_lease(database: "Database", _: Any) -> Rows:
-    database.log.region_until = -inf
     return _ONE
 
 
@@ -146,6 +139,11 @@ def _save_parcel(database: "Database", values: Any) -> Rows:
     return _ONE
 
 
+@_means("SELECT set_config('idle_in_transaction_session_timeout'")
+def _bound_transaction(database: "Database", _: Any) -> None:
+    """A transaction in memory takes one step, so none is ever left open."""
+
+
 @_means("SELECT position, hash FROM events WHERE position = ANY")
 def _hashes(database: "Database", values: Any) -> Rows:
     return [(row.position, row.hash) for row in database.log.rows if row.position in values[0]]
@@ -186,6 +184,7 @@ def _become_home(database: "Database", values: Any) -> Rows:
         return []
     log.epoch = values["epoch"]
     log.change_role("home")
+    database.wrote(log.epoch, log.term, ())
     return _ONE
 
 

@@ -4,8 +4,6 @@ The log is a dictionary, the list of due work is a heap, and each provider is a 
 """
 
 import asyncio
-import heapq
-from collections import defaultdict
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -22,7 +20,7 @@ from orchestration.dispatch import Dispatcher
 from orchestration.recovery import RecoveryWorker
 from orchestration.traffic import TrafficControl, TrafficRules
 from orchestration.waiting import WaitingRoom
-from projections.payments import due_rows
+from simulation.stores.due import DueHeaps
 from tests.memory import START, MemoryBooks, provider_terms
 from tests.orchestration.virtual_time import clock
 
@@ -80,37 +78,16 @@ class ScriptedProvider:
         return await self.on_look_up(call)
 
 
-class DueHeaps:
-    """Answers as the `due_work` read model does."""
-
+class Work(DueHeaps):
     def __init__(self, books):
+        super().__init__()
         self._books = books
-        self._heaps = defaultdict(list)
-        self._current = {}
-
-    def project(self, payment_id, rows):
-        current = self._current[payment_id] = [
-            ((row["queue"], row["priority"]), (row["due_at"], payment_id)) for row in rows
-        ]
-        for queue, entry in current:
-            heapq.heappush(self._heaps[queue], entry)
 
     async def platform(self):
         return self._books.state(PLATFORM_ID)
 
     async def due(self, asks, now, skip):
-        found = []
-        for ask in asks:
-            queue = ask.queue, ask.priority
-            heap, taken, skipped = self._heaps[queue], set(), set()
-            while heap and heap[0][0] <= now and len(taken) < ask.limit:
-                entry = heapq.heappop(heap)
-                if (queue, entry) in self._current[entry[1]]:
-                    (skipped if entry[1] in skip else taken).add(entry)
-            for entry in taken | skipped:
-                heapq.heappush(heap, entry)
-            found += [(ask.priority, *entry) for entry in taken]
-        return [payment_id for _, _, payment_id in sorted(found)]
+        return super().due(asks, now, skip)
 
 
 class Rig(MemoryBooks):
@@ -128,7 +105,7 @@ class Rig(MemoryBooks):
         own = TrafficRules(calls_per_second=calls_per_second, timeout=timeout, **rules)
         traffic = TrafficControl(dict.fromkeys(providers, own))
         self.providers = {name: ScriptedProvider() for name in providers}
-        self.work = DueHeaps(self)
+        self.work = Work(self)
         self.waiting_room = WaitingRoom()
         self.dispatcher = Dispatcher(self, self.providers, traffic, None, clock)
         self.worker = RecoveryWorker(self, self.work, traffic, policy, clock)
@@ -150,7 +127,7 @@ class Rig(MemoryBooks):
             if type(effect) is Errand:
                 self.dispatcher.start(effect)
             else:
-                self.work.project(effect.payment.id, due_rows(effect))
+                self.work.project(effect)
                 self.waiting_room.announce(effect)
         return result
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from domain.payments.attempt import Attempt
 from domain.payments.commands import TakePayment
 from domain.payments.recovery import AdvancePayment, RecordAnswer
 from domain.payments.request import PaymentRequest
@@ -20,9 +21,22 @@ from orchestration.webhooks.hearing import Hearing
 from orchestration.webhooks.processor import Processor
 from orchestration.webhooks.sweeps import Sweeper
 from projections.documents import dispute_document, payment_document
+from simulation.stores.inbox import MemoryInbox
 from tests.memory import MemoryBooks, provider_terms
 from tests.sandbox.bench import Bench
-from tests.webhooks.memory import MemoryInbox, MemoryReferences
+
+
+class MemoryReferences:
+    def __init__(self, books):
+        self._books = books
+
+    async def attempts(self, provider, refs):
+        found = {}
+        for attempt in self._books.all(Attempt):
+            for ref in {attempt.provider_ref, *attempt.aliases} & set(refs):
+                if attempt.provider == provider:
+                    found.setdefault(ref, attempt.id)
+        return found
 
 
 class Rig:

@@ -1,4 +1,4 @@
-"""The inbox on real PostgreSQL, and the one in memory held to it."""
+"""The inbox on real PostgreSQL. What the one in memory shares is in the contract suite."""
 
 import asyncio
 import uuid
@@ -15,9 +15,7 @@ from infra.migrations import migrate
 from orchestration.books import UnavailableError
 from orchestration.providers import Notice
 from orchestration.webhooks.inbox import COMPARISON, Verdict
-from orchestration.webhooks.sweeps import Progress
 from projections.paging import PageRequest
-from tests.webhooks.memory import MemoryInbox
 
 ANN = Operator("cli:ann", "ticket 17")
 
@@ -44,41 +42,8 @@ def controls(database):
     return InboxControls(database, lambda: 50)
 
 
-@pytest.fixture(params=["postgres", "memory"])
-def inbox(request, stored):
-    return stored if request.param == "postgres" else MemoryInbox()
-
-
 async def due(inbox, now=100, busy=()):
     return {letter.notice.id: letter for letter in await inbox.due("a", now, 100, busy)}
-
-
-async def test_an_id_is_stored_once_for_each_provider_with_its_exact_bytes(inbox):
-    first, second = notice("first"), notice("the second")
-    assert await inbox.store("a", [first, second, first], 1) == 2
-    assert await inbox.store("a", [first._replace(payload=b"other")], 2) == 0
-    assert await inbox.store("b", [first], 2) == 1
-    assert {letter.notice for letter in (await due(inbox)).values()} == {first, second}
-
-
-async def test_letters_come_longest_due_first_and_not_for_a_busy_subject(inbox):
-    for at, name in enumerate("zyx", start=1):
-        await inbox.store("a", [notice(name)], at)
-    assert list(await due(inbox, now=2)) == ["z", "y"]
-    assert list(await due(inbox, busy={"z"})) == ["y", "x"]
-
-
-async def test_an_early_letter_is_due_again_when_its_subject_moves_on(inbox):
-    await inbox.store("a", [notice(name, subject="s") for name in ("early", "late")], 1)
-    letters = await due(inbox)
-    verdicts = [
-        Verdict(letters["early"].number, "waiting", "too_early", 3, 900, 900, early=True),
-        Verdict(letters["late"].number, "waiting", "down", 0, 0, 900),
-    ]
-    assert await inbox.settle("a", verdicts, {"another"}, 10) == 0
-    assert await due(inbox) == {}
-    assert await inbox.settle("a", [], {"s"}, 20) == 1
-    assert await due(inbox) == {"early": letters["early"]._replace(tries=3, retry_at=900)}
 
 
 async def test_processes_that_store_the_same_notices_at_once_store_each_once(stored):
@@ -166,11 +131,3 @@ async def test_payloads_are_purged_before_ids_and_unfinished_letters_never(
     assert kept == {"waiting": True, "dead": True, "old": False, "young": True}
     assert await stored.store("a", [notice("old")], 7) == 0
     assert await stored.settle("a", [], {"old"}, 8) == 0
-
-
-async def test_a_sweeps_progress_is_kept(database):
-    for reached in (1, 2):
-        await upkeep.PostgresBookmarks(database).record("a", "backfill", Progress(reached, 9))
-    bookmarks = upkeep.PostgresBookmarks(database)
-    assert await bookmarks.progress("a", "backfill") == (2, 9)
-    assert await bookmarks.progress("a", "comparison") is None
