@@ -21,7 +21,8 @@ log = structlog.get_logger()
 async def serve_until(signalled: asyncio.Task[None], service: Service, url: str) -> None:
     """Returns early if the service has to start again with new settings."""
     if service.region is None:
-        await signalled
+        # To cancel this must not cancel the wait for a signal.
+        await asyncio.wait([signalled])
         return
     following = asyncio.create_task(_Roles(service, service.region, url).follow())
     try:
