@@ -21,9 +21,9 @@ from domain.providers import Answer, AttemptReport
 from domain.traffic import Health
 from domain.values import DAY, MINUTE, SECOND
 from infra.log.mapper import decode, encode
+from simulation.scheduler import START
 
 SHOP = "mer_00000000beef"
-START = 1_800_000_000 * SECOND
 
 
 def provider_terms(name, **changes):
