@@ -7,9 +7,10 @@ nothing, so a standby can do it from its copy.
 import asyncio
 import hmac
 import secrets
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeVar
 from unicodedata import normalize
 
 from argon2 import PasswordHasher
@@ -20,7 +21,7 @@ from domain.refusals import RefusalError, conflict, invalid, not_found
 from domain.values import HOUR, MINUTE
 from infra.database import Database
 from infra.log.folding import folded
-from orchestration.books import Clock
+from orchestration.books import Clock, UnavailableError
 
 SESSION_LIFE = 12 * HOUR
 LINK_LIFE = 24 * HOUR
@@ -36,6 +37,10 @@ WRONG_PASSWORD = "wrong_password"
 _HASHER = PasswordHasher()
 # A hash takes 64 MiB and real work. One at a time, a flood of sign-ins cannot starve payments.
 _HASHING = ThreadPoolExecutor(1, "passwords")
+_MOST_WAITING = 32
+_waiting: set[Future[Any]] = set()
+
+Result = TypeVar("Result")
 
 
 def new_token() -> str:
@@ -66,6 +71,14 @@ def _matches(stored: str | None, password: str) -> bool:
         return _HASHER.verify(stored, normalize("NFKC", password))
     except VerifyMismatchError:
         return False
+
+
+async def _in_turn(work: Callable[[], Result]) -> Result:
+    if len(_waiting) >= _MOST_WAITING:
+        raise UnavailableError("Too many people are signing in.")
+    _waiting.add(job := _HASHING.submit(work))
+    job.add_done_callback(_waiting.discard)
+    return await asyncio.wrap_future(job)
 
 
 class Credentials:
@@ -124,7 +137,7 @@ class Credentials:
     async def set_password(self, account: Account, password: str, keep_session: str = "") -> None:
         """Ends the operator's other sessions."""
         check_password(password)
-        hashed = await asyncio.wrap_future(_HASHING.submit(_hash, password))
+        hashed = await _in_turn(lambda: _hash(password))
         await self._run(
             "WITH ended AS (DELETE FROM console_sessions WHERE name = %s AND digest <> %s)"
             " INSERT INTO console_passwords VALUES (%s, %s, %s) ON CONFLICT (name)"
@@ -141,7 +154,7 @@ class Credentials:
         await self._count(self._counter("name", name), TRIES_PER_NAME)
         account = await self.account(name)
         stored = await self._stored_hash(account) if account and account.enabled else None
-        matches = await asyncio.wrap_future(_HASHING.submit(_matches, stored, password))
+        matches = await _in_turn(lambda: _matches(stored, password))
         if not (account and matches):
             raise RefusalError("forbidden", WRONG_PASSWORD, "The name or the password is wrong.")
         await self._forgive(name)

@@ -105,6 +105,12 @@ async def merchant_names(connection: AsyncConnection, ids: Collection[str]) -> l
     return await _rows(connection, query, ids=list(ids))
 
 
+async def unsent_operations(connection: AsyncConnection, payment_ids: Collection[str]) -> list[Row]:
+    query = """SELECT payment_id, action, provider, amount FROM attempts
+               WHERE payment_id = ANY(%(ids)s) AND status = 'queued'"""
+    return await _rows(connection, query, ids=list(payment_ids))
+
+
 async def lines(connection: AsyncConnection, ids: Collection[str]) -> list[Row]:
     query = "SELECT * FROM settlement_lines WHERE id = ANY(%(ids)s)"
     return await _rows(connection, query, ids=list(ids))

@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import signal
 import subprocess
 
-from tests.site import COUNTERFOIL
+from tests.console.support import Person
+from tests.site import COUNTERFOIL, eventually
 
 
 def test_the_demo_tells_its_story_serves_its_curl_line_and_leaves_nothing_behind(tmp_path):
@@ -23,6 +25,11 @@ def test_the_demo_tells_its_story_serves_its_curl_line_and_leaves_nothing_behind
                     break
             (curl,) = (line for line in story.splitlines() if line.startswith("curl "))
             payment = json.loads(subprocess.check_output(curl, shell=True, env=environment))
+            (link,) = (line for line in story.splitlines() if "/console/welcome" in line)
+            visitor = Person(link.partition("/console")[0])
+            visitor.enter(link)
+            waiting = "Unknowns 1 .* Dead letters 1 .* Fraud reviews 1 .* Open cases 1 "
+            eventually(lambda: re.search(waiting, visitor.read("")))
         finally:
             demo.send_signal(signal.SIGTERM)
 

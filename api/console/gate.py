@@ -1,5 +1,6 @@
 """Every request to the console passes here, which alone decides who may do what."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from urllib.parse import parse_qsl, urlencode
@@ -48,16 +49,18 @@ async def _visit(request: Request) -> Response:
         response = await _follow(visit)
     except RefusalError as refusal:
         status = 429 if refusal.code == TOO_MANY_TRIES else _STATUS[refusal.kind]
-        response = _trouble(visit, status, refusal.detail)
+        response = await _trouble(visit, status, refusal.detail)
     except ProblemError as error:
-        response = _trouble(visit, error.status, str(error))
+        response = await _trouble(visit, error.status, str(error))
     except ClientDisconnect:
-        response = _trouble(visit, 400, "The request ended before its body did.")
+        response = await _trouble(visit, 400, "The request ended before its body did.")
     except UnavailableError as error:
-        response = _trouble(visit, 503, f"{str(error).partition(':')[0].rstrip('.')}.")
+        response = await _trouble(visit, 503, f"{str(error).partition(':')[0].rstrip('.')}.")
     except Exception:
         log.exception("console_failed")
-        response = _trouble(visit, 500, "Something went wrong. The service's log has the cause.")
+        response = await _trouble(
+            visit, 500, "Something went wrong. The service's log has the cause."
+        )
     finally:
         await visit.form.close()
     if secret is None and request.method != "POST" and response.status_code == 200:
@@ -82,7 +85,7 @@ async def _follow(visit: Visit) -> Response:
         browser.check_form_token(visit)
     result = await (_act(visit, route, route.deed) if route.deed else route.handle(visit))
     if isinstance(result, View):
-        return _draw(visit, result, route.section)
+        return await _draw(visit, result, route.section)
     return _go_on(visit, result) if isinstance(result, Done) else result
 
 
@@ -178,15 +181,15 @@ def _go_on(visit: Visit, done: Done) -> Response:
     return response
 
 
-def _trouble(visit: Visit, status: int, message: str) -> Response:
+async def _trouble(visit: Visit, status: int, message: str) -> Response:
     if status >= 500 and visit.request.method == "POST":
         message += " It may or may not have been done: look before you try again."
     if _is_scripted(visit):
         return JSONResponse({"error": message, "nonce": secrets.token_hex(16)}, status)
-    return _draw(visit, View("trouble", {"status": status, "message": message}), "", status)
+    return await _draw(visit, View("trouble", {"status": status, "message": message}), "", status)
 
 
-def _draw(visit: Visit, view: View, section: str, status: int = 200) -> Response:
+async def _draw(visit: Visit, view: View, section: str, status: int = 200) -> Response:
     is_refresh = "x-refresh" in visit.request.headers
     notice = None if is_refresh else browser.notice_for(visit)
     account = visit.account
@@ -203,7 +206,8 @@ def _draw(visit: Visit, view: View, section: str, status: int = 200) -> Response
         "now": visit.service.clock(),
         **view.context,
     }
-    response = HTMLResponse(drawing.render(view.template, context), status)
+    # Payments share this event loop, and a template is compiled at its first use.
+    response = HTMLResponse(await asyncio.to_thread(drawing.render, view.template, context), status)
     if notice:
         browser.drop_notice(response)
     return response

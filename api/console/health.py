@@ -28,7 +28,7 @@ class ProviderState(NamedTuple):
     queued: Pile
 
 
-async def _if_prompt(question: Awaitable[Answer]) -> Answer | None:
+async def if_prompt(question: Awaitable[Answer]) -> Answer | None:
     """These pages are wanted most when something does not answer."""
     asking = asyncio.ensure_future(question)
     asking.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -42,7 +42,7 @@ async def provider_states(service: Service, vitals: Vitals) -> list[ProviderStat
     """A breaker is in the memory of each shard's writer, which may be another process."""
     shards = service.shards if service.region is None or service.region.role == "home" else []
     answers = await asyncio.gather(
-        *(_if_prompt(each.shard.submit(ReadProviderHealth())) for each in shards)
+        *(if_prompt(each.shard.submit(ReadProviderHealth())) for each in shards)
     )
     return [
         ProviderState(
@@ -66,7 +66,7 @@ async def replication_lag(service: Service, vitals: Vitals) -> Duration | None:
     if service.region is None or service.region.role != "home":
         seconds = vitals.replication_lag_seconds
         return None if seconds is None else int(seconds * SECOND)
-    other = await _if_prompt(service.region.peer.state())
+    other = await if_prompt(service.region.peer.state())
     if other is None or not all(each.role == "standby" for each in other.shards):
         return None
     times = [each.current_at or 0 for each in other.shards]

@@ -64,7 +64,7 @@ async def sides_of(service: Service, case: Document) -> Sides:
     for item in items_of(file) if file and case["kind"] == claims.MISSING else ():
         if item.id == subject:
             facts = [
-                Fact("Type", item.kind, None),
+                Fact("Type", item.kind.replace("_", " "), None),
                 _compared("Amount", Money(item.amount, item.currency), None),
                 Fact("Provider's id", item.attempt.provider_ref, None),
             ]
@@ -106,7 +106,7 @@ def _of_line(case: Document, line: Line, file: PaymentFile | None) -> list[Fact]
     ours = Money(item.amount, item.currency) if item else None
     fee, net = Money(line.fee, line.currency), Money(line.net, line.currency)
     facts = [
-        Fact("Type", item.kind if item else None, line.kind.replace("_", " ")),
+        Fact("Type", item.kind.replace("_", " ") if item else None, line.kind.replace("_", " ")),
         _compared("Amount", ours, _paid(line, item.currency if item else line.currency)),
         Fact("Fee", None, fee),
         Fact("Net", None, net),

@@ -1,6 +1,7 @@
 """Everything that happened to one payment, from its events, its entries and the inbox, in order."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from projections.paging import PageRequest
 
 MOST_OF_A_KIND = 500
 
+_FOLDED_FROM = 4
 _KINDS = {
     "routing": "payment.routed payment.not_routed payment.queued",
     "risk": "payment.risk_decided payment.capture_held payment.rescored payment.reviewed "
@@ -45,7 +47,7 @@ class Happening(NamedTuple):
     tone: str = "plain"
     actor: str | None = None
     detail: Any = None
-    """Routing's choices, an entry's postings, a settlement line, or a webhook."""
+    """Routing's choices, an entry's postings, a settlement line, a webhook, or repeats."""
     link: str | None = None
 
 
@@ -70,7 +72,30 @@ async def timeline(service: Service, history: History) -> list[Happening]:
         ),
     ]
     # The sort is stable, so the events of one commit come before the entries that they caused.
-    return sorted(happenings, key=attrgetter("at"))
+    return list(_folding_repeats(sorted(happenings, key=attrgetter("at"))))
+
+
+def _folding_repeats(happenings: list[Happening]) -> Iterator[Happening]:
+    """An unknown is asked about again and again, which would bury the rest of its story."""
+    for kind, run in groupby(happenings, attrgetter("kind")):
+        seen: set[str] = set()
+        repeats: list[Happening] = []
+        for each in run:
+            if kind == "attempt" and each.text in seen:
+                repeats.append(each)
+                continue
+            yield from _as_one(repeats)
+            repeats = []
+            seen.add(each.text)
+            yield each
+        yield from _as_one(repeats)
+
+
+def _as_one(repeats: list[Happening]) -> list[Happening]:
+    if len(repeats) < _FOLDED_FROM:
+        return repeats
+    text = f"{len(repeats):,} more steps like these, the last at this time."
+    return [Happening(repeats[-1].at, "repeats", text, detail=repeats)]
 
 
 def _steps(service: Service, history: History) -> Iterator[Happening]:

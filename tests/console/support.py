@@ -75,7 +75,7 @@ class Person:
     def is_signed_in(self):
         return self.http.get("/console/account").status_code == 200
 
-    def get(self, path, status=200, **query):
+    def get(self, path, status=200, /, **query):
         response = self.http.get(f"/console{path}", params=query or None, follow_redirects=True)
         assert response.status_code == status, text_of(response)
         return response
@@ -150,7 +150,7 @@ def doubtful(shop, amount=6400):
 
 def settlement(site, short=None):
     """Alpha's next file, with each of these payments' lines short by so much."""
-    rows = list(csv.DictReader(io.StringIO(site.sandbox.settle("alpha").decode())))
+    rows = list(csv.DictReader(io.StringIO(site.sandbox.settle("alpha"))))
     for row in rows:
         for payment_id, amount in (short or {}).items():
             if payment_id in row.values() and row["reporting_category"] == "charge":

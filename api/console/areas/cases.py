@@ -77,7 +77,7 @@ async def _propose(visit: Visit, action: Literal["write_off", "adjust", "dismiss
 @area.action(
     "/cases/{case_id}/write-off",
     "case.write_off",
-    "Wrote off a case",
+    "Write off a case",
     role="finance",
     kept=("amount",),
 )
@@ -88,7 +88,7 @@ async def write_off(visit: Visit) -> Done:
 @area.action(
     "/cases/{case_id}/adjust",
     "case.adjust",
-    "Adjusted a case",
+    "Adjust a case",
     role="finance",
     kept=("account", "payment", "amount"),
 )
@@ -96,7 +96,7 @@ async def adjust(visit: Visit) -> Done:
     return await _propose(visit, "adjust")
 
 
-@area.action("/cases/{case_id}/dismiss", "case.dismiss", "Dismissed a case", role="finance")
+@area.action("/cases/{case_id}/dismiss", "case.dismiss", "Dismiss a case", role="finance")
 async def dismiss(visit: Visit) -> Done:
     return await _propose(visit, "dismiss")
 
@@ -104,7 +104,7 @@ async def dismiss(visit: Visit) -> Done:
 @area.action(
     "/cases/{case_id}/match",
     "case.match",
-    "Matched a line",
+    "Match a line",
     role="finance",
     kept=("payment", "line"),
 )
@@ -118,13 +118,13 @@ async def match(visit: Visit) -> Done:
     return _told(case) if case["ending"] else Done("Matched, but a difference is left.")
 
 
-@area.action("/cases/{case_id}/adopt", "case.adopt", "Adopted a payment", role="finance")
+@area.action("/cases/{case_id}/adopt", "case.adopt", "Adopt a payment", role="finance")
 async def adopt(visit: Visit) -> Done:
     case = await _worker(visit).adopt(why=visit.by.why, **_signed(visit))
     return _told(case) if case["ending"] else Done("Adopted, but the case stays open.")
 
 
-@area.action("/cases/{case_id}/approve", "case.approve", "Approved a remedy", role="finance")
+@area.action("/cases/{case_id}/approve", "case.approve", "Approve a remedy", role="finance")
 async def approve(visit: Visit) -> Done:
     worker = _worker(visit)
     if _fingerprint(await worker.show(visit.params["case_id"])) != visit.line("proposal"):
@@ -132,14 +132,14 @@ async def approve(visit: Visit) -> Done:
     return _told(await worker.do(ApproveRemedy(actor=worker.actor, **_signed(visit))))
 
 
-@area.action("/cases/{case_id}/reject", "case.reject", "Rejected a remedy", role="finance")
+@area.action("/cases/{case_id}/reject", "case.reject", "Reject a remedy", role="finance")
 async def reject(visit: Visit) -> Done:
     worker = _worker(visit)
     await worker.do(RejectRemedy(actor=worker.actor, why=visit.by.why, **_signed(visit)))
     return Done("The remedy is withdrawn, and the case stays open.")
 
 
-@area.action("/cases/{case_id}/note", "case.note", "Noted on a case", role="finance")
+@area.action("/cases/{case_id}/note", "case.note", "Note on a case", role="finance")
 async def note(visit: Visit) -> Done:
     worker = _worker(visit)
     await worker.do(NoteCase(actor=worker.actor, text=visit.by.why, **_signed(visit)))
@@ -147,7 +147,7 @@ async def note(visit: Visit) -> Done:
 
 
 @area.action(
-    "/cases/{case_id}/assign", "case.assign", "Assigned a case", role="finance", kept=("owner",)
+    "/cases/{case_id}/assign", "case.assign", "Assign a case", role="finance", kept=("owner",)
 )
 async def assign(visit: Visit) -> Done:
     worker, owner = _worker(visit), visit.line("owner") or None

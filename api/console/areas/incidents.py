@@ -63,7 +63,7 @@ async def download_report(visit: Visit) -> Response:
 
 
 @area.action(
-    "/incidents", "incident.open", "Opened an incident", role="operator", kept=("title", "impact")
+    "/incidents", "incident.open", "Open an incident", role="operator", kept=("title", "impact")
 )
 async def open_incident(visit: Visit) -> Done:
     command = OpenIncident(
@@ -77,7 +77,7 @@ async def open_incident(visit: Visit) -> Done:
     return Done("It is on the status page.", f"{HOME}/incidents/{incident.id}")
 
 
-@area.action("/incidents/{incident_id}/note", "incident.note", "Posted an update", role="operator")
+@area.action("/incidents/{incident_id}/note", "incident.note", "Post an update", role="operator")
 async def note(visit: Visit) -> Done:
     command = NoteIncident(incident_id=(await _incident(visit))["id"], **_words(visit))
     await visit.service.books.submit(command)
@@ -85,7 +85,7 @@ async def note(visit: Visit) -> Done:
 
 
 @area.action(
-    "/incidents/{incident_id}/close", "incident.close", "Closed an incident", role="operator"
+    "/incidents/{incident_id}/close", "incident.close", "Close an incident", role="operator"
 )
 async def close(visit: Visit) -> Done:
     command = CloseIncident(

@@ -86,7 +86,7 @@ async def download_statement(visit: Visit) -> Response:
 
 
 @area.action(
-    "/merchants/{merchant_id}/keys", "key.issue", "Issued an API key", role="admin", kept=("label",)
+    "/merchants/{merchant_id}/keys", "key.issue", "Issue an API key", role="admin", kept=("label",)
 )
 async def issue_key(visit: Visit) -> View:
     service, merchant = visit.service, await _merchant(visit)
@@ -105,7 +105,7 @@ async def issue_key(visit: Visit) -> View:
     return View("secret", {"title": title, "secret": key.secret, "advice": advice})
 
 
-@area.action("/keys/{key_id}/revoke", "key.revoke", "Revoked an API key", role="admin")
+@area.action("/keys/{key_id}/revoke", "key.revoke", "Revoke an API key", role="admin")
 async def revoke_key(visit: Visit) -> Done:
     if not is_id(key_id := visit.params["key_id"], "key"):
         raise not_found("key")

@@ -41,13 +41,13 @@ def _link(visit: Visit, name: str, token: str) -> View:
     return View("secret", context)
 
 
-@area.action("/operators", "operator.add", "Added an operator", role="admin", kept=("name", "role"))
+@area.action("/operators", "operator.add", "Add an operator", role="admin", kept=("name", "role"))
 async def add(visit: Visit) -> View:
     name, role = visit.line("name"), visit.choice("role", _ROLES)
     return _link(visit, name, await add_operator(visit.service, visit.me.actor, name, role))
 
 
-@area.action("/operators/{name}/link", "operator.link", "Made a sign-in link", role="admin")
+@area.action("/operators/{name}/link", "operator.link", "Make a sign-in link", role="admin")
 async def link(visit: Visit) -> View:
     name = visit.params["name"]
     return _link(visit, name, await credentials_of(visit.service).make_link(name))
@@ -59,18 +59,18 @@ async def _change(visit: Visit, **changes: Any) -> str:
 
 
 @area.action(
-    "/operators/{name}/role", "operator.role", "Changed a role", role="admin", kept=("role",)
+    "/operators/{name}/role", "operator.role", "Change a role", role="admin", kept=("role",)
 )
 async def change_role(visit: Visit) -> Done:
     role = visit.choice("role", _ROLES)
     return Done(f"The role of {await _change(visit, role=role)} is now {role}.")
 
 
-@area.action("/operators/{name}/disable", "operator.disable", "Disabled an operator", role="admin")
+@area.action("/operators/{name}/disable", "operator.disable", "Disable an operator", role="admin")
 async def disable(visit: Visit) -> Done:
     return Done(f"{await _change(visit, enabled=False)} is disabled, and signed out.")
 
 
-@area.action("/operators/{name}/enable", "operator.enable", "Enabled an operator", role="admin")
+@area.action("/operators/{name}/enable", "operator.enable", "Enable an operator", role="admin")
 async def enable(visit: Visit) -> Done:
     return Done(f"{await _change(visit, enabled=True)} is enabled, and needs a new sign-in link.")

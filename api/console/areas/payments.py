@@ -34,14 +34,14 @@ async def find_payments(visit: Visit, page: PageRequest, **wanted: str | None) -
 @area.page("/payments")
 async def payments_page(visit: Visit) -> View | Done:
     text, book = visit.text("q"), visit.line("merchant")
-    if holds_card_number(text):
-        raise invalid("invalid_request", "That looks like a card number. None is kept here.", "q")
     if is_merchant_id(text) or is_id(text, "cas"):
         return Done("", f"{HOME}/{'cases' if is_id(text, 'cas') else 'merchants'}/{text}")
     status = visit.choice("status", ("", *STATUSES), "")
     page = await find_payments(visit, visit.page(), text=text, book=book, status=status)
     if text and len(page.rows) == 1 and not (status or visit.page().cursor):
         return Done("", f"{HOME}/payments/{page.rows[0]['id']}")
+    if not page.rows and holds_card_number(text):
+        raise invalid("invalid_request", "That looks like a card number. None is kept here.", "q")
     books = [row["book"] for row in page.rows] + [book] * is_merchant_id(book)
     context = {"page": page, "text": text, "book": book, "status": status, "statuses": STATUSES}
     return View("payments", context | {"names": await visit.merchant_names(books)})

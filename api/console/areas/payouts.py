@@ -62,7 +62,7 @@ async def batch_page(visit: Visit) -> View:
     return View("batch", context | {"names": await visit.merchant_names(ids)})
 
 
-@area.action("/payouts/gather", "payouts.gather", "Batched payouts", role="finance")
+@area.action("/payouts/gather", "payouts.gather", "Batch payouts", role="finance")
 async def gather(visit: Visit) -> Done:
     made = [batch async for batch in finance.payout_office(visit.service).gather(clerk(visit))]
     if not made:
@@ -70,13 +70,13 @@ async def gather(visit: Visit) -> Done:
     return Done("One batch was made." if len(made) == 1 else f"{len(made):,} batches were made.")
 
 
-@area.action("/payouts/{batch}/approve", "payouts.approve", "Approved a batch", role="finance")
+@area.action("/payouts/{batch}/approve", "payouts.approve", "Approve a batch", role="finance")
 async def approve(visit: Visit) -> Done:
     await finance.payout_office(visit.service).approve(clerk(visit), _number(visit))
     return Done("Approved. Its file can go to the bank.")
 
 
-@area.action("/payouts/{batch}/export", "payouts.export", "Exported a batch", role="finance")
+@area.action("/payouts/{batch}/export", "payouts.export", "Export a batch", role="finance")
 async def export(visit: Visit) -> Response:
     office, number = finance.payout_office(visit.service), _number(visit)
     if (await office.batch(number)).stage == "exported" and not visit.line("again"):
@@ -89,7 +89,7 @@ async def export(visit: Visit) -> Response:
 @area.action(
     "/payouts/{batch}/mark",
     "payouts.mark",
-    "Booked the bank's answer",
+    "Book the bank's answer",
     role="finance",
     kept=("payout", "outcome", "reason", "date"),
 )

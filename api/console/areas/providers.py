@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from api.console.health import provider_states
+from api.console.health import if_prompt, provider_states
 from api.console.routing import Area, Done, View
 from api.console.visit import Visit
 from api.controls import set_provider_mode
@@ -17,9 +17,14 @@ _MODES: tuple[ProviderMode, ...] = get_args(ProviderMode)
 
 @area.page("/providers")
 async def providers_page(visit: Visit) -> View:
+    """A provider can be switched off however the read models lag."""
     service = visit.service
-    async with service.reads.fresh() as connection:
-        reasons = await console_queries.reasons_for_modes(connection)
+
+    async def read_reasons() -> dict[str, str]:
+        async with service.reads.fresh() as connection:
+            return await console_queries.reasons_for_modes(connection)
+
+    reasons = await if_prompt(read_reasons()) or {}
     found = await vitals(service)
     context = {
         "providers": await provider_states(service, found),
@@ -33,7 +38,7 @@ async def providers_page(visit: Visit) -> View:
 @area.action(
     "/providers/{name}/mode",
     "provider.mode",
-    "Switched a provider",
+    "Switch a provider",
     role="operator",
     kept=("mode",),
 )

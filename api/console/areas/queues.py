@@ -1,5 +1,6 @@
 """What waits for a person: unknowns, dead letters and fraud reviews."""
 
+from functools import partial
 from typing import Any, Literal
 
 from api import fraud
@@ -7,6 +8,8 @@ from api.console.routing import Area, Done, View
 from api.console.visit import HOME, Visit
 from api.controls import dead_letters_of
 from api.vitals import vitals
+from domain.refusals import invalid
+from projections import console_queries
 from projections.risk import review_document
 
 area = Area("queues")
@@ -42,7 +45,10 @@ async def dead_letters_page(visit: Visit) -> View:
     payments = await letters.page("payment", visit.page())
     webhooks = await letters.page("webhook", visit.page("webhooks"))
     ids = [row["id"] for row in payments.rows]
-    return await _queue(visit, "dead_letters", ids, payments=payments, webhooks=webhooks)
+    unsent = await visit.everywhere(partial(console_queries.unsent_operations, payment_ids=ids))
+    return await _queue(
+        visit, "dead_letters", ids, payments=payments, webhooks=webhooks, unsent=unsent
+    )
 
 
 @area.page("/queues/reviews")
@@ -55,24 +61,29 @@ async def reviews_page(visit: Visit) -> View:
 @area.action(
     "/unknowns/{attempt_id}/settle",
     "unknown.settle",
-    "Settled an unknown",
+    "Settle an unknown",
     role="operator",
     kept=("outcome", "provider_ref", "captured"),
 )
 async def settle(visit: Visit) -> Done:
     letters, attempt_id = dead_letters_of(visit.service), visit.params["attempt_id"]
+    outcome = visit.choice("outcome", _OUTCOMES)
+    captured = visit.amount("captured", visit.line("currency"))
+    if outcome == "approved" and visit.line("request") == "authorize" and captured is None:
+        detail = "Say how much the provider has captured: 0 if it is only authorized."
+        raise invalid("invalid_request", detail, "captured")
     file = await letters.settle(
         attempt_id,
-        visit.choice("outcome", _OUTCOMES),
+        outcome,
         visit.by,
         provider_ref=visit.line("provider_ref") or None,
-        captured=visit.amount("captured", visit.line("currency")) or 0,
+        captured=captured or 0,
     )
     return Done(f"Settled. The payment is now {file.status.replace('_', ' ')}.")
 
 
 @area.action(
-    "/dead-letters/{letter_id}/redrive", "letter.redrive", "Re-drove a dead letter", role="operator"
+    "/dead-letters/{letter_id}/redrive", "letter.redrive", "Re-drive a dead letter", role="operator"
 )
 async def redrive(visit: Visit) -> Done:
     await dead_letters_of(visit.service).redrive(visit.params["letter_id"], visit.by)
@@ -80,7 +91,7 @@ async def redrive(visit: Visit) -> Done:
 
 
 @area.action(
-    "/dead-letters/{letter_id}/cancel", "letter.cancel", "Canceled a dead letter", role="operator"
+    "/dead-letters/{letter_id}/cancel", "letter.cancel", "Cancel a dead letter", role="operator"
 )
 async def cancel(visit: Visit) -> Done:
     await dead_letters_of(visit.service).cancel(visit.params["letter_id"], visit.by)
@@ -96,14 +107,14 @@ async def _review(visit: Visit, outcome: Literal["approved", "rejected"]) -> Don
 
 
 @area.action(
-    "/reviews/{payment_id}/approve", "review.approve", "Approved a fraud review", role="operator"
+    "/reviews/{payment_id}/approve", "review.approve", "Approve a fraud review", role="operator"
 )
 async def approve(visit: Visit) -> Done:
     return await _review(visit, "approved")
 
 
 @area.action(
-    "/reviews/{payment_id}/reject", "review.reject", "Rejected a payment as fraud", role="operator"
+    "/reviews/{payment_id}/reject", "review.reject", "Reject a payment as fraud", role="operator"
 )
 async def reject(visit: Visit) -> Done:
     return await _review(visit, "rejected")

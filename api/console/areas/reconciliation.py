@@ -54,7 +54,7 @@ async def download_report(visit: Visit) -> Response:
 @area.action(
     "/reconciliation/uploads",
     "file.upload",
-    "Uploaded a settlement file",
+    "Upload a settlement file",
     role="finance",
     kept=("provider", "file"),
     takes_file=True,
@@ -104,13 +104,13 @@ async def close_page(visit: Visit) -> View:
     return View("close", context)
 
 
-@area.action("/close/{period}", "period.close", "Closed a period", role="finance")
+@area.action("/close/{period}", "period.close", "Close a period", role="finance")
 async def close(visit: Visit) -> Done:
     period = parse_period(visit.params["period"], "period")
     async with report_turn(HOUSE):
         closed, _, count = await finance.close(visit.service, clerk(visit), period)
     if not closed:
-        detail = f"{period.name} is held open by {count:,} unknowns, cases or unfinished imports."
+        detail = f"{period.name} is held open. Unknowns, cases and unfinished imports: {count:,}."
         raise conflict("close_blocked", detail)
     return Done(f"{period.name} is closed, and its trial balance is frozen.")
 
