@@ -2,13 +2,15 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from infra.installation import keep_secret
+from tests.monitoring.support import lines_of
 from tests.reconciliation.support import Sheet
 from tests.sandbox.process import SandboxProcess
-from tests.site import Site, checked, free_port, payment_body
+from tests.site import Site, checked, eventually, free_port, payment_body
 
 PERSONAL = "Erika Mustermann"
 
@@ -71,6 +73,16 @@ def test_one_key_sent_to_two_domains_is_one_payment_and_the_other_keeps_nothing(
     assert us.sql("SELECT count(*) FROM events") == events_before
     kept = b"".join(path.read_bytes() for path in us.root.rglob("*") if path.is_file()).decode()
     assert not any(text in kept for text in (PERSONAL, created["api_key"], payment_id))
+
+
+def test_a_request_keeps_its_id_abroad_and_only_its_own_domain_counts_it(domains):
+    eu, us = domains
+
+    answer = us.client(eu.admin_key).http.get("/v1/merchants")
+
+    (request_id,) = answer.headers.get_list("x-request-id")
+    for site, route in ((eu, "/v1/merchants"), (us, "forwarded")):
+        eventually(partial(lines_of, site.server, request_id=request_id, route=route))
 
 
 def test_a_merchant_is_created_only_in_its_admins_domain(domains):
