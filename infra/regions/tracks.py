@@ -104,8 +104,6 @@ class EventTrack(Track):
             if expected_hash(hashes.get(row.book, GENESIS.hash), row) != row.hash:
                 # A successor's events do not fit either, and are no divergence.
                 await self._tenure.check_fence()
-                # A successor's events do not fit either, and are no divergence.
-                await self._tenure.check_fence()
                 raise DivergedError(f"event {row.sequence} of {row.book} does not fit its chain")
             hashes[row.book] = row.hash
         while rows:
