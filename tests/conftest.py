@@ -25,9 +25,42 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000, 20, 100)
 
 
+# These take long, and mostly wait. The rest are short, and fill the workers evenly at the end.
+FIRST = (
+    "resilience/test_chaos.py",
+    "regions/test_failover.py",
+    "regions/test_standby.py",
+    "simulation/test_seeds.py",
+    "simulation/test_broken_guards.py",
+    "monitoring/test_served.py",
+    "fuzz/test_openapi.py",
+    "stream/test_served.py",
+    "console/",
+    "regions/",
+    "resilience/",
+    "limits/",
+    "scale/",
+    "backup/",
+    "status/",
+    "test_demo.py",
+    "vault/test_from_outside.py",
+    "reconciliation/",
+    "fraud/test_served.py",
+    "webhooks/",
+    "notifications/",
+    "orchestration/",
+    "finance/",
+)
+
+
 def pytest_collection_modifyitems(items):
-    """The longest first, so that no worker is left to run one of them alone at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("regions", "resilience", "scale"))
+    """So that no worker is left to run a long file alone at the end."""
+
+    def turn(item):
+        name = item.nodeid.removeprefix("tests/")
+        return next((n for n, start in enumerate(FIRST) if name.startswith(start)), len(FIRST))
+
+    items.sort(key=turn)
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ from domain.values import SECOND
 from reconciliation.reports import costs
 from reconciliation.reports.calendar import Span, parse_span
 from tests.finance.support import in_waves
+from tests.launcher import LONG
 from tests.memory import MemoryBooks, Switchboard, provider_terms
 
 PASSES_ON = Pricing(rate_ppm=30_000, fixed={"USD": 0, "EUR": 0}, pass_on_failover=True)
@@ -28,16 +29,20 @@ def failovers(books):
     return [(event.instead_of, event.provider, event.extra_cost, event.fee) for event in events]
 
 
-async def test_ten_thousand_payments_moved_to_a_dearer_provider_cost_5500_dollars(firm):
+async def test_each_payment_moved_to_a_dearer_provider_costs_the_difference_in_fees(firm):
+    # Either way, each balance passes a snapshot.
+    count, volume, extra = (
+        (10_000, "500000.00", "5500.00") if LONG else (2_200, "110000.00", "1210.00")
+    )
     books = [await firm.merchant(), await firm.merchant()]
     await firm.charge(books[0], 5_000, via="ab")
     firm.traffic.down.add("a")
-    await in_waves(firm.charge(book, 5_000, via="ab") for book in books * 5_000)
+    await in_waves(firm.charge(book, 5_000, via="ab") for book in books * (count // 2))
     assert (await firm.render("csv", costs.failover, span=Span())).splitlines() == [
         "instead_of,provider,currency,payments,volume,extra_cost,passed_on,absorbed",
-        "a,b,USD,10000,500000.00,5500.00,0.00,5500.00",
+        f"a,b,USD,{count},{volume},{extra},0.00,{extra}",
     ]
-    assert await firm.balance(books[1]) == (5_000 * 5_000, 0, 0)
+    assert await firm.balance(books[1]) == (5_000 * count // 2, 0, 0)
 
 
 async def test_what_is_passed_on_is_reported_apart_by_merchant_and_by_day(firm):

@@ -3,7 +3,8 @@
 import json
 import subprocess
 
-from benchmarks.reconcile import facts_of, is_ours, seed_apart, write_file
+from benchmarks.reconcile import is_ours, write_file
+from benchmarks.seeding import facts_of, seed
 from tests.launcher import launch
 from tests.reconciliation.support import assert_books_hold, kinds, open_cases, totals, upload
 from tests.site import eventually
@@ -41,7 +42,7 @@ def count(site, topic):
 
 def test_each_line_is_booked_once_whoever_is_killed_or_joins_in(new_site):
     site, first, second = new_site, new_site.root / "first.csv", new_site.root / "second.csv"
-    seed_apart(site.folder, 2 * LINES)
+    seed(site.folder, 2 * LINES, is_ours)
     write_file(first, range(LINES))
     write_file(second, range(LINES, 2 * LINES))
     ours = [number for number in range(2 * LINES) if is_ours(number)]

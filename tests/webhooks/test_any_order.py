@@ -17,6 +17,7 @@ from domain.cases import Case
 from domain.ledger import PLATFORM_FEES, balance_id, receivable
 from domain.pricing import Quote
 from domain.refusals import RefusalError
+from tests.launcher import LONG
 from tests.memory import SHOP
 from tests.webhooks.rig import Rig
 
@@ -188,7 +189,7 @@ async def play_twice(provider, story, random, has_fee=True):
 
 
 @pytest.mark.parametrize("provider", ["alpha", "gamma"])
-@settings(max_examples=150)
+@settings(max_examples=150 if LONG else 60)
 @given(story=stories, seed=st.integers(0, 2**32), has_fee=st.booleans())
 def test_any_order_and_duplication_ends_in_the_same_state_and_postings(
     provider, story, seed, has_fee
@@ -221,5 +222,5 @@ HARD_STORIES = {
 @pytest.mark.parametrize("provider", ["alpha", "gamma"])
 @pytest.mark.parametrize("name", HARD_STORIES)
 async def test_the_stories_that_order_most_endangers_end_alike(provider, name):
-    for seed in range(15):
+    for seed in range(15 if LONG else 6):
         await play_twice(provider, ("automatic", HARD_STORIES[name]), Random(seed))
