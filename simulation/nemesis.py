@@ -27,8 +27,13 @@ _HABITS = {
     "webhook_reordered": Habits(paused=True, shuffle=True),
     "webhook_delayed": Habits(paused=True),
 }
+_CUTS = {
+    "regions_split": {(FIRST_HOME, STANDBY)},
+    "region_cut_off": {(FIRST_HOME, STANDBY), (FIRST_HOME, "witness")},
+    "region_down": {(FIRST_HOME, STANDBY), (FIRST_HOME, "witness")},
+}
 # The importing of files brings these about, and a promotion its own crash.
-_SET_OFF_ELSEWHERE = ("files_overlap", "imports_at_once", "promotion_crash")
+_SET_OFF_ELSEWHERE = ("files_overlap", "imports_at_once", "line_wrong", "promotion_crash")
 
 
 class Nemesis:
@@ -45,7 +50,7 @@ class Nemesis:
             **dict.fromkeys(("crash", "power_cut", "pause"), self._set_trap),
             **dict.fromkeys(("clock_jump", "clock_skew"), self._move_clock),
             **dict.fromkeys(("database_down", "stream_down", "witness_down"), self._take_down),
-            **dict.fromkeys(("region_cut_off", "region_down", "promotion"), self._lose_home),
+            **dict.fromkeys((*_CUTS, "promotion"), self._lose_home),
             "days_pass": self._let_days_pass,
             "stream_expired": self._expire_stream,
             "database_clock_jump": self._move_database_clock,
@@ -235,32 +240,35 @@ class Nemesis:
         site, network = self._site, self._scene.network
         if self._promoting:
             return
+        cuts = sorted(self._scene.plan.faults.intersection(_CUTS))
+        if fault == "promotion" and cuts and self._random.random() < 0.7:
+            fault = self._random.choice(cuts)
         if fault != "promotion":
             self._tally.fault(fault)
-        if "promotion" in self._scene.plan.faults:
-            self._promoting = True
-            self._later(self._promote())
+            network.cut |= _CUTS[fault]
         if fault == "region_down":
             for node in site.nodes[FIRST_HOME]:
                 self.stop("power_cut", node)
-        if fault != "promotion":
-            network.cut_off.add(FIRST_HOME)
-            await self._a_while()
-            await asyncio.sleep(1)
-            network.cut_off.discard(FIRST_HOME)
+        if "promotion" in self._scene.plan.faults:
+            self._promoting = True
+            self._later(self._promote())
+        await asyncio.sleep(1)
+        await self._a_while()
+        network.cut.clear()
 
     async def _promote(self) -> None:
         """Run again after every refusal and crash, since the old home may be fenced already."""
         site, scene = self._site, self._scene
         self._tally.fault("promotion")
+        await asyncio.sleep(self._random.choice((0, 0, 0.5, 1.5)))
         while site.home != STANDBY:
-            await asyncio.sleep(self._random.uniform(0.05, 0.6))
             process = site.new_process(STANDBY)
             if "promotion_crash" in scene.plan.faults and self._random.random() < 0.5:
-                process.after_steps(self._random.randint(1, 120), partial(self._abort, process))
+                process.after_steps(self._random.randint(1, 50), partial(self._abort, process))
             with suppress(UnavailableError, RefusalError):
                 await site.promote(process)
             process.fuse = 0
+            await asyncio.sleep(self._random.uniform(0, 0.6))
         self._tally.path("promoted")
 
     def _abort(self, promotion: Process) -> None:

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 Fate = Literal["applied", "lost", "late"]
 """What becomes of a request whose connection breaks before it is answered."""
 
-_PATIENCE_SECONDS = 2.0
+_PATIENCE_SECONDS = 0.5
 
 
 class Server:
@@ -61,8 +61,8 @@ class Network:
         self.random = random
         self.outside = Process(scheduler, "outside")
         """Clients, providers and the wires. Nothing befalls it."""
-        self.cut_off: set[str] = set()
-        """Regions that reach neither the other nor the witness. The outside still reaches them."""
+        self.cut: set[tuple[str, str]] = set()
+        """Pairs of places with no way between them. The outside still reaches each."""
         self._latency = latency
         self._answering: dict[asyncio.Future[Any], tuple[Process, Process]] = {}
 
@@ -71,7 +71,7 @@ class Network:
         return self._latency * 0.25 / (self.random.random() + 0.03)
 
     def separates(self, one: str, other: str) -> bool:
-        return bool(one and one != other and (one in self.cut_off or other in self.cut_off))
+        return (one, other) in self.cut or (other, one) in self.cut
 
     async def request(
         self, target: Process, work: Callable[[], Awaitable[Result]], patience: float

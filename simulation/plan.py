@@ -22,11 +22,11 @@ _ANYWHERE = (
     *("webhook_lost", "webhook_repeated", "webhook_reordered", "webhook_delayed"),
     *("crash", "power_cut", "pause", "clock_jump", "clock_skew", "days_pass"),
     *("commit_unclear_applied", "commit_unclear_lost", "commit_unclear_late", "database_down"),
-    *("files_overlap", "imports_at_once"),
+    *("files_overlap", "imports_at_once", "line_wrong"),
 )
 _IN_A_PAIR = (
     *("stream_down", "stream_ack_lost", "stream_expired", "witness_down", "database_clock_jump"),
-    *("region_cut_off", "region_down", "promotion", "promotion_crash"),
+    *("regions_split", "region_cut_off", "region_down", "promotion", "promotion_crash"),
 )
 FAULTS = (*_ANYWHERE, *_IN_A_PAIR)
 
@@ -42,6 +42,8 @@ class Plan:
     """In each region."""
     merchants: int = 2
     payments: int = 10
+    files: int = 2
+    """How often some provider closes a batch while the faults last."""
     blows: int = 6
     """How often a fault is set off."""
     seconds: float = 8
@@ -69,6 +71,7 @@ def plan_of(random: Random) -> Plan:
         processes=random.choice((1, 1, 2) if paired else (1, 2, 2, 3)),
         merchants=random.randint(1, 3),
         payments=random.randint(3, 10),
+        files=random.randint(0, 3),
         blows=random.randint(3, 14),
         seconds=random.choice((2, 5, 8)),
         latency=random.choice((0.001, 0.005, 0.03)),

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import defaultdict
+from decimal import Decimal
 from pathlib import Path
 
 from reconciliation.importing.importer import check_file, import_files
@@ -11,7 +12,8 @@ from simulation.node import Node
 from simulation.site import Site
 
 _UPLOAD_SECONDS = 8
-_DEFAULT_COLUMNS = 9
+# In Stripe's itemized report.
+_GROSS, _NET, _CATEGORY, _DEFAULT_COLUMNS = 4, 6, 7, 9
 
 
 class Bookkeeper:
@@ -30,7 +32,7 @@ class Bookkeeper:
             await asyncio.sleep(random.uniform(0.2, 1) * plan.seconds)
             await self.settle(random.choice(plan.providers))
 
-        await asyncio.gather(*(later() for _ in range(random.randint(0, 3))))
+        await asyncio.gather(*(later() for _ in range(plan.files)))
 
     async def settle(self, name: str) -> bool:
         """Says whether the batch had any lines."""
@@ -43,6 +45,8 @@ class Bookkeeper:
         self._site.providers.wake()
         if not rows:
             return False
+        if "line_wrong" in faults and self._scene.stormy and layout == "itemized":
+            await self._upload(name, [header, *self._with_a_mistake(rows)])
         files = [[header, *rows]]
         if "files_overlap" in faults and self._scene.stormy:
             files.insert(random.randint(0, 1), self._overlapping(name, header, rows))
@@ -55,10 +59,21 @@ class Bookkeeper:
                 await self._upload(name, lines)
         return True
 
+    def _with_a_mistake(self, rows: list[str]) -> list[str]:
+        """One capture is a unit too large, until the true file corrects it."""
+        cells = [row.split(",") for row in rows]
+        if captures := [each for each in cells if each[_CATEGORY] == "charge"]:
+            wrong = self._scene.random.choice(captures)
+            for column in (_GROSS, _NET):
+                wrong[column] = str(Decimal(wrong[column]) + 1)
+            self._scene.tally.fault("line_wrong", wrong[0])
+        return [",".join(each) for each in cells]
+
     def _overlapping(self, name: str, header: str, rows: list[str]) -> list[str]:
         random, last = self._scene.random, self._last.get(name, [""])
         cut = random.randrange(len(rows))
-        others = [[header, *part] for part in (rows[: cut + 1], rows[cut:], rows[::-1])]
+        parts = rows[: cut + 1], rows[cut:], rows[:cut] + rows[cut + 1 :], rows[::-1]
+        others = [[header, *part] for part in parts]
         if last[0] == header:
             others.append([*last, *rows])
         if header.startswith("balance_transaction_id"):

@@ -85,9 +85,9 @@ class Site:
         return process
 
     async def serve(self, work: Callable[[Node], Awaitable[Result]], patience: float = 3) -> Result:
-        """As through a load balancer, which mostly knows where the home is."""
+        """As through a load balancer, which is slow to forget the old home."""
         random = self.scene.random
-        region = self.home if random.random() < 0.8 else FIRST_HOME
+        region = self.home if random.random() < 0.6 else FIRST_HOME
         node = random.choice(self.nodes[region])
 
         async def under_the_lease() -> Result:

@@ -59,7 +59,7 @@ class ProviderBooks(NamedTuple):
     charges: Sequence[Json]
     refunds: Sequence[Json]
     files: Sequence[str] = ()
-    """The text of every settlement file that was imported to its end, overlaps and all."""
+    """The text of every settlement file that was imported to its end. A later one corrects."""
 
 
 @dataclass(frozen=True, kw_only=True)
