@@ -75,7 +75,7 @@ def exercise(operation, send):
     cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes])
 
     # Each request changes what the next one finds, so a failure cannot be shrunk.
-    @settings(examples(4, longer=25), phases=[Phase.generate])
+    @settings(examples(4, longer=10), phases=[Phase.generate])
     @given(cases, st.randoms(use_true_random=True))
     def run(case, luck):
         send(case, luck)

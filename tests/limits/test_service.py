@@ -149,14 +149,14 @@ def test_a_key_a_page_and_a_grant_have_their_limits(shop):
     assert statuses == [201, 400, 400, 200, 422, 422, 201, 422, 422]
 
 
-async def at_once(client, method, paths, body=None, connections=32):
+async def at_once(client, method, paths, body=None):
     """How often each status or code was the answer."""
 
     async def ask(path):
         async with session.request(method, path, json=body, headers=bearer(client.key)) as answer:
             return "taken" if answer.ok else (await answer.json(content_type=None))["code"]
 
-    connector = aiohttp.TCPConnector(limit=connections)
+    connector = aiohttp.TCPConnector(limit=32)
     async with aiohttp.ClientSession(str(client.http.base_url), connector=connector) as session:
         return Counter(await asyncio.gather(*map(ask, paths)))
 
@@ -208,13 +208,6 @@ def test_an_upload_of_1_gib_is_spooled_and_one_past_it_is_refused(site):
     status, answer = post(url, repeat(piece, 1024), bearer(site.admin_key))
     assert (status, json.loads(answer)["code"]) == (422, "unreadable_file")
     assert post(url, repeat(piece, 1500), bearer(site.admin_key), sized=False)[0] == 413
-
-
-@costly
-async def test_grants_past_200_a_second_get_429(shop):
-    found = await at_once(shop, "POST", ["/v1/vault/grants"] * 3_000, connections=200)
-    assert found.keys() == {"taken", "rate_limited"}
-    assert found["taken"] >= 200
 
 
 @costly

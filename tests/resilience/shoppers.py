@@ -59,6 +59,7 @@ class Shoppers:
                 await asyncio.wait_for(self._clients, 120)
             finally:
                 self._clients.cancel()
+                await asyncio.gather(self._clients, return_exceptions=True)
 
     async def goes_on(self, payments=30):
         """Returns once this many more have been acknowledged."""
@@ -103,7 +104,7 @@ class Shoppers:
         headers = {"Authorization": f"Bearer {shop.key}"} | (
             {"Idempotency-Key": key} if key else {}
         )
-        while True:
+        for tries in itertools.count(1):
             url = self.random.choice(self.regions).url + path.format(payment_id)
             invoked, status, answer, lag = time.monotonic(), None, {}, 0
             try:
@@ -118,8 +119,9 @@ class Shoppers:
                 told = (invoked, time.monotonic(), status, answer)
                 self.calls.append(Call(shop.id, kind, *told, key, payment_id, body or {}))
                 if not self.calls[-1].in_doubt or status == 500:
-                    return answer
-            await asyncio.sleep(0.15)
+                    break
+            await asyncio.sleep(min(0.1 * tries, 0.6))
+        return answer
 
     def merchants(self):
         shops = [self.site.client(shop.key, shop.id) for shop in self.shops]

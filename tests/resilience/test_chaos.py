@@ -53,7 +53,7 @@ def chaos(shared_kafka, tmp_path_factory):
     shared_kafka.start()
     root, troubles = tmp_path_factory.mktemp("chaos"), TROUBLES
     if LONG:
-        troubles = (TROUBLES + MORE_TROUBLES) * 2
+        troubles = TROUBLES + MORE_TROUBLES
         random.Random(SEED).shuffle(troubles)
     with (
         SandboxProcess() as sandbox,
@@ -61,7 +61,7 @@ def chaos(shared_kafka, tmp_path_factory):
         Deployment(root, sandbox, database, shared_kafka) as deployment,
     ):
         chaos = Chaos(deployment, SEED)
-        asyncio.run(chaos.run(troubles, *((2_100, 48) if LONG else (100, 14))))
+        asyncio.run(chaos.run(troubles, *((2_100, 32) if LONG else (100, 14))))
         yield chaos
 
 

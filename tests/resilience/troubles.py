@@ -10,11 +10,13 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tests.launcher import LONG
 from tests.regions.pair import Pair
 from tests.scale.servers import Postgres
 from tests.site import eventually, free_port
 
-LEASE_SECONDS = 2
+# The long run has the default. The short one cannot wait for it.
+LEASE_SECONDS = 5 if LONG else 2
 ABSENT_IS_FINAL_SECONDS = 3
 
 
