@@ -146,13 +146,17 @@ class Nemesis:
 
     def _open_to(self, mishap: str) -> list[tuple[str, Charge | Refund]]:
         status = "authorized" if mishap == "hold_expired" else "captured"
+        # No capture fails late at Stripe, and only a webhook tells that Adyen has ended a hold.
+        barred = {"capture_failed": "stripe"}
+        if "webhook_lost" in self._scene.plan.faults:
+            barred["hold_expired"] = "adyen"
         return [
             (name, each)
             for name, provider in self._providers.by_name.items()
             for books in [provider.backend.books]
             for each in (books.refunds if mishap == "refund_failed" else books.charges).values()
             if each.status in (status, "succeeded")
-            if mishap != "capture_failed" or provider.protocol == "adyen"
+            if provider.protocol != barred.get(mishap)
         ]
 
     async def _set_trap(self, fault: str) -> None:

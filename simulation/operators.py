@@ -9,7 +9,9 @@ from domain.payments.attempt import Attempt
 from domain.payments.operators import RedriveDeadLetter, SettleUnknown
 from domain.payments.payment import Payment
 from domain.settlement.casework import ProposeRemedy
-from sandbox.books import Books
+from domain.values import HOUR
+from sandbox.provider import Provider
+from simulation.scheduler import clock
 from simulation.site import Site
 
 
@@ -32,39 +34,40 @@ def chores(site: Site) -> Iterator[Command[Any]]:
                 yield RedriveDeadLetter(payment_id=payment.id, why="The outage is over.")
             for attempt in file.attempts:
                 if _only_a_person_can_tell(site, attempt):
-                    yield _from_the_dashboard(
-                        site.providers.by_name[attempt.provider].backend.books, attempt
-                    )
+                    yield _from_the_dashboard(site.providers.by_name[attempt.provider], attempt)
 
 
 def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
-    """Its provider has no lookup, and has lost webhooks, forgotten its key or kept a 500 for it."""
+    if not attempt.escalated or attempt.status not in ("unknown", "pending"):
+        return False
     struck = site.scene.tally.faults
-    return (
-        attempt.escalated
-        and attempt.status in ("unknown", "pending")
-        and site.settings.providers[attempt.provider].protocol == "adyen"
-        and bool(struck["webhook_lost"] or struck["days_pass"] or struck["provider_error_500"])
-        and not site.providers.letters_owed
-    )
+    if site.settings.providers[attempt.provider].protocol == "adyen":
+        # It has no lookup, and has lost webhooks, forgotten the key or kept a 500 for it.
+        is_mute = struck["webhook_lost"] or struck["days_pass"] or struck["provider_error_500"]
+        return bool(is_mute) and not site.providers.letters_owed
+    # The key is too old to be sent again, and several lookups have found nothing.
+    return attempt.checks > 3 and (attempt.due_at or 0) > clock() + HOUR
 
 
-def _from_the_dashboard(books: Books, attempt: Attempt) -> SettleUnknown:
-    charge, found = books.charges.get(attempt.instruction.approval_ref or ""), []
+def _from_the_dashboard(provider: Provider, attempt: Attempt) -> SettleUnknown:
+    books, reference = provider.backend.books, attempt.id
+    charge = provider.find_charge(attempt.instruction.approval_ref or "")
+    found: list[tuple[str | None, int]] = []
     if attempt.action == "authorize":
-        found = [
-            c.id for c in books.charges.values() if c.reference == attempt.id and not c.decline_code
-        ]
+        made = (c for c in books.charges.values() if c.reference == reference)
+        found = [(c.intent_id or c.id, c.captured) for c in made if not c.decline_code]
     elif attempt.action == "refund":
-        found = [r.id for r in books.refunds.values() if r.reference == attempt.id]
+        found = [(r.id, 0) for r in books.refunds.values() if r.reference == reference]
     elif charge and attempt.action == "void" and charge.status == "voided":
-        found = [""]
-    elif charge and charge.capture and charge.capture.reference == attempt.id:
-        found = [charge.capture.source_id]
+        found = [(None, 0)]
+    elif charge and attempt.action == "capture" and charge.capture:
+        found = [(charge.intent_id or charge.capture.source_id, 0)]
+    provider_ref, captured = found[0] if found else (None, 0)
     return SettleUnknown(
         payment_id=attempt.payment_id,
         attempt_id=attempt.id,
         outcome="approved" if found else "not_done",
         evidence="The provider's dashboard.",
-        provider_ref=(found[0] or None) if found else None,
+        provider_ref=provider_ref,
+        captured=captured,
     )

@@ -41,7 +41,8 @@ def next_check(desk: Desk, attempt: Attempt, status: AttemptStatus, checks: int)
         final_at = attempt.deadline + terms.not_found_is_final_after
         if attempt.action == "authorize" and now < final_at:
             return min(soon, final_at)
-        return soon if age < DAY else now + DAY
+        # Age alone does not show that asking is useless: we may have been down all that time.
+        return soon if age < DAY or checks < _CLOSE_CHECKS else now + DAY
     if not terms.has_lookup or (status == "abandoned" and age > desk.policy.watch_abandoned_for):
         return None
     return soon if checks < _CLOSE_CHECKS else max(soon, now + min(age, DAY))

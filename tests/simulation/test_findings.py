@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from domain.values import DAY, MINUTE
 from infra.log.rows import GENESIS, expected_hash
 from infra.log.store import FencedError
 from infra.regions.tracks import DivergedError, EventTrack
 from infra.stream.envelope import to_message
+from tests.memory import MemoryBooks
 from tests.simulation.stores import on_both
 from tests.simulation.test_contract import row
 
@@ -24,3 +26,15 @@ async def test_a_deposed_copier_does_not_take_its_successors_events_for_a_diverg
     await stores.set_log(term=2)
     with pytest.raises(FencedError):
         await EventTrack(link, tenure, 0).take([to_message(event)])
+
+
+def test_an_unknown_that_is_a_day_old_only_because_we_were_down_is_asked_about_soon():
+    books = MemoryBooks()
+    payment_id = books.pay()
+    books.errands.clear()
+    books.wait(2 * DAY, payment_id)
+    books.answer("unknown", code="timeout")
+
+    books.wait(MINUTE, payment_id)
+    books.answer("approved", provider_ref="found", captured=10_000)
+    assert books.status(payment_id) == "captured"
