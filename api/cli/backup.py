@@ -19,6 +19,7 @@ from api.cli.common import (
     print_json,
     run,
 )
+from api.cli.region import CheckedOption
 from api.cli.webhooks import SinceOption
 from api.restoring import releasing
 from api.restoring.backing_up import back_up
@@ -183,14 +184,7 @@ def release(
     gone: Annotated[
         bool, typer.Option("--original-is-gone", help="You have made sure that it cannot start.")
     ] = False,
-    checked: Annotated[
-        bool,
-        typer.Option(
-            "--checked",
-            help="You have compared payouts with the bank, and reconciled the providers that "
-            "cannot be listed.",
-        ),
-    ] = False,
+    checked: CheckedOption = False,
     accept_loss: Annotated[
         bool, typer.Option("--accept-loss", help="Go on although the check leaves something over.")
     ] = False,

@@ -29,6 +29,15 @@ from infra.regions.promotion import Loss, Promotion, one_at_a_time
 from infra.regions.standing import standing_of
 from infra.regions.status import status as survey
 
+CheckedOption = Annotated[
+    bool,
+    typer.Option(
+        "--checked",
+        help="You have compared payouts with the bank, and reconciled the providers that cannot be "
+        "listed.",
+    ),
+]
+
 _WHY = {
     "exposed": "the home was acknowledging what Kafka did not have",
     "gap": "this standby lacks something that Kafka no longer holds",
@@ -222,14 +231,7 @@ def freeze(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
 
 def thaw(
     folder: DirOption = DEFAULT_DIR,
-    checked: Annotated[
-        bool,
-        typer.Option(
-            "--checked",
-            help="You have compared payouts with the bank, and reconciled the providers that "
-            "cannot be listed.",
-        ),
-    ] = False,
+    checked: CheckedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a loss against the providers, and then let inherited work and payouts go on."""

@@ -52,6 +52,10 @@ def _leave_out(document: dict[str, Any], location: tuple[int | str, ...]) -> boo
 async def check_secrets(installation: Installation) -> Findings:
     folder = installation.folder
     secrets = [(n, p) for n, p in places_in(installation.settings) if isinstance(p, Secret)]
+    named = {secret.file for _, secret in secrets}
+    # Such as the key that signs audit checkpoints.
+    others = {path.relative_to(folder) for path in folder.glob("secrets/*") if path.is_file()}
+    secrets += [(path.name, Secret(file=path)) for path in sorted(others - named)]
     troubles = [each for name, secret in secrets for each in _troubles(name, secret, folder)]
     for path in (folder, folder / SETTINGS_FILE, folder / "secrets"):
         if path.exists() and path.stat().st_mode & stat.S_IWOTH:

@@ -1,8 +1,11 @@
 """Each shard's PostgreSQL: whether a commit is durable there, and whether the guards stand."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from psycopg import AsyncConnection, errors
@@ -11,11 +14,14 @@ from api.doctor.findings import SET_THE_CLOCK, Finding, Findings, fault, ok, war
 from domain.values import MILLISECOND, MINUTE, SECOND, Instant, rfc3339
 from infra.backups.holding import WHY_NOT_SERVED, restoration_in
 from infra.clock import system_clock
+from infra.cluster import address
+from infra.cluster.folder import Folder
 from infra.database import Database, bounded
 from infra.installation import Installation
 from infra.migrations import MINIMUM_SERVER, migrations
 from infra.regions.freeze import unchecked_loss
 from infra.settings.database import read_url
+from orchestration.books import UnavailableError
 
 _STATEMENT_SECONDS = 5.0
 _MOST_SKEW = SECOND
@@ -57,12 +63,11 @@ def checks(installation: Installation) -> dict[str, Findings]:
 
 async def _check_shard(installation: Installation, number: int) -> Findings:
     folder, settings = installation.folder, installation.settings.database
-    if settings.url_of(number) is None and not (folder / "postgres").exists():
-        detail = f"There is no `database.url`, and no private cluster in {folder}."
-        yield fault("connection", detail, "Give the URL, or restore a backup.")
+    if settings.url_of(number) is None and (trouble := await _private_trouble(folder / "postgres")):
+        yield trouble
         return
     with ExitStack() as stack:
-        conninfo = await asyncio.to_thread(stack.enter_context, installation.database(number))
+        conninfo = await _enter(stack, installation.database(number))
         database = Database(conninfo, settings.schema_of(number))
         # Set up as the writer's session is, so that it shows what the writer really gets.
         async with database.own_connection() as connection:
@@ -79,6 +84,36 @@ async def _check_shard(installation: Installation, number: int) -> Findings:
         if pooled_url := settings.pooled_url_of(number):
             async with Database(conninfo, database.schema, pooler=read_url(pooled_url, folder)):
                 yield ok("pooler", "It leads to the same database, with the same settings.")
+
+
+async def _private_trouble(cluster: Path) -> Finding | None:
+    """To use the cluster would make a missing one, and wait for a frozen one with the GIL held."""
+    if not cluster.exists():
+        detail = f"There is no `database.url`, and no private cluster in {cluster}."
+        return fault("connection", detail, "Give the URL, or restore a backup.")
+    database = Database(address.conninfo(Folder(cluster.resolve())), "public")
+    try:
+        await (await database.connect()).close()
+    except UnavailableError as error:
+        if isinstance(error.__cause__, errors.ConnectionTimeout):
+            cure = "See whether its processes are stopped, or its disk is stuck."
+            return fault("connection", "The private cluster does not answer.", cure)
+    return None
+
+
+def _enter(stack: ExitStack, database: AbstractContextManager[str]) -> Awaitable[str]:
+    """A private cluster that is slow to start must not keep this process from ending."""
+    entered: Future[str] = Future()
+    entered.set_running_or_notify_cancel()
+
+    def enter() -> None:
+        try:
+            entered.set_result(stack.enter_context(database))
+        except Exception as error:
+            entered.set_exception(error)
+
+    Thread(target=enter, daemon=True).start()
+    return asyncio.wrap_future(entered)
 
 
 async def _rows(connection: AsyncConnection, query: str, *values: Any) -> list[Any]:

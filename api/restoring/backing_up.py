@@ -145,12 +145,14 @@ async def _dump(
 
 def _named_by(settings: object, folder: Path) -> tuple[list[str], list[str], list[str]]:
     """The folder's plain files, its secret ones, and what is kept elsewhere."""
-    plain, secret, elsewhere = set(), set(), set()
+    plain, elsewhere = set(), set()
+    # No setting names some of these, such as the key that signs audit checkpoints.
+    secret = {str(path.relative_to(folder)) for path in folder.glob("secrets/*") if path.is_file()}
     for name, place in places_in(settings):
-        if name.startswith(_OF_THE_ORIGINAL):
-            continue
         path = place.file if isinstance(place, Secret) else place
-        if path is None or not is_inside(path):
+        if name.startswith(_OF_THE_ORIGINAL):
+            secret.discard(str(path))
+        elif path is None or not is_inside(path):
             elsewhere.add(str(path or f"${getattr(place, 'env', '')}"))
         elif isinstance(place, Secret):
             secret.add(str(path))

@@ -61,6 +61,7 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
     old_hold = shop.pay(2_000, capture="manual")
     site.run("provider", "off", "beta")
     inherited = shop.pay(3_000, via=["beta"])
+    audit_key = site.run("audit", "public-key").stdout
     assert site.json("backup", backup)["dumps"] == [f"{site.schema}.dump", f"{site.schema}_1.dump"]
 
     site.run("provider", "auto", "beta")
@@ -152,6 +153,7 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
         copy.run(*export)
         assert IBAN in next(tmp_path.glob("bank/*")).read_text()
         assert copy.json("audit", "verify")["ok"]
+        assert copy.run("audit", "public-key").stdout == audit_key
         assert copy.server.errors() == []
 
 
