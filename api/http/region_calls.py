@@ -4,6 +4,7 @@ import asyncio
 import base64
 from typing import Any
 
+import psycopg
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter
@@ -24,6 +25,7 @@ from infra.regions.readiness import readiness
 from infra.regions.standing import depose, standing, standing_of
 from infra.regions.status import stream_fault
 from infra.regions.tables import dump_tables, pack, read_parcels
+from orchestration.books import UnavailableError
 from orchestration.providers import Notice
 
 _RENEWAL = TypeAdapter(Renewal)
@@ -47,7 +49,10 @@ class RegionCalls:
             if not 0 <= arguments["shard"] < len(self._region.links):
                 raise conflict("other_shards", "The two regions have different numbers of shards.")
             arguments["shard"] = self._region.links[arguments["shard"]]
-        result = await call(**arguments)
+        try:
+            result = await call(**arguments)
+        except psycopg.errors.UndefinedTable:
+            raise UnavailableError("This region is rejoining in a fresh schema.") from None
         return result if isinstance(result, Response) else Response(dump(result))
 
     async def on_state(self) -> PeerState:
