@@ -13,6 +13,7 @@ from orchestration.fraud.ports import Miss, Purchase, Shopper, Waiting
 from orchestration.fraud.rescoring import Rescorer
 from orchestration.fraud.screening import Screener
 from tests.fraud.support import GOOD, SLOW_TAIL, MemoryChecks, SocketlessVendor, missed, taking
+from tests.launcher import LONG
 from tests.orchestration.rig import Rig, seconds
 from tests.orchestration.virtual_time import clock, on_virtual_time
 
@@ -146,13 +147,13 @@ class Backlog(Rig):
 
 
 @on_virtual_time
-async def test_a_15_minute_outage_at_200_a_second_with_80_spare_drains_in_38_minutes():
+async def test_an_outage_at_200_a_second_drains_at_the_80_that_are_spare():
     """Every payment passes the real gate, and every held one the real rescorer.
 
     One held payment in 200 is also a real aggregate, with a provider and the recovery worker.
     """
     rig, real, held, missed_later = Backlog(calls_per_second=280), [], [], 0
-    rig.down_until = 900
+    rig.down_until = outage = 900 if LONG else 180
     async with rig.running():
         rescorer = rig.rescore()
         while rig.waiting or not held:
@@ -164,20 +165,21 @@ async def test_a_15_minute_outage_at_200_a_second_with_80_spare_drains_in_38_min
                     rig.gate.leave("checkout", now, now, result)
                     if result == GOOD:
                         continue
-                missed_later += second > 920
+                missed_later += second > outage + 20
                 if len(held) % 200 == 0:
                     real.append(rig.hold())
                 held.append(str(len(held)) if len(held) % 200 else real[-1])
                 rig.enqueue(held[-1])
             await asyncio.sleep(0.1)
-        minutes = (seconds() - 900) / 60
+        minutes = (seconds() - outage) / 60
         await asyncio.sleep(5)
         rescorer.cancel()
 
-    assert 180_000 <= len(held) <= 184_000
-    assert minutes == pytest.approx(38, abs=0.7)
+    assert 200 * outage <= len(held) <= 200 * (outage + 20)
+    assert minutes == pytest.approx(2.5 * outage / 60 + 0.5, abs=0.7)
     assert (missed_later, max(rig.calls.values()) <= 280 + 70) == (0, True)
-    assert sum(rig.calls[second] for second in range(1000, 3000)) <= 280 * 2000 + 1
+    draining = range(outage + 100, outage * 10 // 3)
+    assert sum(rig.calls[second] for second in draining) <= 280 * len(draining) + 1
     in_order = [rig.scored_at[payment] for payment in real]
     assert in_order == sorted(in_order)
     sends = rig.providers["a"].sends
