@@ -27,7 +27,7 @@ from infra.providers.stripe.objects import (
 )
 from infra.providers.stripe.reader import Reader, ReadError, parse
 from infra.providers.stripe.reports import report
-from infra.providers.stripe.requests import WITH_CHARGE, Form, object_path, request
+from infra.providers.stripe.requests import WITH_CHARGE, Form, object_path, refunded, request
 from infra.providers.transport import (
     READ_TIMEOUT,
     Deadline,
@@ -215,7 +215,7 @@ class Stripe:
         if call.provider_ref:
             path = object_path("refunds", call.provider_ref)
             return await self._reader.one(Refund, path, {}, deadline)
-        query = {"payment_intent": call.instruction.approval_ref}
+        query = refunded(call.instruction)
         async for page in self._reader.pages(Page[Refund], "/v1/refunds", query, deadline):
             for refund in page:
                 if refund.reference == call.instruction.reference:

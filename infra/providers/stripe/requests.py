@@ -32,12 +32,18 @@ def request(instruction: Instruction) -> tuple[str, bytes]:
     return path, encode(form).encode()
 
 
+def refunded(instruction: Instruction) -> Form:
+    """A payment that a settlement line approved, or that was imported, may go by its charge."""
+    ref = instruction.approval_ref or ""
+    return {"charge" if ref.startswith(("ch_", "py_")) else "payment_intent": ref}
+
+
 def _path_and_form(instruction: Instruction) -> tuple[str, Form]:
     if instruction.action == "authorize":
         return "/v1/payment_intents", _authorization(instruction)
     if instruction.action == "refund":
         return "/v1/refunds", {
-            "payment_intent": instruction.approval_ref,
+            **refunded(instruction),
             "amount": UNITS.to_wire(instruction.amount, instruction.currency),
             **_metadata(instruction),
         }
