@@ -324,7 +324,11 @@ class Matcher:
         refs = {line.provider_ref, *line.aliases}
         related = [item for item in waiting if refs.intersection(item.refs)]
         # A line with an id of its own shares it with its webhook, so it needs no guessing.
-        alike = related if line.key in line.aliases else related + waiting
+        is_sure = line.key in line.aliases
+        # Nor does the first chargeback of a dispute that we know, however like another's it is.
+        named = (d for d in disputes_of(desk, self._authorization) if d.news.provider_ref in refs)
+        is_sure |= taken and any(not dispute.movements for dispute in named)
+        alike = related if is_sure else related + waiting
         for found in (
             [item for item in waiting if line.key in item.refs],
             [item for item in alike if item.amount == self.amount],

@@ -4,14 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from domain.payments.reports import HearReport
+from domain.providers import Answer, AttemptReport, DisputeReport
 from domain.values import DAY, MINUTE
 from infra.log.rows import GENESIS, expected_hash
 from infra.log.store import FencedError
 from infra.regions.tracks import DivergedError, EventTrack
 from infra.stream.envelope import to_message
 from tests.memory import MemoryBooks
+from tests.reconciliation.memory import SettlingBooks, line
 from tests.simulation.stores import on_both
 from tests.simulation.test_contract import row
+from tests.webhooks.rig import Rig
 
 
 @on_both
@@ -38,3 +42,32 @@ def test_an_unknown_that_is_a_day_old_only_because_we_were_down_is_asked_about_s
     books.wait(MINUTE, payment_id)
     books.answer("approved", provider_ref="found", captured=10_000)
     assert books.status(payment_id) == "captured"
+
+
+async def test_a_stripe_payment_that_a_line_named_by_its_charge_can_be_refunded_and_looked_up():
+    rig = Rig("alpha")
+    payment_id = rig.ask()
+    await rig.run_errands(lose_answer=True)
+    (charge,) = rig.bench.rows()
+    by_line = Answer(outcome="approved", provider_ref=charge["id"], captured=10_000)
+    report = AttemptReport(action="authorize", answer=by_line, amount=10_000, currency="USD")
+    attempt_id = charge["reference"]
+    rig.books.do(HearReport(attempt_id=attempt_id, provider="alpha", report=report))
+
+    rig.books.refund(payment_id, 400)
+    (errand,) = rig.books.errands
+    assert (await rig.call(errand)).outcome == "approved"
+    assert (await rig.call(errand._replace(kind="look_up"))).outcome == "approved"
+    assert rig.bench.rows()[0]["refunded"] == 400
+
+
+def test_the_line_of_a_known_dispute_does_not_settle_an_equal_chargeback_of_another():
+    books = SettlingBooks()
+    payment_id = books.charge()
+    books.dispute(payment_id, "told", ("chargeback", 500))
+    notified = DisputeReport(dispute_ref="lost", status="open", stage=1, amount=500, currency="USD")
+    approval = books.state(payment_id).approval
+    books.do(HearReport(attempt_id=approval, provider="a", report=notified))
+
+    books.settle(payment_id, *(line("chargeback", -500, provider_ref=r) for r in ("lost", "told")))
+    assert (books.state(payment_id).disputed, books.open_cases()) == (1_000, [])
