@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from domain.payments.payment import Payment
 from domain.refusals import RefusalError
+from infra.routing import place_of
 from orchestration.books import UnavailableError
 from sandbox.books import Charge, Refund
 from sandbox.faults import Fault
@@ -129,6 +131,14 @@ class Nemesis:
         name, it = random.choice(found)
         control = partial(self._providers.control, "POST", name)
         part = random.choice((it.amount, it.amount // 2, 1 + it.amount // 10)) or 1
+        outcomes = random.choice(((), ("lost",), ("won",), ("won", "second_chargeback")))
+        if fault == "dispute" and isinstance(it, Charge):
+            if not self._is_earned(it):
+                # It may be surplus, and no refund could undo the rest of a disputed charge.
+                part, outcomes = it.captured, ()
+            elif it.disputed and "webhook_lost" in self._scene.plan.faults:
+                # Two of one amount that only Adyen's file tells apart end in a case.
+                part = it.amount + len(self._providers.by_name[name].backend.books.disputes)
         orders: dict[str, tuple[str, dict[str, object]]] = {
             "dispute": (f"charges/{it.id}/dispute", {"amount": part}),
             "dashboard_refund": (f"charges/{it.id}/refund", {"amount": part}),
@@ -140,9 +150,15 @@ class Nemesis:
         if made := control(route, **body):
             self._tally.fault(fault, f"{name} {it.id}")
         if made and fault == "dispute":
-            for outcome in random.choice(((), ("lost",), ("won",), ("won", "second_chargeback"))):
+            for outcome in outcomes:
                 await asyncio.sleep(random.expovariate(2))
                 control(f"disputes/{made['id']}", outcome=outcome)
+
+    def _is_earned(self, charge: Charge) -> bool:
+        payment_id, site = charge.metadata["payment_id"], self._site
+        models = place_of(payment_id, site.databases[site.home]).models
+        payment = models.find(payment_id, Payment)
+        return bool(payment and payment.approval == charge.reference and not payment.ending)
 
     def _open_to(self, mishap: str) -> list[tuple[str, Charge | Refund]]:
         status = "authorized" if mishap == "hold_expired" else "captured"

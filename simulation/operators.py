@@ -45,8 +45,9 @@ def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
         # It has no lookup, and has lost webhooks, forgotten the key or kept a 500 for it.
         is_mute = struck["webhook_lost"] or struck["days_pass"] or struck["provider_error_500"]
         return bool(is_mute) and not site.providers.letters_owed
-    # The key is too old to be sent again, and several lookups have found nothing.
-    return attempt.checks > 3 and (attempt.due_at or 0) > clock() + HOUR
+    # Lookups find nothing, and the key is too old to be sent again or has a 500 kept for it.
+    is_spent = (attempt.due_at or 0) > clock() + HOUR
+    return attempt.checks > 3 and (is_spent or (attempt.code == "http_500" and attempt.sends > 3))
 
 
 def _from_the_dashboard(provider: Provider, attempt: Attempt) -> SettleUnknown:

@@ -1,6 +1,7 @@
 """What the real code of a paired region is connected to: its link, and the other region."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -105,6 +106,12 @@ class SimulatedPeer:
     async def call(self, name: str, _: float, *, shard: int, after: int) -> list[tuple[int, str]]:
         """Only ever for parcels."""
         return await self._ask(lambda link: read_parcels(link.database, after, 200))
+
+    @asynccontextmanager
+    async def stream(self, name: str, _: float, *, shard: int) -> AsyncIterator[object]:
+        """Only ever for a copy of the tables."""
+        (database,) = self._site.databases[self._region]
+        yield await self._ask(lambda _: database.ask(database.dump_tables))
 
     async def _ask(self, work: Callable[[SimulatedLink], Awaitable[Result]]) -> Result:
         site = self._site

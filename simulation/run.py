@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from domain.cases import Case
 from domain.ids import book_of
+from domain.payments.operators import SettleUnknown
 from domain.payments.payment import Payment
 from domain.payouts.payout import Payout, PayoutReply
 from domain.refusals import RefusalError
@@ -102,18 +103,18 @@ class Run:
         if not (await asyncio.wait([work], timeout=plan.seconds + _CLIENTS_SECONDS))[0]:
             raise StalledError("The faults have stopped, and requests are still not answered.")
         work.result()
-        await self._until_at_rest()
+        await self._until_at_rest(bookkeeper)
         # Only a file tells what a lost webhook of Adyen's said. Otherwise some may stay unsettled.
         tally = self.scene.tally
         needed = tally.faults["webhook_lost"] or tally.paths["line_missed"]
         for _ in range(4 if needed or self.scene.random.random() < 0.5 else 0):
-            if not any(await asyncio.gather(*map(bookkeeper.settle, plan.providers))):
+            if not await bookkeeper.settle_all():
                 break
-            await self._until_at_rest()
+            await self._until_at_rest(bookkeeper)
         if any(_open_cases(site.databases[site.home])):
             self.providers.let_pass(60)
             await site.insist(Node.sweep_settlement)
-            await self._until_at_rest()
+            await self._until_at_rest(bookkeeper)
         post.cancel()
 
     async def _deliver(self, name: str, headers: dict[str, str], body: bytes) -> int | None:
@@ -124,7 +125,7 @@ class Run:
         except UnavailableError:
             return None
 
-    async def _until_at_rest(self) -> None:
+    async def _until_at_rest(self, bookkeeper: Bookkeeper) -> None:
         """Lets the service work, and skips the time in which it would only wait."""
         site, since = self.site, clock()
         for number in range(_MOST_ROUNDS):
@@ -133,7 +134,14 @@ class Run:
             if self.providers.are_being_called or not self._is_caught_up():
                 continue
             waits = list(self._waits(since))
-            for command in operators.chores(site):
+            chores = list(operators.chores(site))
+            if (
+                any(type(each) is SettleUnknown for each in chores)
+                and await bookkeeper.settle_all()
+            ):
+                # The files come first: they may tell the outcome, and of what followed it.
+                continue
+            for command in chores:
                 waits.append(0)
                 with suppress(RefusalError, UnavailableError):
                     await site.serve(partial(Node.submit, command=command))

@@ -62,6 +62,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         yield module, "set_triggers", _nothing
     yield promotion, "continue_sequences", _nothing
     yield relay, "read_feed", Database.read_feed
+    yield tracks, "load_tables", Database.load_tables
     yield tracks, "apply_lines", Database.apply_lines
     yield promotion, "PostgresLeases", MemoryLeases
     yield promotion, "PostgresTenure", MemoryTenure

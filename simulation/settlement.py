@@ -34,6 +34,9 @@ class Bookkeeper:
 
         await asyncio.gather(*(later() for _ in range(plan.files)))
 
+    async def settle_all(self) -> bool:
+        return any(await asyncio.gather(*map(self.settle, self._scene.plan.providers)))
+
     async def settle(self, name: str) -> bool:
         """Says whether the batch had any lines."""
         random, faults = self._scene.random, self._scene.plan.faults

@@ -1,7 +1,7 @@
 """One shard's database: its log, its read models, its inbox, and what it knows of its region."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Database(Server):
         self.relayed = 0
         self.changes: list[str] = []
         self.parcels: dict[int, str] = {}
+        self._uncommitted: list[inbox.Row] = []
         self.on_write: Callable[[tuple[int, int, int]], None] = lambda write: None
 
     def wrote(self, epoch: int, term: int, rows: Sequence[Row]) -> None:
@@ -83,8 +84,13 @@ class Database(Server):
 
     own_connection = pooled
 
-    def transaction(self) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        """Only carried rows are written before a statement that can fail, so only they wait."""
+        self._uncommitted = []
+        yield
+        for row in self._uncommitted:
+            self.inbox.put(row)
 
     async def execute(self, query: str, parameters: Any = (), **_: object) -> Cursor:
         return Cursor(statements.run(self, query, parameters))
@@ -94,12 +100,24 @@ class Database(Server):
 
     def _note_change(self, row: inbox.Row) -> None:
         if self.log.role in ("home", "deposed"):
-            notice = [*row.notice[:-1], row.notice.payload.decode()]
-            self.changes.append(orjson.dumps(vars(row) | {"notice": notice}).decode())
+            self.changes.append(_line_of(row))
 
     async def apply_lines(self, tables: object, lines: Iterable[str]) -> None:
         """The inbox is the only table that a run carries to its standby."""
         for fields in map(orjson.loads, lines):
             *names, payload = fields["notice"]
             notice = Notice._make((*names, payload.encode()))
-            self.inbox.put(inbox.Row(**fields | {"notice": notice}))
+            self._uncommitted.append(inbox.Row(**fields | {"notice": notice}))
+
+    def dump_tables(self) -> tuple[int, list[str]]:
+        ((parcel,),) = statements.run(self, "SELECT pack()", ())
+        return parcel, list(map(_line_of, self.inbox.rows))
+
+    async def load_tables(self, tables: object, dumped: tuple[int, list[str]]) -> int:
+        await self.apply_lines(tables, dumped[1])
+        return dumped[0]
+
+
+def _line_of(row: inbox.Row) -> str:
+    notice = [*row.notice[:-1], row.notice.payload.decode()]
+    return orjson.dumps(vars(row) | {"notice": notice}).decode()
