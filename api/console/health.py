@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import NamedTuple, TypeVar
 
 from api.service import Service
-from api.vitals import Pile, Vitals
+from api.vitals import Pile, Vitals, vitals
 from domain.platform import ProviderMode
 from domain.provider_health import ReadProviderHealth
 from domain.traffic import Health
@@ -38,7 +38,13 @@ async def if_prompt(question: Awaitable[Answer]) -> Answer | None:
         return None
 
 
-async def provider_states(service: Service, vitals: Vitals) -> list[ProviderState]:
+async def fresh_vitals(service: Service) -> Vitals:
+    """With what was just done in them, unless the read models lag. They then say that they do."""
+    await asyncio.gather(*(if_prompt(shard.reads.catch_up()) for shard in service.shards))
+    return await vitals(service)
+
+
+async def provider_states(service: Service, found: Vitals) -> list[ProviderState]:
     """A breaker is in the memory of each shard's writer, which may be another process."""
     shards = service.shards if service.region is None or service.region.role == "home" else []
     answers = await asyncio.gather(
@@ -54,20 +60,20 @@ async def provider_states(service: Service, vitals: Vitals) -> list[ProviderStat
                 default=None,
             ),
             tuple(alert for alert in own.alerts if alert != "breaker_open"),
-            vitals.attempts("unknown", own.name),
-            vitals.attempts("queued", own.name),
+            found.attempts("unknown", own.name),
+            found.attempts("queued", own.name),
         )
-        for own in vitals.providers
+        for own in found.providers
     ]
 
 
-async def replication_lag(service: Service, vitals: Vitals) -> Duration | None:
+async def replication_lag(service: Service, found: Vitals) -> Duration | None:
     """Nothing, if there is no standby or it cannot be asked."""
     if service.region is None or service.region.role != "home":
-        seconds = vitals.replication_lag_seconds
+        seconds = found.replication_lag_seconds
         return None if seconds is None else int(seconds * SECOND)
     other = await if_prompt(service.region.peer.state())
     if other is None or not all(each.role == "standby" for each in other.shards):
         return None
     times = [each.current_at or 0 for each in other.shards]
-    return max(vitals.now - min(times), 0) if all(times) else None
+    return max(found.now - min(times), 0) if all(times) else None

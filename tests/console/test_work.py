@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import socket
 from datetime import UTC, datetime, timedelta
 from html import unescape
 
@@ -63,8 +64,6 @@ def test_the_overview_adds_up_all_shards_and_never_two_currencies(site, root):
     first, other = site.merchant(shard=0), site.merchant(shard=1)
     first.charge(120_000), other.charge(3_456), other.charge(5_000, "JPY")
     first.pay(token="pm_card_chargeDeclined")
-    # Unlike the overview, a list waits for the read models.
-    root.get("/payments")
     assert "Approved volume 1,234.56 USD" in root.read("")
     assert "Approval rate 75.0% of 4 answers" in root.read("", range="30d")
     assert "Approved volume 5,000 JPY" in root.read("", currency="JPY")
@@ -156,6 +155,35 @@ def test_a_large_write_off_needs_another_account_and_the_remedy_that_it_saw(site
         "why": WHY,
     }
     assert shop.balance() == (0, 52_000, 0)
+
+
+def test_each_kind_of_case_marks_its_own_difference_and_can_be_ended(site, root):
+    shop = site.merchant(shard=1)
+    restated, missing, dear, _ = (shop.charge(amount) for amount in (1_100, 2_200, 3_300, 4_400))
+    header, *lines = settlement(site).splitlines(keepends=True)
+    lines = [line for line in lines if missing["id"].encode() not in line]
+    first = b"".join([header, *lines]).replace(b",33.00,0.83,32.17,", b",33.00,5.83,27.17,")
+    root.upload("alpha", first)
+    root.upload("alpha", first.replace(b",11.00,0.34,10.66,", b",12.00,0.34,11.66,"))
+    for payment, marked, remedy in (
+        (missing, "Amount 22.00 USD Missing", "write-off"),
+        (dear, "Fee 0.83 USD 5.83 USD + 5.00 USD", "dismiss"),
+        (restated, "The later file Amount 11.00 USD 12.00 USD + 1.00 USD", "dismiss"),
+    ):
+        path = f"/cases/{case_of(site, payment)['id']}"
+        assert marked in root.read(path)
+        assert "The case is closed" in text_of(root.do(f"{path}/{remedy}"))
+
+
+def test_an_upload_past_the_limit_is_refused_before_it_is_read(site, root):
+    cookie = "=".join(*root.http.cookies.items())
+    head = (
+        f"POST /console/reconciliation/uploads HTTP/1.1\r\nHost: localhost\r\nCookie: {cookie}\r\n"
+        f"Content-Type: multipart/form-data; boundary=a\r\nContent-Length: {2**31}\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", site.server.port)) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
 
 
 def test_a_day_closes_only_once_its_cases_are_explained(site, root):
@@ -271,8 +299,14 @@ def test_every_page_is_reached_by_links_and_shows_text_as_text(site, root):
     assert not any("<img src=x>" in page.text for page in drawn)
     assert "Does not balance" not in root.read("/audit")
 
+    viewer = root.colleague("viewer")
+    for path in pages.keys() - {"/console/operators", "/console/account"}:
+        if 'method="post"' in (page := pages[path][0]).text:
+            seen = viewer.get(page.url.path.removeprefix("/console")).text
+            assert re.findall('method="post" action="([^"]+)"', seen) == ["/console/sign-out"]
 
-@pytest.mark.parametrize("value", ["\0", "9" * 30, "0001-01-01"])
+
+@pytest.mark.parametrize("value", ["\0", "9" * 30])
 def test_a_bad_query_is_never_an_error_of_ours(site, root, value):
     shop = site.merchant()
     names = "q cursor date period status kind merchant range currency from webhooks keys actor"

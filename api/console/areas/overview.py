@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import psycopg
 
 from api.console import charts
-from api.console.health import provider_states, replication_lag
+from api.console.health import fresh_vitals, provider_states, replication_lag
 from api.console.routing import Area, View
 from api.console.visit import Visit
 from api.service import Service
-from api.vitals import Vitals, vitals
+from api.vitals import Vitals
 from domain.ids import PPM
 from domain.money import format_money, major_units
 from domain.values import DAY, HOUR, Duration, Instant, to_datetime
@@ -44,9 +44,8 @@ RANGES = {
 
 @area.page("")
 async def overview(visit: Visit) -> View:
-    """It does not wait for the read models: that they lag is one of the things it must tell."""
     service, chosen = visit.service, visit.choice("range", RANGES, "24h")
-    found = await vitals(service)
+    found = await fresh_vitals(service)
     providers, lag = await asyncio.gather(
         provider_states(service, found), replication_lag(service, found)
     )

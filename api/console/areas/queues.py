@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Literal
 
 from api import fraud
+from api.console.health import fresh_vitals
 from api.console.routing import Area, Done, View
 from api.console.visit import HOME, Visit
 from api.controls import dead_letters_of
@@ -24,7 +25,7 @@ async def _queue(visit: Visit, template: str, ids: list[str], **context: Any) ->
 
 @area.page("/queues")
 async def first_queue(visit: Visit) -> Done:
-    found = await vitals(visit.service)
+    found = await fresh_vitals(visit.service)
     piles = {
         "unknowns": found.unknowns,
         "dead-letters": found.dead_letters,
