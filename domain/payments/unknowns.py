@@ -118,11 +118,18 @@ def nothing_found(desk: Desk, attempt: Attempt, answer: Answer, asked_at: Instan
             return
     if attempt.sends > 1 and desk.now < attempt.deadline:
         return
-    if _can_resend(attempt, terms, desk.now) and desk.may_send(attempt.provider, Priority.UNKNOWN):
+    if _can_resend(attempt, terms, desk.now) and _has_a_turn_to_resend(desk, attempt.provider):
         # Lookups keep their own pace beside it, since the resend may hang as the first send did.
         send = desk.new_send(terms)
         check_at = attempt.due_at or send.check_at
         _resend(desk, attempt, Send(at=send.at, deadline=send.deadline, check_at=check_at))
+
+
+def _has_a_turn_to_resend(desk: Desk, provider: str) -> bool:
+    """Lookups may have just taken all the room for unknowns, and would again at every check."""
+    if desk.may_send(provider, Priority.UNKNOWN):
+        return True
+    return not desk.is_down(provider) and desk.may_send(provider, Priority.LIVE) is not None
 
 
 def _can_resend(attempt: Attempt, terms: ProviderTerms, at: Instant) -> bool:

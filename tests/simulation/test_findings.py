@@ -1,5 +1,6 @@
 """Faults that seeds have found, each cut down to what it takes."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,8 @@ from infra.log.store import FencedError
 from infra.regions.tracks import DivergedError, EventTrack
 from infra.stream.envelope import to_message
 from tests.memory import MemoryBooks
+from tests.orchestration import rig as on_a_clock
+from tests.orchestration.virtual_time import on_virtual_time
 from tests.reconciliation.memory import SettlingBooks, line
 from tests.simulation.stores import on_both
 from tests.simulation.test_contract import row
@@ -71,3 +74,15 @@ def test_the_line_of_a_known_dispute_does_not_settle_an_equal_chargeback_of_anot
 
     books.settle(payment_id, *(line("chargeback", -500, provider_ref=r) for r in ("lost", "told")))
     assert (books.state(payment_id).disputed, books.open_cases()) == (1_000, [])
+
+
+@on_virtual_time
+async def test_lookups_that_use_up_the_rate_limit_do_not_starve_the_resends_that_they_call_for():
+    async with on_a_clock.Rig(calls_per_second=8).running() as rig:
+        provider = rig.providers["a"]
+        provider.on_send = on_a_clock.answering("unknown", code="connection_lost")
+        payments = [rig.pay() for _ in range(3)]
+        await asyncio.sleep(1)
+        provider.on_send = on_a_clock.approve
+        await asyncio.sleep(20)
+        assert {rig.status(payment) for payment in payments} == {"captured"}
