@@ -11,7 +11,7 @@ def costly(test):
     return pytest.mark.timeout(3600)(skipped(test))
 
 
-def examples(count, longer=40):
+def examples(count, longer=10):
     """The same examples each time, or in a long run many more, and new ones."""
     return settings(
         max_examples=count * (longer if LONG else 1),

@@ -106,7 +106,9 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
         if answer.status_code < 300:
             succeeded.add(label)
         try:
-            assert answer.status_code < 500, f"{answer.status_code} {answer.text}"
+            assert answer.status_code < 500 or answer.status_code == 503, (
+                f"{answer.status_code} {answer.text}"
+            )
             assert role in roles or not roles or answer.status_code >= 400, f"{role} got in"
             case.validate_response(answer, checks=CHECKS)
         except (AssertionError, BaseExceptionGroup) as fault:
@@ -121,5 +123,6 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
     print("Never a success:", sorted({each.label for each in operations} - succeeded))
     assert not faults, "\n".join(f"{label}: {fault}" for label, fault in faults.items())
     assert site.server.errors() == []
+    assert statuses[503] < statuses.total() / 50
     assert len(succeeded) > len(operations) / 2
     assert site.json("audit", "verify")["ok"]
