@@ -1,12 +1,18 @@
 """Making a new installation."""
 
+import asyncio
 import secrets
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
-from api.sandbox_link import SANDBOX_SETTINGS, configure_providers, sandbox_providers
+from api.sandbox_link import (
+    SANDBOX_SETTINGS,
+    SandboxProvider,
+    configure_providers,
+    sandbox_providers,
+)
 from api.service import open_database, open_service
 from domain.ids import HOUSE
 from domain.keys import IssueKey
@@ -20,6 +26,8 @@ from infra.installation import (
 )
 from infra.log.feed import feed_position
 from infra.settings.base import SettingsError
+
+_SANDBOX_START_SECONDS = 5
 
 
 async def install(
@@ -38,7 +46,7 @@ async def install(
             f"{folder} already holds an installation. For another admin key, "
             "run `counterfoil key issue`."
         )
-    providers = await sandbox_providers(sandbox_url) if sandbox_url else []
+    providers = await _providers_once_up(sandbox_url) if sandbox_url else []
     document: dict[str, Any] = {"installation": secrets.token_hex(6)}
     document["secret"] = {"file": "secrets/installation"}
     document["database"] = {"schema_name": schema}
@@ -70,3 +78,16 @@ async def install(
             await service.books.submit(issue)
             await service.reads.catch_up()
     return key.secret
+
+
+async def _providers_once_up(sandbox_url: str) -> list[SandboxProvider]:
+    """A script starts the sandbox on the line before."""
+    loop = asyncio.get_running_loop()
+    give_up_at = loop.time() + _SANDBOX_START_SECONDS
+    while True:
+        try:
+            return await sandbox_providers(sandbox_url)
+        except SettingsError:
+            if loop.time() > give_up_at:
+                raise
+        await asyncio.sleep(0.1)

@@ -2,26 +2,74 @@
 
 import os
 import re
+import signal
 import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.site import eventually, free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_first_payment_prints_the_balance_that_the_page_shows(site):
-    variables = {"URL": site.server.url, "ADMIN_KEY": site.admin_key, "no_proxy": "127.0.0.1"}
-    command = ["sh", "-ec", block("docs/api.md", "sh")]
+def as_installed(**variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | variables
 
-    output = subprocess.check_output(command, env=os.environ | variables, text=True)
 
-    assert output.endswith(block("docs/api.md", "json").strip())
+@contextmanager
+def pasted(script, folder):
+    """Runs a script that does not end by itself. Yields a way to read what it has printed."""
+    printed = folder / "printed"
+    with printed.open("w") as output:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script],
+            cwd=folder,
+            env=as_installed(),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+    def so_far():
+        assert shell.poll() is None, printed.read_text()
+        return printed.read_text()
+
+    try:
+        yield so_far
+    finally:
+        os.killpg(shell.pid, signal.SIGTERM)
+        shell.wait()
+
+
+def test_the_readme_leads_to_a_first_payment_and_the_balance_that_the_manual_shows(tmp_path):
+    port = str(free_port())
+    installing = blocks("README.md", "sh")[1].replace("8000", "@")
+    installing = installing.replace("8900", str(free_port())).replace("@", port)
+
+    with pasted(installing, tmp_path) as printed:
+        eventually(lambda: '"serving"' in printed(), 120)
+        admin_key = re.search(r"cf_\w+", printed())[0]
+        assert "/console/welcome?token=" in printed()
+
+        paying = ["sh", "-ec", blocks("docs/api.md", "sh")[0]]
+        variables = as_installed(URL=f"http://127.0.0.1:{port}", ADMIN_KEY=admin_key)
+        output = subprocess.check_output(paying, env=variables, text=True)
+
+    assert output.endswith(blocks("docs/api.md", "json")[0].strip())
+
+
+def test_the_readmes_simulation_finds_nothing(tmp_path):
+    command = ["sh", "-ec", blocks("README.md", "sh")[2]]
+    assert subprocess.run(command, cwd=tmp_path, env=as_installed()).returncode == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
