@@ -17,12 +17,15 @@ from domain.payments.attempt import (
 )
 from domain.payments.payment import PaymentFailed, PaymentQueued
 from domain.traffic import Priority
-from domain.values import Instant
+from domain.values import SECOND, Instant
 from projections.costs import QUARTER
 from projections.model import Batch, ReadModel, insert
 
 MOST_COUNTED = 2_000
 """Of one kind of waiting work. It bounds what the status costs during the worst outage."""
+
+# A payment that cannot wait fails at once, so an outage may leave nothing in any queue.
+_TURNED_AWAY_COUNTS_FOR = 10 * SECOND
 
 _SCHEMA = """
 CREATE TABLE setbacks (
@@ -115,7 +118,7 @@ async def payments_taken(connection: AsyncConnection, since: Instant, until: Ins
 
 class Waiting(NamedTuple):
     recent: int
-    """Queued or unanswered, and asked for since the given time."""
+    """Queued or unanswered, and asked for since the given time; or just turned away."""
     older: int
     """Queued, and asked for before it."""
 
@@ -140,6 +143,13 @@ WITH due AS (
         SELECT left(id, 4) NOT IN ('cap_', 'ref_'), id, created_at FROM attempts
         WHERE status = 'unknown' AND created_at BETWEEN %(since)s AND %(before)s LIMIT %(most)s
     )
+    UNION
+    SELECT true, id, least(created_at, %(before)s) FROM (
+        SELECT subject FROM setbacks WHERE at >= %(lately)s ORDER BY at DESC LIMIT %(most)s
+    ) AS latest, LATERAL (
+        SELECT id, created_at FROM payments WHERE id = subject AND status = 'failed'
+        AND document ->> 'reason' = 'provider_unavailable' OFFSET 0
+    ) AS turned_away
 )
 SELECT is_payment, count(*) FILTER (WHERE created_at >= %(since)s),
        count(*) FILTER (WHERE created_at < %(since)s)
@@ -152,7 +162,8 @@ async def waiting(
 ) -> tuple[Waiting, Waiting]:
     """The payments, and the captures and refunds, from before a time that have no result yet."""
     values = {"providers": list(providers), "queued": int(Priority.BACKLOG), "most": MOST_COUNTED}
-    cursor = await connection.execute(_WAITING, values | {"since": since, "before": before})
+    times = {"since": since, "before": before, "lately": before - _TURNED_AWAY_COUNTS_FOR}
+    cursor = await connection.execute(_WAITING, values | times)
     found = {is_payment: Waiting(*counts) for is_payment, *counts in await cursor.fetchall()}
     return found.get(True, Waiting(0, 0)), found.get(False, Waiting(0, 0))
 

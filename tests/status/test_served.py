@@ -81,9 +81,10 @@ def test_an_outage_shows_by_itself_and_its_report_counts_whom_it_held_up(site):
     incident = checked(admin.post("/v1/incidents", new))
 
     site.run("provider", "off", "beta")
+    shop.pay(70, via=["beta"], instant_goods=True)
+    status_when(bystander, payments="delayed")
     waiting = [each.pay(1_000, via=["beta"]) for each in (shop, account)]
     given_up = shop.pay(500, "JPY", via=["beta"])
-    shop.pay(70, via=["beta"], instant_goods=True)
     shop.refund(charged, 300)
     bystander.charge(via=["alpha"])
 
