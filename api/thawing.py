@@ -1,11 +1,14 @@
 """Checking a loss against the providers, so that what it froze may go on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from api.duties.webhooks import sweeper_for
+from api.finance import payout_office
 from api.service import Service
+from domain.payouts.recalling import LostBatch
 from domain.refusals import conflict
 from domain.values import MINUTE, SECOND, Instant
 from infra.backups.holding import WHY_NOT_SERVED, restoration_of
@@ -14,6 +17,7 @@ from orchestration.books import UnavailableError
 from orchestration.providers import ProviderUnreachableError
 from orchestration.webhooks.inbox import COMPARISON
 from orchestration.webhooks.sweeps import Kind, slices
+from reconciliation.lost_payouts import read_bank_files
 
 # For the difference between a provider's clock and ours.
 _OVERLAP = 10 * MINUTE
@@ -23,7 +27,12 @@ _SWEEPS: tuple[Kind, ...] = ("comparison", "backfill")
 
 
 async def check_and_thaw(
-    service: Service, actor: str, progress: Callable[[int, int], None], *, confirmed: bool
+    service: Service,
+    actor: str,
+    progress: Callable[[int, int], None],
+    *,
+    confirmed: bool,
+    bank_files: Path | None,
 ) -> dict[str, Any]:
     if service.region and service.region.role != "home":
         raise conflict("not_the_home", "This region is not the home. Run the command there.")
@@ -33,6 +42,8 @@ async def check_and_thaw(
     losses = await unchecked_losses(databases)
     if not losses:
         return {"frozen": False, "listed": 0, "left_to_do": None}
+    lost = read_bank_files(bank_files) if bank_files else []
+    _, unexplained = await recall_payouts(service, actor, lost)
     since, until = min(loss[0] for loss in losses), max(loss[1] for loss in losses)
     listed = await _sweep(
         service, since - _OVERLAP, min(until + _OVERLAP, service.clock()), progress
@@ -43,6 +54,9 @@ async def check_and_thaw(
             f"{waiting:,} of the providers' reports have yet to be taken in. See that `counterfoil "
             "serve` is running, look at `counterfoil webhooks status`, and run this again."
         )
+    elif unexplained:
+        names = ", ".join(each["reference"] for each in unexplained[:10])
+        left_to_do = f"These payouts in the bank's files fit nothing in the log: {names}."
     elif not confirmed:
         unlisted = [name for name, each in service.providers.items() if not each.has_lookup]
         files = f", reconcile the files of {', '.join(unlisted)}" if unlisted else ""
@@ -51,6 +65,24 @@ async def check_and_thaw(
         for database in databases:
             await thaw(database, until, service.clock(), actor)
     return {"frozen": left_to_do is not None, "listed": listed, "left_to_do": left_to_do}
+
+
+async def recall_payouts(
+    service: Service, actor: str, lost: Sequence[LostBatch]
+) -> tuple[list[int], list[dict[str, Any]]]:
+    """The batches whose export the log lacked, and the payouts that fit nothing in it."""
+    recalled = await payout_office(service).recall(actor, lost)
+    return recalled.batches, [
+        {
+            "provider": "bank",
+            "kind": "payout",
+            "reference": line.payout_id,
+            "approval_ref": f"batch {batch.number}",
+            "amount": line.amount,
+            "currency": batch.currency,
+        }
+        for batch, line in recalled.unexplained
+    ]
 
 
 async def _sweep(

@@ -9,11 +9,13 @@ from domain.ids import HOUSE, book_of, is_id
 from domain.merchants import Merchant
 from domain.money import MAX_AMOUNT
 from domain.payments.advance import advance
-from domain.payments.answers import hear
-from domain.payments.attempt import OPEN, Attempt, Source, StrayChargeFound
+from domain.payments.attempt import OPEN, Attempt, AttemptAbandoned, Source, StrayChargeFound
 from domain.payments.desk import Desk, payment_streams
+from domain.payments.ending import stop
 from domain.payments.payment import AttemptAdded, Payment, PaymentRequested
+from domain.payments.reports import hear_authorization
 from domain.payments.request import PaymentRequest
+from domain.payments.unknowns import next_check
 from domain.platform import PLATFORM_ID
 from domain.providers import Answer, Instruction
 from domain.settlement.recalled import AttemptRecalled
@@ -87,6 +89,13 @@ class RecallCharge(Command[bool]):
     amount: int
     currency: str
     source: Source
+    capture_reference: str | None = None
+    captures_itself: bool | None = None
+    """Whether its capture is automatic, where the lost log itself could be read."""
+    undone: bool = False
+    """The lost log refunded it as a surplus, so the payment must not adopt it."""
+    held: bool = False
+    """Nothing has been sent since the loss, and surpluses are recalled last."""
 
     @property
     def payment_id(self) -> str:
@@ -106,10 +115,15 @@ class RecallCharge(Command[bool]):
         if payment is None:
             # A hold comes back as one that waits for its merchant. Where every payment begins as
             # a hold, as at a provider without lookups, the merchant may not be coming.
-            if not (self.answer.captured or terms.has_lookup):
+            if not (self.answer.captured or terms.has_lookup or self.captures_itself is not None):
+                return False
+            # The charge that was kept may yet be told of, and an ended payment would refund it.
+            if self.undone and not (self.held and self.answer.captured):
                 return False
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         desk = Desk(decision, payment)
+        if self.held and self._could_adopt(desk):
+            _abandon_earlier(desk)
         instruction = Instruction(
             action="authorize",
             reference=self.attempt_id,
@@ -121,37 +135,49 @@ class RecallCharge(Command[bool]):
             capture=bool(self.answer.captured),
         )
         opening: AttemptRecalled | StrayChargeFound
-        if self._is_wanted(desk):
+        if self._could_adopt(desk) and not desk.file.open_authorization:
             opening = AttemptRecalled(
                 provider=self.provider, provider_ref=ref, instruction=instruction, at=desk.now
             )
         else:
             opening = StrayChargeFound(provider=self.provider, instruction=instruction, at=desk.now)
         listing = AttemptAdded(attempt_id=self.attempt_id)
-        hear(
-            desk,
-            desk.add(listing, decision.open(self.attempt_id, opening)),
-            self.answer,
-            self.source,
-        )
+        attempt = desk.add(listing, decision.open(self.attempt_id, opening))
+        hear_authorization(desk, attempt, self.answer, self.source, self.capture_reference)
+        if self.undone and len(desk.file.authorizations) == 1 and not payment.request.tokens:
+            stop(desk, "canceled", "voided_at_provider")
         advance(desk)
         return True
 
-    def _is_wanted(self, desk: Desk) -> bool:
+    def _could_adopt(self, desk: Desk) -> bool:
         payment = desk.payment
         fits = (payment.request.amount, payment.request.currency) == (self.amount, self.currency)
-        busy = any(attempt.status in OPEN for attempt in desk.file.authorizations)
-        return fits and not (busy or payment.approval or payment.ending)
+        return fits and not (self.undone or payment.approval or payment.ending)
 
     def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
+        automatic = self.captures_itself
+        if automatic is None:
+            automatic = self.answer.captured > 0 and not is_id(self.capture_reference or "", "cap")
         return PaymentRequested(
             request=PaymentRequest(
                 amount=self.amount,
                 currency=self.currency,
                 tokens={},
-                capture="automatic" if self.answer.captured else "manual",
+                capture="automatic" if automatic else "manual",
             ),
             pricing=merchant.profile.pricing.only(self.currency),
             at=decision.now,
             expires_at=decision.now,
         )
+
+
+def _abandon_earlier(desk: Desk) -> None:
+    """No authorization starts while another is open, so the lost log had given this one up."""
+    for attempt in desk.file.authorizations:
+        if attempt.status in OPEN:
+            abandoned = AttemptAbandoned(
+                source="timer",
+                answer=Answer(outcome="absent", code="followed_by_another"),
+                due_at=next_check(desk, attempt, "abandoned", 0),
+            )
+            desk.note(attempt, abandoned)

@@ -124,6 +124,8 @@ class AttemptReport(Value):
     """The provider's id of the authorization that this is, or acts on."""
     amount: int
     currency: str
+    capture_reference: str | None = None
+    """Of an authorization that has been captured: our reference for that capture."""
 
 
 DisputeStatus = Literal["inquiry", "open", "under_review", "won", "lost"]

@@ -9,6 +9,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +23,7 @@ from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch
 from domain.payouts.beneficiaries import ChangeBeneficiary
 from domain.payouts.payout import PAYOUT, MarkPayout, OfferBatch, Outcome, PayoutReply, Reason
+from domain.payouts.recalling import UNKNOWN, LostBatch, RecallBatch, RecallPayout
 from domain.refusals import RefusalError, conflict, not_found
 from domain.values import Instant, rfc3339
 from infra.beneficiaries import BankDetails, BeneficiaryStore
@@ -47,6 +49,18 @@ class Marking(NamedTuple):
     outcome: Outcome
     reason: Reason | None = None
     effective_at: Instant | None = None
+
+
+class Recalled(NamedTuple):
+    batches: list[int]
+    unexplained: list[tuple[LostBatch, BatchLine]]
+
+
+def _require_same(known: PayoutBatch, lost: LostBatch) -> None:
+    """Payouts only ever leave a batch."""
+    if not {line[:2] for line in lost.lines} <= {line[:2] for line in known.lines}:
+        detail = f"Batch {known.number} is on record with other payouts or amounts than its file's."
+        raise conflict("batch_differs", detail)
 
 
 def _beneficiaries_of(batch: PayoutBatch) -> set[tuple[str, str]]:
@@ -98,9 +112,7 @@ class PayoutOffice:
         await self._fail_struck(clerk)
         after = ("", "")
         while True:
-            async with self._house.fresh() as connection:
-                rows = (await payouts.batches(connection, PageRequest(1))).rows
-            latest = payouts.batch_from(rows[0]) if rows else None
+            latest = await self._latest()
             if latest and not latest.sealed:
                 yield await self._seal(clerk, latest)
                 continue
@@ -131,18 +143,36 @@ class PayoutOffice:
                     continue
             after = (currency, waiting[-1]["id"])
 
+    async def recall(self, actor: str, lost: Sequence[LostBatch]) -> Recalled:
+        """Put on record what a lost log exported. Payouts must be frozen meanwhile."""
+        for each in lost:
+            if row := await self._row(each.number):
+                _require_same(payouts.batch_from(row), each)
+        fitting, unexplained = [], []
+        for each in lost:
+            recall = partial(RecallPayout, actor=actor, batch=each.number, currency=each.currency)
+            fits = await _each([recall(line=line) for line in each.lines], self._books.submit)
+            if lines := tuple(compress(each.lines, fits)):
+                fitting.append(each._replace(lines=lines))
+            unexplained += [(each, x) for x, fit in zip(each.lines, fits, strict=True) if not fit]
+        # Once a later batch is on record, no run would find this draft.
+        if fitting and (latest := await self._latest()):
+            await self._seal(Clerk(actor, latest.made_by), latest)
+        missing = [await self._books.submit(RecallBatch(actor=actor, lost=x)) for x in fitting]
+        return Recalled([each.number for each in compress(fitting, missing)], unexplained)
+
     async def batch(self, number: int) -> PayoutBatch:
-        async with self._house.fresh() as connection:
-            rows = (await payouts.batches(connection, PageRequest(1), number)).rows
-        if not rows:
-            raise not_found("batch")
-        return payouts.batch_from(rows[0])
+        return payouts.batch_from(await self._existing_row(number))
 
     async def review(self, number: int) -> dict[str, Any]:
         """What an approver needs: who gets how much, and who gave those details when."""
-        batch = await self.batch(number)
+        row = await self._existing_row(number)
+        batch = payouts.batch_from(row)
         history = await self._everywhere(partial(payouts.changes_for, batch=batch))
-        changes = {(change["book"], change["digest"]): change for change in history}
+        # A batch that was recalled can go to details that this log was never given.
+        unknown = {"changed_by": UNKNOWN, "changed_at": row["created_at"]}
+        changes = dict.fromkeys(_beneficiaries_of(batch), unknown)
+        changes |= {(change["book"], change["digest"]): change for change in history}
         found = await self._store.find(_beneficiaries_of(batch))
         lines = [
             {"payout_id": payout_id, "merchant_id": book_of(payout_id), "amount": amount}
@@ -269,6 +299,20 @@ class PayoutOffice:
 
         return dict(zip(wanted, await _each(wanted, mark_one), strict=True))
 
+    async def _row(self, number: int | None) -> dict[str, Any] | None:
+        async with self._house.fresh() as connection:
+            rows = (await payouts.batches(connection, PageRequest(1), number)).rows
+        return rows[0] if rows else None
+
+    async def _existing_row(self, number: int) -> dict[str, Any]:
+        if row := await self._row(number):
+            return row
+        raise not_found("batch")
+
+    async def _latest(self) -> PayoutBatch | None:
+        row = await self._row(None)
+        return payouts.batch_from(row) if row else None
+
     async def _everywhere(
         self, query: Callable[[AsyncConnection], Awaitable[list[Item]]]
     ) -> list[Item]:
@@ -286,6 +330,9 @@ class PayoutOffice:
         raise not_found("merchant")
 
     async def _prepare(self, batch: PayoutBatch) -> BankFile:
+        if batch.ticket == UNKNOWN:
+            detail = f"Batch {batch.number} was brought back from its file. The bank has that."
+            raise conflict("batch_recalled", detail)
         return bank_file(batch, await self._store.all_of(_beneficiaries_of(batch)))
 
     async def _record_export(self, clerk: Clerk, file: BankFile, ticket: str) -> bool:

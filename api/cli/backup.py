@@ -19,7 +19,7 @@ from api.cli.common import (
     print_json,
     run,
 )
-from api.cli.region import CheckedOption
+from api.cli.region import BankFilesOption, CheckedOption
 from api.cli.webhooks import SinceOption
 from api.restoring import releasing
 from api.restoring.backing_up import back_up
@@ -172,7 +172,7 @@ def check(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
         _print_check(found)
         for name in found["cannot_be_listed"]:
             print(f"{name} cannot be listed: reconcile its files since then, and run this again.")
-        print("Compare payouts with the bank's statement. Then `counterfoil restored release`.")
+        print("Then `counterfoil restored release`, which brings back exported payouts too.")
     raise typer.Exit(1 if found["unexplained"] else 0)
 
 
@@ -184,6 +184,7 @@ def release(
     gone: Annotated[
         bool, typer.Option("--original-is-gone", help="You have made sure that it cannot start.")
     ] = False,
+    bank_files: BankFilesOption = None,
     checked: CheckedOption = False,
     accept_loss: Annotated[
         bool, typer.Option("--accept-loss", help="Go on although the check leaves something over.")
@@ -193,6 +194,12 @@ def release(
     """Stop the original, check once more, and let this copy serve."""
     if gone == (original is not None):
         fail("Two copies must never serve. Give either --original FOLDER or --original-is-gone.")
+    if gone == (bank_files is None):
+        fail(
+            "Payouts that were exported since the backup must not be paid again. --original tells "
+            "of them. With --original-is-gone, and only then, give --bank-files a folder with "
+            "those files: an empty one if there were none."
+        )
     if not checked:
         fail(
             "Compare payouts with the bank's statement, reconcile the files of providers that "
@@ -202,7 +209,7 @@ def release(
     async def work() -> dict[str, Any]:
         async with books_in(folder) as service:
             return await releasing.release(
-                service, original, actor(), _teller(), accept_loss=accept_loss
+                service, original, bank_files, actor(), _teller(), accept_loss=accept_loss
             )
 
     found = run(work())
@@ -210,6 +217,10 @@ def release(
         print_json(found)
     else:
         _print_check(found)
+        for number in found["batches"]:
+            print(f"Batch {number} had been exported. Mark it as the bank's statement says.")
+        for name in found["files_awaited"]:
+            print(f"{name} cannot be listed, and no file of it was reconciled since the restore.")
         still = "It is still held. To go on without these, give --accept-loss."
         print("It is released." if found["released"] else still)
     raise typer.Exit(0 if found["released"] else 1)

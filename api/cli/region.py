@@ -1,6 +1,7 @@
 """`counterfoil region`: a home, its standby, and changing which is which."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +37,10 @@ CheckedOption = Annotated[
         help="You have compared payouts with the bank, and reconciled the providers that cannot be "
         "listed.",
     ),
+]
+BankFilesOption = Annotated[
+    Path | None,
+    typer.Option(help="A folder with every payout file that the bank got since the loss began."),
 ]
 
 _WHY = {
@@ -232,6 +237,7 @@ def freeze(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
 def thaw(
     folder: DirOption = DEFAULT_DIR,
     checked: CheckedOption = False,
+    bank_files: BankFilesOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a loss against the providers, and then let inherited work and payouts go on."""
@@ -239,7 +245,9 @@ def thaw(
     async def work() -> dict[str, Any]:
         async with books_in(folder) as service:
             with progress_bar("Checking the providers") as report:
-                return await check_and_thaw(service, actor(), report, confirmed=checked)
+                return await check_and_thaw(
+                    service, actor(), report, confirmed=checked, bank_files=bank_files
+                )
 
     found = run(work())
     text = found["left_to_do"] or "Nothing is frozen."

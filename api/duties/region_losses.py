@@ -5,12 +5,13 @@ case, for a person to judge.
 """
 
 import asyncio
+from dataclasses import replace
 
 from api.duties.settlement import clerk_of
 from api.service import Service
 from domain.lines import Line
 from domain.losses import RecallCharge, names_an_authorization
-from domain.payments.reports import UNRECORDED
+from domain.payments.reports import UNRECORDED, undone_by
 from domain.providers import Answer, AttemptReport, Report
 from domain.settlement.placing import ReadLines
 from domain.traffic import Priority
@@ -38,8 +39,15 @@ def duties(service: Service) -> dict[str, Duty]:
 
 
 class LostCharges:
-    def __init__(self, service: Service) -> None:
+    """Charges are gathered before they are recalled, so that surpluses can go last."""
+
+    def __init__(self, service: Service, *, held: bool = False) -> None:
+        self.undone: set[str] = set()
+        """Our ids and the providers' of the charges that the lost log refunded as surpluses."""
         self._service = service
+        self._held = held
+        self._gathered: dict[str, RecallCharge] = {}
+        self._has_news = False
         self._letters_seen: list[int] = []
         self._lines_seen: set[str] = set()
 
@@ -47,10 +55,51 @@ class LostCharges:
         while True:
             await asyncio.sleep(_REST_SECONDS)
             if await self._had_a_loss():
-                while await self._read_letters():
-                    pass
-                for provider in self._service.providers:
-                    await self.read_lines(provider)
+                await self.read_lines()
+                letters = await self._read_letters()
+                if self._has_news:
+                    await self.recall(surpluses_too=True)
+                await self._try_again(letters)
+
+    def note(self, report: Report) -> None:
+        if isinstance(report, AttemptReport) and report.action == "refund":
+            self._note_refund(report.reference, report.approval_ref)
+
+    def is_undone(self, *names: str | None) -> bool:
+        return any(name in self.undone or undone_by(name) in self.undone for name in names)
+
+    async def submit(self, recall: RecallCharge) -> bool:
+        undone = self._is_surplus(recall)
+        return await self._service.books.submit(replace(recall, undone=undone, held=self._held))
+
+    async def recall(self, *, surpluses_too: bool = False) -> int:
+        """Says how many came back. A surplus whose payment is still missing stays gathered."""
+        recalled = []
+        for recall in sorted(self._gathered.values(), key=self._is_surplus):
+            surplus = self._is_surplus(recall)
+            if (surpluses_too or not surplus) and await self.submit(recall):
+                recalled.append(recall)
+            elif surplus:
+                continue
+            del self._gathered[recall.attempt_id]
+        self._has_news = False
+        for provider in {recall.provider for recall in recalled}:
+            await clerk_of(self._service, provider).retry_cases()
+        return len(recalled)
+
+    def _is_surplus(self, recall: RecallCharge) -> bool:
+        return self.is_undone(recall.attempt_id, recall.answer.provider_ref)
+
+    def _note_refund(self, reference: str | None, approval_ref: str | None) -> None:
+        if authorization := undone_by(reference):
+            self.undone.update(filter(None, [authorization, approval_ref]))
+
+    def _gather(self, recall: RecallCharge | None) -> None:
+        if recall:
+            known = self._gathered.get(recall.attempt_id)
+            if known is None or recall.answer.captured > known.answer.captured:
+                self._gathered[recall.attempt_id] = recall
+            self._has_news = True
 
     async def _had_a_loss(self) -> bool:
         for shard in self._service.shards:
@@ -61,26 +110,33 @@ class LostCharges:
                 return True
         return False
 
-    async def _read_letters(self) -> bool:
-        service = self._service
-        async with service.database.pooled() as connection:
-            cursor = await connection.execute(_LETTERS, [UNRECORDED, self._letters_seen, _AT_ONCE])
-            letters = await cursor.fetchall()
-        for number, provider, *notice in letters:
-            try:
-                if provider in service.providers:
-                    await self._read_letter(provider, Notice(*notice))
-            except ProviderUnreachableError:
-                return False
-            # Whichever letter brought its payment back, this one may make sense now.
+    async def _read_letters(self) -> list[int]:
+        service, read = self._service, list[int]()
+        while True:
             async with service.database.pooled() as connection:
+                seen = [*self._letters_seen, *read]
+                cursor = await connection.execute(_LETTERS, [UNRECORDED, seen, _AT_ONCE])
+                letters = await cursor.fetchall()
+            if not letters:
+                return read
+            for number, provider, *notice in letters:
+                try:
+                    if provider in service.providers:
+                        await self._read_letter(provider, Notice(*notice))
+                except ProviderUnreachableError:
+                    return read
+                read.append(number)
+
+    async def _try_again(self, letters: list[int]) -> None:
+        """Whichever letter brought its payment back, these may make sense now."""
+        if letters:
+            async with self._service.database.pooled() as connection:
                 await connection.execute(
-                    "UPDATE inbox SET state = 'waiting', due_at = %s WHERE number = %s"
+                    "UPDATE inbox SET state = 'waiting', due_at = %s WHERE number = ANY(%s)"
                     " AND state IN ('waiting', 'dead')",
-                    [service.clock(), number],
+                    [self._service.clock(), letters],
                 )
-            self._letters_seen.append(number)
-        return bool(letters)
+            self._letters_seen += letters
 
     async def _read_letter(self, name: str, notice: Notice) -> None:
         service = self._service
@@ -90,28 +146,28 @@ class LostCharges:
             await take_turn(service.traffic, name, Priority.BACKLOG, service.clock)
             reports = list(await service.providers[name].confirm(notice))
         for report in reports:
-            if recall := recall_of(report, name):
-                await service.books.submit(recall)
+            self.note(report)
+            self._gather(recall_of(report, name))
 
-    async def read_lines(self, provider: str) -> int:
-        """Says how many charges the lines that are cases have brought back."""
-        service, after, recalled = self._service, 0, 0
+    async def read_lines(self) -> None:
+        for provider in self._service.providers:
+            await self._read_lines_of(provider)
+
+    async def _read_lines_of(self, provider: str) -> None:
+        service, after = self._service, 0
         while True:
             async with service.reads.fresh() as connection:
                 page = await lines_in_state(
                     connection, provider, "case", after=after, before=service.clock(), most=_AT_ONCE
                 )
             if not page:
-                break
+                return
             after = page[-1][0]
             if unseen := tuple(line for _, line in page if line not in self._lines_seen):
                 for claimed in await service.books.submit(ReadLines(line_ids=unseen)):
-                    if recall := _recall_of_line(claimed.line, provider):
-                        recalled += await service.books.submit(recall)
+                    self._note_refund(claimed.line.operation_reference, claimed.line.approval_ref)
+                    self._gather(_recall_of_line(claimed.line, provider))
                 self._lines_seen.update(unseen)
-        if recalled:
-            await clerk_of(service, provider).retry_cases()
-        return recalled
 
 
 def recall_of(report: Report, provider: str) -> RecallCharge | None:
@@ -129,6 +185,7 @@ def recall_of(report: Report, provider: str) -> RecallCharge | None:
         amount=report.amount,
         currency=report.currency,
         source="webhook",
+        capture_reference=report.capture_reference,
     )
 
 
@@ -147,4 +204,5 @@ def _recall_of_line(line: Line, provider: str) -> RecallCharge | None:
         amount=amount,
         currency=line.presentment_currency or line.currency,
         source="settlement",
+        capture_reference=line.operation_reference,
     )

@@ -1,12 +1,15 @@
 """Bringing into a restored copy what its original did at the providers. It only reads from them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from api.duties.region_losses import LostCharges, recall_of
 from api.duties.webhooks import hearing_for
+from api.restoring.original import Testimony
 from api.service import Service
 from domain.ids import is_id
 from domain.providers import AttemptReport, Report
@@ -20,8 +23,9 @@ from orchestration.webhooks.sweeps import slices
 
 Item = TypeVar("Item")
 
-# For the difference between a provider's clock and ours, and for sends that were in flight.
-_OVERLAP = 10 * MINUTE
+OVERLAP = 10 * MINUTE
+"""For the difference between a provider's clock and ours, and for sends that were in flight."""
+
 _PAGE = 100
 _MOVES_MONEY = ("approved", "pending", "reversed")
 
@@ -34,41 +38,85 @@ class Checked:
     """What moved money under a reference like ours, and fits nothing in the log."""
 
 
-async def check_against_providers(service: Service, since: Instant, progress: Progress) -> Checked:
-    checked, lost = Checked(), LostCharges(service)
-    names = [name for name, provider in service.providers.items() if provider.has_lookup]
-    parts = list(slices(since - _OVERLAP, service.clock() + _OVERLAP))
-    for number, name in enumerate(names):
-        check = _ProviderCheck(service, name, checked)
-        try:
-            for done, part in enumerate(parts, number * len(parts) + 1):
-                await check.take_in(*part)
-                progress(done, len(names) * len(parts))
-            await check.finish()
-        except (ProviderUnreachableError, PoisonNoticeError) as error:
-            raise UnavailableError(f"{name} cannot be listed: {error}.") from None
-    for name in service.providers:
-        checked.recovered += await lost.read_lines(name)
-    return checked
+class Check:
+    """A payment adopts the first charge that it hears of and refunds the rest.
+
+    So it must not hear first of one that the original has refunded as a surplus. Those are found
+    before anything is taken in, and wait for `take_in_surpluses`.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self.checked = Checked()
+        self._service = service
+        self._lost = LostCharges(service, held=True)
+        self._providers = {
+            name: _ProviderCheck(service, name, self.checked, self._lost)
+            for name in service.providers
+        }
+
+    async def run(self, since: Instant, told: Sequence[Testimony], progress: Progress) -> None:
+        parts = list(slices(since - OVERLAP, self._service.clock() + OVERLAP))
+        listed = [each for each in self._providers.values() if each.can_be_listed]
+        steps = [partial(each.find_surpluses, *part) for each in listed for part in parts]
+        steps += [partial(each.take_in, *part) for each in listed for part in parts]
+        await self._lost.read_lines()
+        self._lost.undone.update(x.reports[0].reference or "" for x in told if x.is_surplus)
+        for done, step in enumerate(steps, 1):
+            await step()
+            progress(done, len(steps) + len(told))
+        for done, testimony in enumerate(told, len(steps) + 1):
+            await self._providers[testimony.provider].take_testimony(testimony)
+            progress(done, len(steps) + len(told))
+        self.checked.recovered += await self._lost.recall()
+        for each in self._providers.values():
+            await each.finish()
+
+    async def take_in_surpluses(self) -> None:
+        """Only at the release, since until then a file may bring the charge that was kept."""
+        for each in self._providers.values():
+            await each.take_in_surpluses()
+        self.checked.recovered += await self._lost.recall(surpluses_too=True)
+        for each in self._providers.values():
+            await each.finish()
 
 
 class _ProviderCheck:
-    def __init__(self, service: Service, name: str, checked: Checked) -> None:
+    def __init__(self, service: Service, name: str, checked: Checked, lost: LostCharges) -> None:
         self._service = service
         self._name = name
         self._provider = service.providers[name]
         self._hearing = hearing_for(service, name)
         self._checked = checked
+        self._lost = lost
         self._put_off: dict[Report, None] = {}
+        self._of_surpluses: dict[Report, None] = {}
+        self.can_be_listed = self._provider.has_lookup
+
+    async def find_surpluses(self, since: Instant, until: Instant) -> None:
+        async def note(report: Report) -> None:
+            self._lost.note(report)
+
+        await self._in_pages(self._provider.reports(since, until), note)
 
     async def take_in(self, since: Instant, until: Instant) -> None:
         """Its objects show what was made in the window; its events, what befell older ones."""
-        await self._in_pages(self._provider.reports(since, until), self._take_report)
-        await self._in_pages(self._provider.notices(since, until), self._take_notice)
+        objects = await self._in_pages(self._provider.reports(since, until), self._take_report)
+        events = await self._in_pages(self._provider.notices(since, until), self._take_notice)
+        self._checked.listed += objects + events
+
+    async def take_testimony(self, testimony: Testimony) -> None:
+        for report in testimony.reports:
+            await self._take_report(report, testimony.captures_itself)
+
+    async def take_in_surpluses(self) -> None:
+        for report in self._of_surpluses:
+            if not await self._fits(report):
+                self._put_off[report] = None
 
     async def finish(self) -> None:
         """A refund may have been listed before its charge was back."""
-        for report in self._put_off:
+        put_off, self._put_off = self._put_off, {}
+        for report in put_off:
             if not await self._fits(report):
                 told = report.model_dump(
                     include={"reference", "approval_ref", "amount", "currency"}
@@ -78,16 +126,26 @@ class _ProviderCheck:
 
     async def _in_pages(
         self, items: AsyncIterator[Item], take: Callable[[Item], Awaitable[None]]
-    ) -> None:
+    ) -> int:
         page: list[Item] = []
-        await self._take_turn()
-        async for item in items:
-            page.append(item)
-            self._checked.listed += 1
-            if len(page) == _PAGE:
-                await asyncio.gather(*map(take, page), self._take_turn())
-                page = []
-        await asyncio.gather(*map(take, page))
+        count = 0
+        with self._listing():
+            await self._take_turn()
+            async for item in items:
+                page.append(item)
+                count += 1
+                if len(page) == _PAGE:
+                    await asyncio.gather(*map(take, page), self._take_turn())
+                    page = []
+            await asyncio.gather(*map(take, page))
+        return count
+
+    @contextmanager
+    def _listing(self) -> Iterator[None]:
+        try:
+            yield
+        except (ProviderUnreachableError, PoisonNoticeError) as error:
+            raise UnavailableError(f"{self._name} cannot be listed: {error}.") from None
 
     def _take_turn(self) -> Awaitable[None]:
         return take_turn(self._service.traffic, self._name, Priority.UNKNOWN, self._service.clock)
@@ -101,17 +159,24 @@ class _ProviderCheck:
             for report in await self._provider.confirm(notice):
                 await self._take_report(report)
 
-    async def _take_report(self, report: Report) -> None:
-        if not await self._fits(report):
+    async def _take_report(self, report: Report, captures_itself: bool | None = None) -> None:
+        if self._lost.is_undone(report.reference, report.approval_ref):
+            self._of_surpluses[report] = None
+        elif not await self._fits(report, captures_itself):
             self._put_off[report] = None
 
-    async def _fits(self, report: Report) -> bool:
+    async def _fits(self, report: Report, captures_itself: bool | None = None) -> bool:
         heard = await self._hearing.hear(report, rehearsal=False)
         recall = recall_of(report, self._name) if heard == "unrecorded" else None
-        if heard == "news" or (recall and await self._service.books.submit(recall)):
+        if heard == "news" or (
+            recall and await self._lost.submit(replace(recall, captures_itself=captures_itself))
+        ):
             self._checked.recovered += 1
             return True
         if isinstance(report, AttemptReport) and report.answer.outcome not in _MOVES_MONEY:
+            return True
+        if recall and not recall.answer.captured and report in self._of_surpluses:
+            # An unwanted hold lapses by itself.
             return True
         if heard in ("foreign", "unmatched"):
             # Such as a payment of a merchant that was created after the backup.

@@ -1,5 +1,6 @@
 """What a provider tells us unasked: finding the attempt that it is about, or making one."""
 
+import re
 from dataclasses import dataclass
 
 from domain.decision import Command, Decision
@@ -14,6 +15,7 @@ from domain.payments.desk import Desk
 from domain.payments.disputes import hear_dispute, require_capture
 from domain.payments.operations import open_operation
 from domain.payments.payment import AttemptAdded, Payment
+from domain.payments.results import CONFLICT
 from domain.platform import PLATFORM_ID
 from domain.providers import Answer, AttemptReport, DisputeReport, Report
 from domain.refusals import conflict, not_found
@@ -25,6 +27,7 @@ UNRECORDED = "attempt_not_in_log"
 
 # After this many, resending is unlikely ever to get us the provider's id of an operation.
 _SENDS_TO_LEARN_AN_ID = 3
+_UNDOING = re.compile(r"((?:pay|att)_[0-9a-f]{32}.*)-r[0-9]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +111,29 @@ def _hear_of_authorization(
     elif _agrees(desk, authorization, report):
         if answer.outcome == "voided":
             _require_capture_result(desk, authorization)
-        hear(desk, authorization, answer, source)
+        hear_authorization(desk, authorization, answer, source, report.capture_reference)
+
+
+def hear_authorization(
+    desk: Desk, authorization: Attempt, answer: Answer, source: Source, captured_by: str | None
+) -> None:
+    """A capture that the log has lost comes back under its own id, so its retry is a replay."""
+    amount = answer.captured if answer.outcome == "approved" else 0
+    if amount and not desk.payment.captured_by and _is_lost(desk, captured_by, "cap"):
+        hear(desk, authorization, answer.model_copy(update={"captured": 0}), source)
+        authorization = desk.file.attempt(authorization.id)
+        if not (desk.is_surplus(authorization) or desk.file.open_capture):
+            capture = open_operation(
+                desk,
+                authorization,
+                "capture",
+                amount,
+                operation_id=captured_by,
+                made_elsewhere=True,
+            )
+            hear(desk, capture, Answer(outcome="approved"), source)
+            return
+    hear(desk, authorization, answer, source)
 
 
 def _require_capture_result(desk: Desk, authorization: Attempt) -> None:
@@ -165,6 +190,9 @@ def _hear_of_operation(
             made_elsewhere=True,
         )
         hear(desk, operation, answer, source)
+        if undone_by(report.reference) == authorization.id and not operation.undoes:
+            summary = "A lost log refunded this charge as a surplus. The payment may be unpaid."
+            desk.open_case(CONFLICT, operation, summary)
         payment = desk.payment
         if report.action == "refund" and payment.captured_by and not payment.captured:
             summary = "A refund was made at the provider of a capture that failed."
@@ -178,11 +206,22 @@ def _lost_operation_id(desk: Desk, authorization: Attempt, report: AttemptReport
 
     Otherwise the merchant's retry of its key would make it a second time.
     """
-    named = report.reference or ""
-    ours = is_id(named, report.action[:3]) and book_of(named) == desk.book
-    if not ours or desk.is_surplus(authorization):
-        return None
-    return named if desk.decision.find(named, Attempt) is None else None
+    lost = not desk.is_surplus(authorization) and _is_lost(
+        desk, report.reference, report.action[:3]
+    )
+    return report.reference if lost else None
+
+
+def _is_lost(desk: Desk, reference: str | None, kind: str) -> bool:
+    if not (reference and is_id(reference, kind) and book_of(reference) == desk.book):
+        return False
+    return desk.decision.find(reference, Attempt) is None
+
+
+def undone_by(reference: str | None) -> str | None:
+    """The authorization, if this is the id that we give the refund of a surplus."""
+    match = _UNDOING.fullmatch(reference or "")
+    return match[1] if match else None
 
 
 def _require_room(desk: Desk, authorization: Attempt, amount: int) -> None:

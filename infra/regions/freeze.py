@@ -10,13 +10,14 @@ from psycopg import AsyncConnection
 
 from domain.decision import Command
 from domain.payments.commands import PaymentCommand
+from domain.payouts.payout import MarkPayout
 from domain.refusals import conflict
 from domain.values import Duration, Instant
 from infra.database import Database
 from orchestration.books import Books
 
-# A payout that looks unbatched may be at the bank, so it cannot be cancelled either.
-_FROZEN_COMMANDS = frozenset({"CancelPayout", "DraftBatch", "ExportBatch"})
+# A payout that looks unbatched may be at the bank, so it cannot be cancelled or withheld either.
+_FROZEN_COMMANDS = frozenset({"CancelPayout", "DraftBatch", "ExportBatch", "StrikePayouts"})
 
 
 async def unchecked_loss(connection: AsyncConnection) -> tuple[Instant, Instant] | None:
@@ -77,7 +78,8 @@ class PayoutsUnlessFrozen:
         self._databases = databases
 
     def submit(self, command: Command[Any]) -> Any:
-        if type(command).__name__ in _FROZEN_COMMANDS:
+        withholds = type(command) is MarkPayout and not command.exported
+        if withholds or type(command).__name__ in _FROZEN_COMMANDS:
             return self._unless_frozen(command)
         return self._books.submit(command)
 

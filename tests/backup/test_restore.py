@@ -8,6 +8,7 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
+from domain.ids import derive_id
 from tests.finance.support import IBAN
 from tests.launcher import run_command
 from tests.memory import SHOP
@@ -34,6 +35,26 @@ def money(sandbox):
     return {name: (sandbox.charges(name), sandbox.refunds(name)) for name in sandbox.providers}
 
 
+def charge_at(site, provider, payment_id, *, refunded):
+    """As the original would have, where it took an outage of minutes to make a surplus."""
+    terms, reference = site.settings.providers[provider], f"{payment_id}-{provider}-1"
+
+    def post(path, reference, **form):
+        headers = {"Authorization": f"Bearer {terms.api_key.read(site.folder)}"}
+        headers["Idempotency-Key"] = form["metadata[reference]"] = reference
+        return checked(client.post(f"{terms.url}/v1/{path}", data=form, headers=headers))["id"]
+
+    with httpx.Client(trust_env=False, verify=False) as client:
+        card = {
+            "payment_method": "pm_card_visa",
+            "confirm": "true",
+            "error_on_requires_action": "true",
+        }
+        intent = post("payment_intents", reference, amount=900, currency="usd", **card)
+        if refunded:
+            post("refunds", f"{reference}-r1", payment_intent=intent)
+
+
 @pytest.fixture
 def receiver():
     with Receiver() as receiver:
@@ -56,7 +77,7 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
     site.run("reconcile", "--provider", "alpha", tmp_path / "alpha.csv")
     bank = {"by": "Ann", "account": {"name": "Shop", "iban": IBAN}}
     checked(site.admin.http.put(f"/v1/merchants/{shop.id}/beneficiaries/usd", json=bank))
-    checked(shop.post("/v1/payouts", {"amount": 200, "currency": "USD"}))
+    waiting = checked(shop.post("/v1/payouts", {"amount": 200, "currency": "USD"}))
     export = ("payouts", "export", "--by", "Ann", "--out", tmp_path / "bank")
     old_hold = shop.pay(2_000, capture="manual")
     site.run("provider", "off", "beta")
@@ -80,16 +101,30 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
     lost_hold = send("/v1/payments", payment_body(5_000, via=["alpha", "beta"], capture="manual"))
     unlisted = send("/v1/payments", payment_body(6_000, via=["alpha", "gamma"]))
     site.run("provider", "auto", "alpha")
+    unlisted_hold = send("/v1/payments", payment_body(7_000, via=["gamma"], capture="manual"))
+    taken = send("/v1/payments", payment_body(8_000, via=["alpha"], capture="manual"))
     for payment in (inherited, lost, unlisted):
         shop.wait_for(payment, "captured")
-    checked(shop.post(f"/v1/payments/{old_hold['id']}/captures", {"amount": 1_500}, "capture"))
+    for payment in (old_hold, taken, unlisted_hold):
+        send(f"/v1/payments/{payment['id']}/captures", {"amount": 1_500})
+    send("/v1/payouts", {"amount": 100, "currency": "USD"})
+    site.run(*export)
+    (paid,) = tmp_path.glob("bank/*")
+    (tmp_path / "sent").mkdir()
+    paid.rename(tmp_path / "sent" / paid.name)
+    last_request = ("/v1/payouts", {"amount": 50, "currency": "USD"}, "unpaid")
+    unpaid = checked(shop.post(*last_request))
     refunded = [*old.values(), lost, unlisted]
     for payment in refunded:
         send(f"/v1/payments/{payment['id']}/refunds", {"amount": 300})
     for payment in refunded:
         shop.wait_for(payment, amount_refunded=300)
-    shop.wait_for(old_hold, amount_captured=1_500)
+    shop.wait_for(unlisted_hold, amount_captured=1_500)
     newcomers = site.merchant().charge(700)
+    twice, canceled = (derive_id("pay", shop.id, key) for key in ("twice", "canceled"))
+    charge_at(site, "alpha", twice, refunded=True)
+    charge_at(site, "beta", twice, refunded=False)
+    charge_at(site, "alpha", canceled, refunded=True)
     for name in sandbox.providers:
         sandbox.wait_for_webhooks(name)
     books, balance = money(sandbox), shop.balance()
@@ -101,10 +136,13 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
         assert retrying.post(*requests[0]).status_code == 503
         assert "Payments are unavailable" in retrying.http.get("/status").text
         assert "frozen" in copy.run(*export, status=2).stderr
+        withhold = ("payouts", "mark", "failed", waiting["id"], "--by", "Ann")
+        assert "frozen" in copy.run(*withhold, status=1).stdout
         assert "held" in copy.run("region", "thaw", "--checked", status=2).stderr
         assert "held" in copy.run("doctor", status=1).stdout
         release = ("restored", "release", "--checked")
-        assert "not gone" in copy.run(*release, "--original-is-gone", status=2).stderr
+        gone = ("--original-is-gone", "--bank-files", tmp_path / "sent")
+        assert "not gone" in copy.run(*release, *gone, status=2).stderr
         assert "own database" in copy.run(*release, "--original", copy.folder, status=2).stderr
 
         found = copy.json("restored", "check", status=1)
@@ -112,9 +150,8 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
             newcomers["attempts"][0]["id"]
         ]
         assert found["cannot_be_listed"] == ["gamma"]
-        (tmp_path / "gamma.csv").write_text(sandbox.settle("gamma"))
-        copy.run("reconcile", "--provider", "gamma", tmp_path / "gamma.csv", status=1)
-        assert not copy.json(*release, "--original", site.folder, status=1)["released"]
+        found = copy.json(*release, "--original", site.folder, status=1)
+        assert (found["released"], found["batches"], len(found["unexplained"])) == (False, [1], 1)
 
         eventually(lambda: "taken this installation's place" in site.server.log.read_text())
         assert site.client(shop.key).post("/v1/payments", payment_body()).status_code == 503
@@ -125,7 +162,8 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
         copy.run("restored", "check", status=1)
         assert (money(sandbox), len(receiver.calls)) == (books, told)
 
-        assert copy.json(*release, "--original-is-gone", "--accept-loss")["released"]
+        found = copy.json(*release, *gone, "--accept-loss")
+        assert (found["released"], found["files_awaited"]) == (True, ["gamma"])
         eventually(lambda: is_ready(copy.server))
         retrying = copy.client(shop.key)
         for request, first in zip(requests, answers, strict=True):
@@ -134,12 +172,10 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
                 first["id"],
                 "true",
             )
-        capture = retrying.post(
-            f"/v1/payments/{old_hold['id']}/captures", {"amount": 1_500}, "capture"
-        )
-        assert capture.json()["code"] == "payment_not_capturable"
+        assert retrying.read({"id": twice})["amount_captured"] == 900
+        assert retrying.read({"id": canceled})["status"] == "canceled"
         assert retrying.read(inherited)["status"] == "captured"
-        assert (money(sandbox), sum(retrying.balance())) == (books, sum(balance))
+        assert (money(sandbox), sum(retrying.balance())) == (books, sum(balance) + 900)
 
         # It goes on from there, and what was sealed under the original's secret still opens.
         assert retrying.capture(lost_hold)["status"] == "succeeded"
@@ -149,9 +185,13 @@ def test_after_a_restore_no_retried_key_charges_or_refunds_again(
         ]
         assert copy.sql(f"SELECT max(epoch) FROM {site.schema}_1.events") == [(2,)]
         assert "frozen" in site.run(*export, status=2).stderr
-        assert not list(tmp_path.glob("bank/*"))
-        copy.run(*export)
+        assert checked(retrying.post(*last_request))["id"] == unpaid["id"]
+        assert retrying.balance()[2] == balance[2] == 350
+        assert [(b["number"], b["total"]) for b in copy.json(*export)["batches"]] == [(2, 50)]
         assert IBAN in next(tmp_path.glob("bank/*")).read_text()
+        assert len(copy.json("payouts", "mark", "paid", "--batch", 1, "--by", "Ann")["marked"]) == 2
+        (tmp_path / "gamma.csv").write_text(sandbox.settle("gamma"))
+        copy.run("reconcile", "--provider", "gamma", tmp_path / "gamma.csv")
         assert copy.json("audit", "verify")["ok"]
         assert copy.run("audit", "public-key").stdout == audit_key
         assert copy.server.errors() == []
@@ -203,14 +243,16 @@ def test_a_restore_that_is_refused_makes_and_overwrites_nothing(quiet, postgres,
     assert quiet.json("audit", "verify")["ok"]
 
 
-def test_a_database_that_was_rewound_by_other_means_is_held_and_released_in_place(quiet):
+def test_a_database_that_was_rewound_by_other_means_is_held_and_released_in_place(quiet, tmp_path):
     assert "not a restored copy" in quiet.run("restored", "check", status=2).stderr
 
     quiet.run("restored", "hold", "--since", quiet.sql("SELECT now()::text")[0][0])
     assert not quiet.json("doctor", status=1)["ok"]
     assert "--original" in quiet.run("restored", "release", "--checked", status=2).stderr
-    assert "--checked" in quiet.run("restored", "release", "--original-is-gone", status=2).stderr
-    assert quiet.json("restored", "release", "--original-is-gone", "--checked")["released"]
+    release = ("restored", "release", "--original-is-gone")
+    assert "--bank-files" in quiet.run(*release, "--checked", status=2).stderr
+    assert "--checked" in quiet.run(*release, "--bank-files", tmp_path, status=2).stderr
+    assert quiet.json(*release, "--bank-files", tmp_path, "--checked")["released"]
 
     assert quiet.json("doctor")["ok"]
 

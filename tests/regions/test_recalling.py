@@ -9,7 +9,7 @@ from domain.refusals import RefusalError
 from tests.memory import MemoryBooks
 
 
-def recall(books, payment_id, amount=10_000, captured=None, provider="b"):
+def recall(books, payment_id, amount=10_000, captured=None, provider="b", **more):
     captured = amount if captured is None else captured
     return books.do(
         RecallCharge(
@@ -19,6 +19,7 @@ def recall(books, payment_id, amount=10_000, captured=None, provider="b"):
             amount=amount,
             currency="USD",
             source="webhook",
+            **more,
         )
     )
 
@@ -75,6 +76,62 @@ def test_a_lost_hold_comes_back_uncaptured_and_its_retried_key_holds_nothing_mor
 def test_a_lost_hold_stays_out_where_every_payment_begins_as_one():
     books = MemoryBooks()
     assert not recall(books, books.new_id("pay"), captured=0, provider="c")
+
+
+@pytest.mark.parametrize("hold_is_known", [True, False])
+def test_a_lost_capture_comes_back_under_its_key_and_no_other(hold_is_known):
+    books = MemoryBooks()
+    payment_id, capture_id = books.new_id("pay", "key"), books.new_id("cap", "key")
+    report = AttemptReport(
+        action="authorize",
+        answer=Answer(outcome="approved", provider_ref="lost", captured=4_000),
+        amount=10_000,
+        currency="USD",
+        capture_reference=capture_id,
+    )
+    if hold_is_known:
+        recall(books, payment_id, captured=0)
+    else:
+        recall(books, payment_id, captured=4_000, capture_reference=capture_id)
+    books.do(HearReport(attempt_id=f"{payment_id}-b-1", provider="b", report=report))
+
+    books.capture(payment_id, 4_000, key="key")
+
+    assert (books.balance(), books.errands, books.open_cases()) == ((4_000, 0, 0), [], [])
+    with pytest.raises(RefusalError, match="is captured"):
+        books.capture(payment_id, 4_000, key="another")
+
+
+def test_a_surplus_does_not_open_its_payment_while_the_kept_charge_may_yet_come():
+    books = MemoryBooks()
+    payment_id = books.new_id("pay")
+
+    assert not recall(books, payment_id, provider="a", undone=True)
+    assert recall(books, payment_id)
+    assert recall(books, payment_id, provider="a", undone=True)
+
+    assert (books.balance(), undoings(books)) == ((10_000, 0, 0), [("a", "refund", 10_000)])
+
+
+def test_a_held_copy_gives_up_the_attempt_that_a_later_charge_shows_was_given_up():
+    books = MemoryBooks()
+    payment_id = books.pay(via="a")
+    books.answer("unknown")
+
+    recall(books, payment_id, held=True)
+    assert (books.status(payment_id), books.errands) == ("captured", [])
+
+    books.report(f"{payment_id}-a-1", "approved", provider_ref="late", captured=10_000)
+    assert (books.balance(), undoings(books)) == ((10_000, 0, 0), [("a", "refund", 10_000)])
+
+
+def test_a_surplus_that_was_adopted_all_the_same_is_put_to_a_person():
+    books = MemoryBooks()
+    payment_id = books.charge()
+
+    report_refund(books, payment_id, f"{payment_id}-a-1-r1")
+
+    assert books.open_cases() == ["conflicting_reports"]
 
 
 def report_refund(books, payment_id, reference, outcome="approved", provider_ref="re_lost"):

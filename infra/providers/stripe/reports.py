@@ -52,6 +52,7 @@ def report(found: Intent | Refund | Dispute) -> Report:
         approval_ref=approval_ref,
         amount=UNITS.from_wire(found.amount, found.currency),
         currency=found.currency,
+        capture_reference=found.metadata.capture_reference if found.metadata else None,
     )
 
 

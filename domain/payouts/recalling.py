@@ -1,0 +1,88 @@
+"""Putting on record a batch that a lost log gave to the bank, so that it is not paid again."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain.decision import Command, Decision
+from domain.ids import book_of
+from domain.ledger import AVAILABLE, RESERVED, balance_id, move, post
+from domain.merchants import Merchant
+from domain.payouts import batches
+from domain.payouts.batches import BatchLine, PayoutBatch, batch_id
+from domain.payouts.payout import Payout, PayoutBatched, PayoutRequested
+
+UNKNOWN = "unknown"
+"""Stands for what a bank's file does not tell: its maker, its ticket, and each keyed hash."""
+
+
+class LostBatch(NamedTuple):
+    number: int
+    currency: str
+    lines: tuple[BatchLine, ...]
+    by: str = UNKNOWN
+    file_digest: str = UNKNOWN
+    ticket: str = UNKNOWN
+    delivered: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecallPayout(Command[bool]):
+    """Says whether the line fits the log. The money has left, so no lack of funds refuses it."""
+
+    batch: int
+    currency: str
+    line: BatchLine
+
+    def streams(self) -> tuple[str, ...]:
+        book = book_of(self.line.payout_id)
+        return self.line.payout_id, book, balance_id(book)
+
+    def decide(self, decision: Decision) -> bool:
+        (payout_id, amount, beneficiary), currency = self.line, self.currency
+        book = book_of(payout_id)
+        if decision.find(book, Merchant) is None:
+            return False
+        payout = decision.find(payout_id, Payout)
+        if payout is None:
+            requested = PayoutRequested(amount=amount, currency=currency, at=decision.now)
+            payout = decision.open(payout_id, requested)
+            entry = move(amount, currency, debit=AVAILABLE, credit=RESERVED)
+            post(decision, book, "payout_requested", payout_id, entry)
+        if (payout.amount, payout.currency) != (amount, currency):
+            return False
+        if payout.stage == "requested":
+            batched = PayoutBatched(batch=self.batch, beneficiary=beneficiary)
+            payout = decision.record(payout_id, batched)
+        return payout.batch == self.batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecallBatch(Command[bool]):
+    """Its payouts have joined it already. Says whether the export was missing."""
+
+    lost: LostBatch
+
+    def streams(self) -> tuple[str]:
+        return (batch_id(self.lost.number),)
+
+    def decide(self, decision: Decision) -> bool:
+        lost, (stream,) = self.lost, self.streams()
+        batch = decision.find(stream, PayoutBatch)
+        if batch is None:
+            drafted = batches.BatchDrafted(
+                number=lost.number, currency=lost.currency, by=lost.by, lines=lost.lines
+            )
+            batch = decision.open(stream, drafted)
+            decision.record(stream, batches.BatchSealed(left_out=(), needs_approval=False))
+        if batch.file_digest:
+            return False
+        filed = {line.payout_id for line in lost.lines}
+        if withheld := tuple(x.payout_id for x in batch.lines if x.payout_id not in filed):
+            decision.record(stream, batches.PayoutsStruck(payout_ids=withheld, by=lost.by))
+        exported = batches.BatchExported(
+            file_digest=lost.file_digest, ticket=lost.ticket, by=lost.by
+        )
+        decision.record(stream, exported)
+        if lost.delivered:
+            decision.record(stream, batches.BatchDelivered())
+        return True
