@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from domain.decision import Decision, NotLoadedError
+from domain.payments.recovery import AdvancePayment
 from domain.payments.reports import HearReport
 from domain.providers import Answer, AttemptReport, DisputeReport
 from domain.values import DAY, MINUTE
@@ -86,3 +88,28 @@ async def test_lookups_that_use_up_the_rate_limit_do_not_starve_the_resends_that
         provider.on_send = on_a_clock.approve
         await asyncio.sleep(20)
         assert {rig.status(payment) for payment in payments} == {"captured"}
+
+
+def test_a_decision_that_will_be_run_again_for_an_old_case_takes_no_turn_at_a_provider():
+    """A half-open breaker has one turn, and the second run would find it gone, every time."""
+    books = MemoryBooks()
+    payment_id = books.pay(capture="manual")
+    books.answer("unknown", code="timeout")
+    books.wait(DAY, payment_id)
+    books.answer("approved", provider_ref="found")
+    books.traffic.down.add("a")
+    books.capture(payment_id)
+
+    def without_cases(stream):
+        if stream.startswith("cas_"):
+            raise NotLoadedError([stream])
+        return books.aggregates.get(stream)
+
+    turns = []
+    books.traffic.admit = lambda *asked, **_: turns.append(asked) or True
+    command = AdvancePayment(payment_id=payment_id)
+    with pytest.raises(NotLoadedError):
+        command.decide(Decision(without_cases, books.now, books.policy, books.traffic))
+    assert turns == []
+    assert books.do(command)
+    assert len(turns) == 1
