@@ -1,5 +1,6 @@
 """Requests that Schemathesis makes from the OpenAPI document, sent to a real `serve`."""
 
+import random
 import re
 from collections import Counter
 
@@ -76,9 +77,9 @@ def exercise(operation, send):
 
     # Each request changes what the next one finds, so a failure cannot be shrunk.
     @settings(examples(4, longer=10), phases=[Phase.generate])
-    @given(cases, st.randoms(use_true_random=True))
-    def run(case, luck):
-        send(case, luck)
+    @given(cases)
+    def run(case):
+        send(case)
 
     run()
 
@@ -88,11 +89,12 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
     keys, real = furnish(site, hooks.url)
     schema = schemathesis.openapi.from_dict(site.admin.get("/openapi.json"))
     operations = [each.ok() for each in schema.get_all_operations()]
+    luck = random.Random(None if LONG else 1)
     session = requests.Session()
     session.trust_env = False
     statuses, succeeded, faults = Counter(), set(), {}
 
-    def send(case, luck):
+    def send(case):
         label, declared = case.operation.label, case.operation.definition.raw
         make_real(case, real, luck)
         if isinstance(case.body, bytes | str) and "/endpoints" in label:
