@@ -108,7 +108,9 @@ class Dispatcher:
         attempt = errand.attempt
         provider = self._providers[attempt.provider]
         sending = errand.kind == "send"
-        timeout = attempt.deadline - self._clock() if sending else errand.timeout
+        # The clock may have been set back since the deadline was stored.
+        left = attempt.deadline - self._clock()
+        timeout = min(left, errand.timeout) if sending else errand.timeout
         if timeout <= 0:
             # We were paused past the deadline, and others may since have taken silence for absence.
             return Answer(outcome="not_processed", code="deadline_passed")

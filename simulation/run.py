@@ -31,6 +31,7 @@ from simulation.providers import Providers
 from simulation.scene import Scene
 from simulation.scheduler import StalledError, clock, failure_of
 from simulation.seams import product_in_memory
+from simulation.settings import TIMEOUT_SECONDS
 from simulation.settlement import Bookkeeper
 from simulation.site import STANDBY, Site
 from simulation.stores.database import Database
@@ -141,6 +142,9 @@ class Run:
             ):
                 # The files come first: they may tell the outcome, and of what followed it.
                 continue
+            if chores and not self.providers.are_being_called:
+                # Nothing can be settled by hand until the deadline of its latest send has passed.
+                self.providers.let_pass(TIMEOUT_SECONDS)
             for command in chores:
                 waits.append(0)
                 with suppress(RefusalError, UnavailableError):

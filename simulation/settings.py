@@ -13,6 +13,7 @@ from infra.settings.region import RegionSettings
 from orchestration.webhooks.sweeps import Schedule
 
 LEASE_SECONDS = 1.5
+TIMEOUT_SECONDS = 1
 SWEEPS = (
     Schedule(kind="backfill", every=3 * SECOND, overlap=10 * MINUTE),
     Schedule(kind="comparison", every=7 * SECOND, overlap=10 * MINUTE),
@@ -28,7 +29,7 @@ def settings_for(
         name: ProviderSettings(
             protocol=protocol,
             api_key=Secret(file=Path("unread")),
-            timeout_seconds=1,
+            timeout_seconds=TIMEOUT_SECONDS,
             not_found_is_final_after_seconds=3,
             calls_per_second=calls_per_second,
             fee=Quote(percent=percent, fixed={"*": fixed}),

@@ -14,6 +14,7 @@ from infra.log.rows import GENESIS, expected_hash
 from infra.log.store import FencedError
 from infra.regions.tracks import DivergedError, EventTrack
 from infra.stream.envelope import to_message
+from simulation.scheduler import here
 from tests.memory import MemoryBooks
 from tests.orchestration import rig as on_a_clock
 from tests.orchestration.virtual_time import on_virtual_time
@@ -113,3 +114,13 @@ def test_a_decision_that_will_be_run_again_for_an_old_case_takes_no_turn_at_a_pr
     assert turns == []
     assert books.do(command)
     assert len(turns) == 1
+
+
+@on_virtual_time
+async def test_a_clock_that_is_set_back_does_not_lengthen_a_send():
+    async with on_a_clock.Rig().running() as rig:
+        rig.providers["a"].on_send = on_a_clock.hang
+        attempt_id = rig.state(rig.pay()).attempts[0]
+        here().skew = -3_600
+        await asyncio.sleep(31)
+        assert rig.state(attempt_id).status == "unknown"
