@@ -11,8 +11,8 @@ from domain.payments.desk import Errand
 from domain.providers import Answer
 from domain.traffic import CardKind, Health, Priority
 from domain.values import SECOND, Duration, Instant
-from orchestration.approvals import ApprovalRate, Latency
 from orchestration.breaker import Breaker, BreakerRules
+from orchestration.estimates import ApprovalRate, Latency
 
 log = structlog.get_logger()
 

@@ -9,8 +9,8 @@ import pytest
 from domain.providers import Answer
 from domain.traffic import CardKind
 from domain.values import MINUTE, SECOND
-from orchestration.approvals import ApprovalRate, Latency
 from orchestration.breaker import Breaker, BreakerRules
+from orchestration.estimates import ApprovalRate, Latency
 from tests.memory import START
 from tests.orchestration.rig import Rig, answering, approve, hang, refuse_connections
 from tests.orchestration.virtual_time import clock, on_virtual_time
