@@ -23,7 +23,7 @@ from api.cli.reconcile import ProviderOption
 from api.duties.settlement import clerk_of
 from domain.ledger import other_system
 from domain.settlement.onboarding import DescribeProviderAccount, ProviderAccount, Rule
-from domain.settlement.recalled import opening_accounts
+from domain.settlement.opening import opening_accounts
 from reconciliation.importing import onboarding
 from reconciliation.importing.clerk import end_of_day
 from reconciliation.readers import SettlementFileError

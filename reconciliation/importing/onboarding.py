@@ -16,12 +16,8 @@ from domain.ids import HOUSE, is_merchant_id
 from domain.ledger import AVAILABLE
 from domain.money import MAX_AMOUNT, known_currency
 from domain.refusals import RefusalError
-from domain.settlement.recalled import (
-    EarlierPayment,
-    ImportPayments,
-    OpeningBalance,
-    SetOpeningBalance,
-)
+from domain.settlement.opening import OpeningBalance, SetOpeningBalance
+from domain.settlement.recalled import EarlierPayment, ImportPayments
 from domain.values import Instant
 from orchestration.books import Books
 from projections import settlement_queries as queries

@@ -4,13 +4,9 @@ from domain.ledger import AVAILABLE, OPENING_BALANCES
 from domain.refusals import RefusalError
 from domain.settlement.casework import RematchLine, place_at
 from domain.settlement.onboarding import DescribeProviderAccount, Rule
+from domain.settlement.opening import OpeningBalance, SetOpeningBalance
 from domain.settlement.placing import Target
-from domain.settlement.recalled import (
-    EarlierPayment,
-    ImportPayments,
-    OpeningBalance,
-    SetOpeningBalance,
-)
+from domain.settlement.recalled import EarlierPayment, ImportPayments
 from reconciliation.importing.onboarding import read_balances
 from reconciliation.readers import SettlementFileError
 from tests.memory import SHOP

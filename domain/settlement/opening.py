@@ -1,0 +1,84 @@
+"""Opening balances: what each account held when the platform began to keep its books here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from domain import ledger
+from domain.decision import Command, Decision
+from domain.events import Opening
+from domain.ids import HOUSE, book_of, derive_id
+from domain.ledger import AVAILABLE, OPENING_BALANCES, balance_id, move, post
+from domain.merchants import Merchant
+from domain.money import format_money
+from domain.refusals import conflict, not_found
+from domain.values import Instant
+
+
+class OpeningBalance(NamedTuple):
+    book: str
+    account: str
+    currency: str
+    amount: int
+    """What we owe a merchant, or what the bank or a provider holds for us."""
+
+    @property
+    def id(self) -> str:
+        return derive_id("opn", self.book, f"{self.account}:{self.currency}")
+
+
+class OpeningBalanceSet(Opening[OpeningBalance]):
+    topic = "balance.opening_set.v1"
+
+    account: str
+    currency: str
+    amount: int
+    by: str
+    approved_by: str | None = None
+
+    def open(self, stream: str) -> OpeningBalance:
+        return OpeningBalance(book_of(stream), self.account, self.currency, self.amount)
+
+
+def opening_accounts(providers: list[str]) -> list[str]:
+    """Pending and receivable are not among them: those open with the payments that make them up."""
+    held = (ledger.provider_settled, ledger.provider_reserve, ledger.provider_transfers)
+    return [AVAILABLE, ledger.BANK, *(name(provider) for provider in providers for name in held)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetOpeningBalance(Command[bool]):
+    """An account has one in each currency. Says whether this one is new."""
+
+    balance: OpeningBalance
+    effective_at: Instant
+    by: str
+    approved_by: str | None = None
+    rehearsal: bool = False
+
+    def streams(self) -> tuple[str, ...]:
+        book = self.balance.book
+        return self.balance.id, balance_id(book), *(() if book == HOUSE else (book,))
+
+    def decide(self, decision: Decision) -> bool:
+        book, account, currency, amount = self.balance
+        if book != HOUSE and decision.find(book, Merchant) is None:
+            raise not_found(f"merchant as {book}")
+        known = decision.find(self.balance.id, OpeningBalance)
+        if known and known != self.balance:
+            detail = f"{account} of {book} has opened with {format_money(known.amount, currency)}."
+            raise conflict("opening_balance_is_set", detail)
+        if known or self.rehearsal:
+            return known is None
+        event = OpeningBalanceSet(
+            account=account,
+            currency=currency,
+            amount=amount,
+            by=self.by,
+            approved_by=self.approved_by,
+        )
+        decision.open(self.balance.id, event)
+        debit = -amount if account == AVAILABLE else amount
+        entry = move(debit, currency, debit=account, credit=OPENING_BALANCES)
+        when = min(self.effective_at, decision.now)
+        post(decision, book, "opening_balance", self.balance.id, entry, effective_at=when)
+        return True
