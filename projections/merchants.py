@@ -127,13 +127,6 @@ async def parents(connection: AsyncConnection) -> list[Merchant]:
     return list(map(merchant_from, await cursor.fetchall()))
 
 
-async def sub_accounts(connection: AsyncConnection, merchant_id: str) -> list[str]:
-    cursor = await connection.execute(
-        "SELECT value FROM merchants, json_each_text(sub_accounts) WHERE id = %s", [merchant_id]
-    )
-    return [account_id for (account_id,) in await cursor.fetchall()]
-
-
 async def revisions(connection: AsyncConnection, ids: list[str]) -> dict[str, int]:
     query = "SELECT id, revision FROM merchants WHERE id = ANY(%s)"
     return dict(await (await connection.execute(query, [ids])).fetchall())

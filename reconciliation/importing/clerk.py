@@ -29,7 +29,7 @@ from reconciliation.importing.shards import Shards
 
 LINES_PER_COMMAND = 250
 
-_END_OF_TIME = 2**63 - 1
+_NO_LIMIT = 2**63 - 1
 
 
 @lru_cache(maxsize=1024)
@@ -92,7 +92,7 @@ class Clerk:
         ]
         return list(chain.from_iterable(await asyncio.gather(*map(self.books.submit, commands))))
 
-    async def finish_claimed(self, before: Instant = _END_OF_TIME) -> list[Verdict]:
+    async def finish_claimed(self, before: Instant = _NO_LIMIT) -> list[Verdict]:
         """Post lines that waited for another, or whose import was cut short. Gives the remarks."""
         remarks = []
         for patient in (True, False):
@@ -103,7 +103,7 @@ class Clerk:
                 remarks += [verdict for verdict in verdicts if not verdict.is_plain]
         return remarks
 
-    async def retry_cases(self, after: int = 0, most: int = _END_OF_TIME) -> int:
+    async def retry_cases(self, after: int = 0, most: int = _NO_LIMIT) -> int:
         """Match again the lines that are cases. Gives the position to go on from, or 0."""
         await self.shards.catch_up()
         async for position, lines in self._lines("case", after=after):
@@ -132,7 +132,7 @@ class Clerk:
             await self.post(await self.books.submit(command))
 
     async def _lines(
-        self, state: str, *, after: int = 0, before: Instant = _END_OF_TIME
+        self, state: str, *, after: int = 0, before: Instant = _NO_LIMIT
     ) -> AsyncIterator[tuple[int, list[ClaimedLine]]]:
         while True:
             async with self.shards.house() as connection:

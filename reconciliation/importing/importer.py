@@ -24,6 +24,7 @@ from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
 from reconciliation.importing.gaps import Span, judge_batches, report_holes, report_overdue
 from reconciliation.importing.provenance import whose_else
 from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
+from reconciliation.readers.tables import file_version
 
 MAX_CASES_LISTED = 10_000
 
@@ -62,7 +63,7 @@ def check_file(
     name: str | None = None,
 ) -> CheckedFile:
     """Read it through, so that a damaged file is refused before any of it is booked."""
-    version = _version(path)
+    version = file_version(path)
     keys: list[str] = []
     summary = readers.inspect(path, options, progress, lambda line: keys.append(line.key))
     if summary.unbookable:
@@ -77,18 +78,10 @@ def check_file(
     return CheckedFile(path, printable[:_NAME_LENGTH], options, summary, version, keys)
 
 
-def _version(path: Path) -> tuple[int, int, int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise SettlementFileError(path, None, f"it cannot be read: {error.strerror}") from None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 def _chunks(file: CheckedFile) -> Generator[list[Line], None, None]:
     lines = iter(readers.read(file.path, file.options))
     while chunk := list(islice(lines, LINES_PER_COMMAND)):
-        if _version(file.path) != file.version:
+        if file_version(file.path) != file.version:
             raise SettlementFileError(file.path, None, "it changed while it was being imported")
         yield chunk
 

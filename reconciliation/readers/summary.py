@@ -12,7 +12,7 @@ from reconciliation.readers.errors import SettlementFileError
 from reconciliation.readers.files import read
 from reconciliation.readers.layouts import Protocol
 from reconciliation.readers.options import Progress, ReadOptions
-from reconciliation.readers.tables import accessing
+from reconciliation.readers.tables import accessing, file_version
 
 MAX_TYPES = 500
 MAX_LISTED = 100
@@ -127,7 +127,7 @@ def inspect(
 ) -> Summary:
     """Reads the whole file. Unless the result is `unbookable`, `read` then yields every line."""
     with accessing(path):
-        before = _version(path)
+        before = file_version(path)
         file = read(path, options, progress)
         with path.open("rb") as original:
             summary = Summary(
@@ -143,11 +143,6 @@ def inspect(
         if dated := sorted(filter(None, days)):
             summary.first_day, summary.last_day = dated[0], dated[-1]
         summary.batch_remainders = tally.remainders()
-        if _version(path) != before:
+        if file_version(path) != before:
             raise SettlementFileError(path, None, "it changed while it was being read")
     return summary
-
-
-def _version(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -29,6 +29,13 @@ def accessing(path: Path) -> Iterator[None]:
         raise SettlementFileError(path, None, f"it cannot be read: {error.strerror}") from error
 
 
+def file_version(path: Path) -> tuple[int, int, int]:
+    """It differs once the file has been written to or replaced."""
+    with accessing(path):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Table:
     def __init__(self, path: Path, encoding: str, layouts: Iterable[Layout]) -> None:
         self.path = path
