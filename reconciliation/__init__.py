@@ -1,1 +1,1 @@
-"""Settlement readers, matching, cases and the checks of the books."""
+"""Finance's work on the books: settlement files, payouts, closes, reports and audits."""
