@@ -164,7 +164,7 @@ class Matcher:
         report = AttemptReport(
             action=action,
             answer=answer,
-            reference=named if action == "refund" and is_id(named, "ref") else None,
+            reference=named if is_id(named, action[:3]) else None,
             approval_ref=answer.provider_ref if action == "authorize" else None,
             amount=amount,
             currency=self.currency,

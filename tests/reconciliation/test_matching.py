@@ -203,6 +203,14 @@ def test_a_line_settles_an_unknown_refund_with_or_without_our_reference(books, n
     assert (books.state(refund).status, books.balance()) == ("approved", (6_000, 0, 0))
 
 
+def test_a_line_brings_back_a_lost_capture_under_its_key(books):
+    payment = books.pay(10_000, capture="manual")
+    books.answer("approved", provider_ref=f"ref-{payment}")
+    books.settle(payment, line("capture", 4_000, operation_reference=books.new_id("cap", "key")))
+    books.capture(payment, 4_000, key="key")
+    assert (books.errands, books.open_cases(), books.balance()) == ([], [], (0, 4_000, 0))
+
+
 def test_no_line_refunds_more_than_was_captured_or_one_refund_twice(books):
     payment = books.charge(10_000)
     refund = books.refunded(payment, 4_000)
