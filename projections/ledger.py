@@ -123,8 +123,7 @@ class Holdings(NamedTuple):
 
 _HOLDINGS = """
 SELECT wanted.place, (SELECT sub_accounts FROM merchants WHERE id = wanted.book), latest.*
-FROM unnest(string_to_array(%s, ' '), string_to_array(%s, ' ')::bigint[])
-    WITH ORDINALITY AS wanted (book, as_of, place)
+FROM unnest(%s::text[], %s::bigint[]) WITH ORDINALITY AS wanted (book, as_of, place)
 LEFT JOIN LATERAL (
     SELECT held.currency, pending::text, available::text, reserved::text
     FROM (SELECT DISTINCT currency FROM account_totals WHERE book = wanted.book) AS held
@@ -141,10 +140,9 @@ async def holdings(
     connection: AsyncConnection, asked: list[tuple[str, Instant | None]]
 ) -> list[Holdings]:
     """For each book and time in turn. No time means now."""
-    times = (_END_OF_TIME if as_of is None else as_of for _, as_of in asked)
-    values = [" ".join(book for book, _ in asked), " ".join(map(str, times))]
+    times = [_END_OF_TIME if as_of is None else as_of for _, as_of in asked]
     found = [Holdings([], []) for _ in asked]
-    cursor = await connection.execute(_HOLDINGS, values)
+    cursor = await connection.execute(_HOLDINGS, [[book for book, _ in asked], times])
     for place, sub_accounts, currency, *amounts in await cursor.fetchall():
         held = found[place - 1]
         held.sub_accounts[:] = sub_accounts.values() if sub_accounts else ()

@@ -24,8 +24,8 @@ async def documents(connection: AsyncConnection, payment_ids: list[str]) -> list
     """As JSON, in the order asked. An id names its book: check that it is the caller's."""
     cursor = await connection.execute(
         "SELECT (SELECT document::text FROM payments WHERE id = wanted.id)"
-        " FROM string_to_table(%s, ' ') WITH ORDINALITY AS wanted (id, place) ORDER BY place",
-        [" ".join(payment_ids)],
+        " FROM unnest(%s::text[]) WITH ORDINALITY AS wanted (id, place) ORDER BY place",
+        [payment_ids],
     )
     return [document for (document,) in await cursor.fetchall()]
 

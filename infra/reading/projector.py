@@ -5,7 +5,7 @@ import asyncio
 from psycopg import AsyncConnection
 
 from domain.events import BrokenInvariantError
-from infra.log.rows import Written
+from infra.log.rows import Row, Written
 from infra.reading.batches import FeedBatch, Memory, Stretch, whole_commits
 from projections.catalog import MODELS, VERSION
 
@@ -13,7 +13,7 @@ _REMEMBERED = 20_000
 
 
 class CheckpointMovedError(Exception):
-    """Somebody else projected these events first, or swapped the tables."""
+    """Somebody else projected these events first or swapped the tables, or the log lacks them."""
 
 
 async def create_tables(connection: AsyncConnection) -> None:
@@ -43,20 +43,22 @@ class Projector:
         rows = await whole_commits(self._connection, self.position, until, most)
         if not rows:
             raise BrokenInvariantError(f"the feed ends inside a commit, at {until}")
-        await self._project(await self._memory.absorb(self._connection, rows))
+        await self._project(await self._memory.absorb(self._connection, rows), rows[-1])
 
     async def take(self, batches: list[Written]) -> None:
         """Project what comes next in the feed, without reading it."""
-        await self._project(self._memory.adopt(batches))
+        await self._project(self._memory.adopt(batches), batches[-1].rows[-1])
 
-    async def _project(self, stretch: Stretch) -> None:
+    async def _project(self, stretch: Stretch, last: Row) -> None:
         connection = self._connection
         async with connection.transaction():
-            # Losing the last batches in a crash loses nothing: they are projected again.
+            # Losing the last batches in a crash loses nothing: they are projected again. And
+            # after a failover, this database may not be the one that the writer wrote them to.
             cursor = await connection.execute(
                 "UPDATE checkpoint SET position = %s WHERE version = %s AND position = %s"
+                " AND (SELECT hash FROM events WHERE position = %s) = %s"
                 " RETURNING set_config('synchronous_commit', 'off', true)",
-                [stretch.end, VERSION, self.position],
+                [stretch.end, VERSION, self.position, last.position, last.hash],
             )
             if not cursor.rowcount:
                 raise CheckpointMovedError

@@ -74,6 +74,22 @@ async def test_the_read_models_are_the_same_whichever_batches_the_writer_hands_o
     assert await rig.sql("SELECT * FROM balance_history ORDER BY sequence") == live
 
 
+async def test_a_batch_that_this_database_does_not_hold_is_not_projected(rig):
+    writer = await rig.writer_with_a_merchant()
+    position = await rebuild(rig.database)
+    await writer.submit(Credit(source="first"))
+    written = next(each for each in rig.released[::-1] if type(each) is Written)
+    of_another_log = written._replace(rows=[row._replace(hash=bytes(32)) for row in written.rows])
+
+    async with rig.database.own_connection() as connection:
+        with pytest.raises(projector.CheckpointMovedError):
+            await projector.Projector(connection, position).take([of_another_log])
+        assert await ledger.balances(connection, SHOP) == []
+
+        await projector.Projector(connection, position).take([written])
+        assert await ledger.balances(connection, SHOP) == [("USD", 1, 0, 0)]
+
+
 async def test_a_home_swaps_in_no_rebuild_while_its_last_batch_may_be_waiting_for_the_stream(rig):
     await rig.writer_with_a_merchant()
     await rig.sql("UPDATE shard SET role = 'home'")
