@@ -9,6 +9,9 @@ from domain.values import Value
 
 MAX_NAME_LENGTH = 100
 
+ACCOUNT = "operator:"
+"""How a console account's actor begins. It signs with that, while any other name was only typed."""
+
 DEFAULT_THRESHOLD = 10_000
 """In minor units: 100.00 dollars, euros or pounds, and a small sum in every other currency."""
 
@@ -34,9 +37,18 @@ def person(name: str, field: str = "by") -> str:
     return tidy
 
 
+def signer(name: str, actor: str) -> str:
+    """A name as it is stored. Refuses an account's, unless that account is the one that acts."""
+    by = person(name)
+    if by.startswith(ACCOUNT) and by != actor:
+        detail = f"by: only the console signs with {ACCOUNT!r}. Give your own name"
+        raise invalid("invalid_request", detail, "by")
+    return by
+
+
 def same_person(one: str, other: str) -> bool:
     """Letter case, accents, punctuation and the order of words do not make another person."""
-    ours, theirs = _letters(one), _letters(other)
+    ours, theirs = (_letters(name.removeprefix(ACCOUNT)) for name in (one, other))
     return sorted(ours) == sorted(theirs) or "".join(ours) == "".join(theirs)
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from domain.approvals import ACCOUNT
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
 from domain.ids import HOUSE, derive_id
@@ -23,7 +24,7 @@ class Account(NamedTuple):
 
     @property
     def actor(self) -> str:
-        return f"operator:{self.name}"
+        return ACCOUNT + self.name
 
 
 class OperatorAdded(Opening[Account]):

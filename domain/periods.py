@@ -8,7 +8,7 @@ the period of every entry is a function of the log, and a closed period's figure
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from domain.approvals import person
+from domain.approvals import signer
 from domain.decision import Command, Decision
 from domain.events import BrokenInvariantError, Change, Opening
 from domain.ids import HOUSE, derive_id
@@ -90,7 +90,7 @@ class ClosePeriod(Command[Close]):
         return (close_id(self.closed.number),)
 
     def decide(self, decision: Decision) -> Close:
-        closed = self.closed.model_copy(update={"by": person(self.closed.by)})
+        closed = self.closed.model_copy(update={"by": signer(self.closed.by, self.actor)})
         stream = close_id(closed.number)
         if earlier := decision.find(stream, Close):
             if earlier.closed.period != closed.period:

@@ -8,7 +8,7 @@ with those answers. Whoever finds a draft can finish it, and all who do so seal 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from domain.approvals import Thresholds, person, second_approver
+from domain.approvals import Thresholds, second_approver, signer
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
 from domain.ids import HOUSE, derive_id
@@ -167,7 +167,10 @@ class DraftBatch(_OnBatch):
             detail = f"A batch holds from 1 to {MAX_BATCH_LINES:,} different payouts."
             raise invalid("invalid_request", detail)
         drafted = BatchDrafted(
-            number=self.number, currency=self.currency, by=person(self.by), lines=self.lines
+            number=self.number,
+            currency=self.currency,
+            by=signer(self.by, self.actor),
+            lines=self.lines,
         )
         return decision.open(batch_id(self.number), drafted)
 
@@ -197,7 +200,9 @@ class StrikePayouts(_OnBatch):
         struck = tuple(line.payout_id for line in batch.lines if line.payout_id in wanted)
         if batch.file_digest or not struck:
             return batch
-        return self.record(decision, PayoutsStruck(payout_ids=struck, by=person(self.by)))
+        return self.record(
+            decision, PayoutsStruck(payout_ids=struck, by=signer(self.by, self.actor))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +211,7 @@ class ApproveBatch(_OnBatch):
 
     def decide(self, decision: Decision) -> PayoutBatch:
         batch = self.batch(decision)
-        approver = second_approver(batch.made_by, self.by)
+        approver = second_approver(batch.made_by, signer(self.by, self.actor))
         if batch.approved_by:
             return batch
         if batch.stage != "awaiting_approval":
@@ -224,7 +229,7 @@ class ExportBatch(_OnBatch):
     by: str
 
     def decide(self, decision: Decision) -> PayoutBatch:
-        batch, by = self.batch(decision), person(self.by)
+        batch, by = self.batch(decision), signer(self.by, self.actor)
         if batch.stage == "awaiting_approval":
             detail = f"Batch {batch.number} needs the approval of somebody besides {batch.made_by}."
             raise conflict("approval_needed", detail)

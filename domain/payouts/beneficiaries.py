@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from domain.approvals import person
+from domain.approvals import signer
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
 from domain.ids import singleton_id
@@ -58,7 +58,9 @@ class ChangeBeneficiary(Command[bool]):
         return beneficiaries_id(self.book), self.book
 
     def decide(self, decision: Decision) -> bool:
-        change = BeneficiaryChanged(currency=self.currency, digest=self.digest, by=person(self.by))
+        change = BeneficiaryChanged(
+            currency=self.currency, digest=self.digest, by=signer(self.by, self.actor)
+        )
         if decision.find(self.book, Merchant) is None:
             raise not_found("merchant")
         if current_beneficiary(decision, self.book, self.currency) == self.digest:

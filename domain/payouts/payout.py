@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from domain.approvals import person
+from domain.approvals import person, signer
 from domain.decision import Command, Decision
 from domain.events import Change, Opening
 from domain.ids import book_of
@@ -261,7 +261,8 @@ class MarkPayout(_OnPayout):
             outcome=outcome,
             effective_at=max(at, payout.created_at, payout.marked_at),
             reason=None if outcome == "paid" else self.reason or "other",
-            by=person(self.by),
+            # Anybody's run finishes a strike, in the name that the batch has on record.
+            by=person(self.by) if self.batch and not self.exported else signer(self.by, self.actor),
         )
         self.mark(decision, marked)
         return self.reply(decision)

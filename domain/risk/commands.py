@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from domain.approvals import person
+from domain.approvals import signer
 from domain.decision import Command, Decision
 from domain.payments.advance import advance
 from domain.payments.commands import PaymentCommand, Reply, TakePayment
@@ -86,7 +86,7 @@ class ReviewPayment(PaymentCommand):
     why: str
 
     def decide(self, decision: Decision) -> Reply:
-        desk, by, why = self.desk(decision), person(self.by), " ".join(self.why.split())
+        desk, by, why = self.desk(decision), signer(self.by, self.actor), " ".join(self.why.split())
         if not (0 < len(why) <= MAX_WHY_LENGTH and why.isprintable()):
             detail = f"why: must give a reason, in at most {MAX_WHY_LENGTH:,} printable characters"
             raise invalid("invalid_request", detail, "why")

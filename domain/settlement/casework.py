@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from domain.approvals import Thresholds, person, second_approver
+from domain.approvals import Thresholds, person, second_approver, signer
 from domain.card_numbers import holds_card_number
 from domain.cases import (
     Case,
@@ -25,6 +25,8 @@ from domain.settlement.remedies import held_line, plan
 
 MAX_TEXT_LENGTH = 2_000
 MAX_NOTES = 200
+
+PROPOSAL_CHANGED = "The remedy has changed since you saw it."
 
 _RESOLUTIONS = {"write_off": "written_off", "adjust": "adjusted", "dismiss": "dismissed"}
 
@@ -84,7 +86,7 @@ class NoteCase(CaseCommand):
     text: str
 
     def decide(self, decision: Decision) -> Worked:
-        case, by, text = self.case(decision), person(self.by), prose(self.text, "text")
+        case, by, text = self.case(decision), signer(self.by, self.actor), prose(self.text, "text")
         if case.notes and (case.notes[-1].by, case.notes[-1].text) == (by, text):
             return Worked(case)
         if len(case.notes) >= MAX_NOTES:
@@ -102,7 +104,7 @@ class ProposeRemedy(CaseCommand):
     thresholds: Thresholds
 
     def decide(self, decision: Decision) -> Worked:
-        case, by, why = self.case(decision), person(self.by), prose(self.why, "why")
+        case, by, why = self.case(decision), signer(self.by, self.actor), prose(self.why, "why")
         ending = CaseClosed(resolution=_RESOLUTIONS[self.remedy.action], by=by, why=why)
         if case.closed and case.closed.model_copy(update={"approved_by": None}) == ending:
             return Worked(case)
@@ -135,17 +137,21 @@ def _proposal(case: Case) -> RemedyProposed:
 @dataclass(frozen=True, kw_only=True)
 class ApproveRemedy(CaseCommand):
     by: str
+    seen: RemedyProposed | None = None
+    """If given, only this remedy is approved."""
 
     def decide(self, decision: Decision) -> Worked:
-        case = self.case(decision)
-        if case.closed and case.closed.approved_by == person(self.by):
+        case, by = self.case(decision), signer(self.by, self.actor)
+        if case.closed and case.closed.approved_by == by:
             return Worked(case)
         proposal = _proposal(case)
+        if self.seen not in (None, proposal):
+            raise conflict("proposal_changed", PROPOSAL_CHANGED)
         ending = CaseClosed(
             resolution=_RESOLUTIONS[proposal.remedy.action],
             by=proposal.by,
             why=proposal.why,
-            approved_by=second_approver(proposal.by, self.by),
+            approved_by=second_approver(proposal.by, by),
         )
         if plan(decision, case, proposal.remedy)[:2] != (proposal.amount, proposal.currency):
             raise conflict("proposal_outdated", "The amount has changed. Reject it, and ask anew.")
@@ -161,7 +167,7 @@ class RejectRemedy(CaseCommand):
 
     def decide(self, decision: Decision) -> Worked:
         case = self.case(decision)
-        rejected = ProposalRejected(by=person(self.by), why=prose(self.why, "why"))
+        rejected = ProposalRejected(by=signer(self.by, self.actor), why=prose(self.why, "why"))
         _refuse_if_closed(case)
         return Worked(decision.record(case.id, rejected) if case.proposal else case)
 
@@ -195,7 +201,7 @@ class RematchLine(Command[ClaimedLine]):
             return claimed
         if claimed.turn != self.turn or not can_be_rematched(claimed):
             raise conflict("line_is_placed", "The line has a place already.")
-        by, why = person(self.by), prose(self.why, "why")
+        by, why = signer(self.by, self.actor), prose(self.why, "why")
         if held := claimed.place.case_id:
             decision.record(held, CaseClosed(resolution=self.resolution, by=by, why=why))
         return move_line(decision, claimed, self.place, by=by, why=why)

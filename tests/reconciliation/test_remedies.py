@@ -51,6 +51,15 @@ def test_above_the_threshold_nothing_moves_until_somebody_else_approves(books):
     assert (books.total(WRITE_OFFS), books.total("unmatched:a")) == (-5_001, 0)
 
 
+def test_an_approval_of_one_remedy_does_not_carry_out_another(books):
+    books.settle(None, line("capture", 5_000))
+    case = books.remedy("write_off", threshold=0)
+    books.work(RejectRemedy(case_id=case.id, by="Ada", why="second thoughts"))
+    books.remedy("adjust", threshold=0, account="fx")
+    approve = ApproveRemedy(case_id=case.id, by="Bob", seen=case.proposal)
+    assert refusal(books.work, approve) == "proposal_changed"
+
+
 def test_a_proposal_lapses_when_it_is_rejected_or_its_line_changes(books):
     books.settle(None, line("capture", 5_000, key="txn_1"))
     case = books.remedy("write_off", threshold=0)
