@@ -67,6 +67,8 @@ async def hold(
     for database in databases:
         async with database.pooled(None) as connection, connection.transaction():
             await _stand_alone(connection, database.schema, epoch)
+            # Since the backup, a session may have been ended and a link used up.
+            await connection.execute("DELETE FROM console_sessions; DELETE FROM console_links")
             await connection.execute(
                 "INSERT INTO cuts SELECT %s, position, (SELECT coalesce("
                 " json_object_agg(book, sequence), '{}') FROM books), false, %s, %s FROM shard",

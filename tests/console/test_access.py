@@ -227,3 +227,15 @@ def test_answers_are_bound_by_their_headers_and_stay_out_of_the_api(site, root):
     assert not any("console" in path for path in site.admin.get("/openapi.json")["paths"])
     assert site.admin.http.get("/console").status_code == 303
     assert root.http.get("/v1/merchants").status_code == 401
+
+
+def test_a_restored_copy_keeps_passwords_but_no_session_or_link(site, root):
+    """It is the last, because the installation stays held."""
+    name = root.colleague("viewer", PASSWORD).name
+    root.do(f"/operators/{name}/link")
+    for server in site.servers:
+        server.stop()
+    site.run("restored", "hold", "--since", site.sql("SELECT now()::text")[0][0])
+    assert site.sql("SELECT name FROM console_sessions UNION SELECT name FROM console_links") == []
+    assert (name,) in site.sql("SELECT name FROM console_passwords")
+    assert not site.json("operators", "disable", name)["enabled"]
