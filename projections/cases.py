@@ -40,6 +40,7 @@ CREATE TABLE cases (
 CREATE INDEX ON cases (opened_at, position);
 CREATE INDEX ON cases (opened_at, position) WHERE is_open;
 CREATE INDEX ON cases (subject) WHERE is_open;
+CREATE INDEX ON cases (payment_id) WHERE payment_id IS NOT NULL;
 CREATE INDEX ON cases (evidence) WHERE evidence IS NOT NULL;
 """
 

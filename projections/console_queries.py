@@ -116,6 +116,12 @@ async def lines(connection: AsyncConnection, ids: Collection[str]) -> list[Row]:
     return await _rows(connection, query, ids=list(ids))
 
 
+async def batch(connection: AsyncConnection, batch_id: str) -> list[Row]:
+    return await _rows(
+        connection, "SELECT * FROM settlement_batches WHERE id = %(id)s", id=batch_id
+    )
+
+
 async def tallies(connection: AsyncConnection, since: Instant, step: Duration) -> list[Row]:
     """By provider, currency and `bucket`, which counts steps from `since`."""
     query = """

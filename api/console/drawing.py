@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from domain.approvals import ACCOUNT
 from domain.ids import book_of
 from domain.money import EXPONENTS, major_units
 from domain.values import DAY, HOUR, MINUTE, SECOND, Duration, Instant, to_datetime, to_instant
@@ -62,10 +63,12 @@ def instant(time: Time) -> Instant:
     return to_instant(datetime.fromisoformat(time) if isinstance(time, str) else time)
 
 
-def _when(time: Time, style: str = "minute") -> Markup:
+def when(time: Time, style: str = "minute") -> Markup:
     at = to_datetime(instant(time))
     text = {
         "minute": f"{at.day} {at:%b %Y, %H:%M}",
+        "full": f"{at.day} {at:%b %Y, %H:%M:%S}",
+        "short": f"{at.day} {at:%b, %H:%M}",
         "day": f"{at.day} {at:%b %Y}",
         "second": f"{at:%H:%M:%S}",
         "exact": f"{at:%H:%M:%S.%f}"[:-3],
@@ -85,6 +88,22 @@ def span(length: Duration) -> str:
 def words(code: str) -> str:
     text = code.replace("_", " ")
     return text[:1].upper() + text[1:]
+
+
+def _who(actor: str) -> str | Markup:
+    """Only an account is shown as a plain name."""
+    if actor.startswith(ACCOUNT):
+        return actor.removeprefix(ACCOUNT)
+    return Markup('<span class="id" title="{}">{}</span>').format(actor, _short(actor))
+
+
+def _signed(name: str) -> str | Markup:
+    if name.startswith(ACCOUNT):
+        return name.removeprefix(ACCOUNT)
+    why = "Given on the command line or to the API, and not proved by signing in"
+    return Markup('<span class="badge plain" title="{}">Typed name</span> <bdi>{}</bdi>').format(
+        why, name
+    )
 
 
 def _counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -120,10 +139,11 @@ _templates.filters |= {
     "page": _page_of,
     "percent": lambda ppm: f"{ppm / 10_000:.1f}%",
     "short": _short,
+    "signed": _signed,
     "span": span,
     "tone": lambda word: _TONE_OF.get(word, "plain"),
-    "when": _when,
-    "who": lambda actor: actor.removeprefix("operator:"),
+    "when": when,
+    "who": _who,
     "words": words,
     "zip": zip,
 }

@@ -10,7 +10,9 @@ from domain.refusals import RefusalError
 from domain.settlement import claims
 from domain.settlement.claims import ClaimedLine
 from domain.settlement.items import Item, items_of
+from domain.settlement.onboarding import our_payment_id
 from infra.log.folding import folded
+from projections import console_queries
 
 Document = dict[str, Any]
 
@@ -41,6 +43,7 @@ class Sides(NamedTuple):
     theirs: str = "The provider's file"
     holds_line: bool = False
     """The case keeps a line out of the books, so it can be matched to a payment."""
+    is_adoptable: bool = False
 
 
 def _compared(name: str, ours: Money | None, theirs: Money | None) -> Fact:
@@ -57,10 +60,12 @@ async def sides_of(service: Service, case: Document) -> Sides:
             return _of_two_files(claimed.line, later)
         if claimed:
             facts = _of_line(case, claimed.line, file)
-            return Sides(facts, holds_line=claimed.place.case_id == case["id"])
+            holds, line = claimed.place.case_id == case["id"], claimed.line
+            is_lost = not file and line.kind == "capture" and bool(our_payment_id(line))
+            return Sides(facts, holds_line=holds, is_adoptable=holds and is_lost)
     amount = None if case["amount"] is None else Money(case["amount"], case["currency"])
     if case["kind"] == claims.BATCH_MISMATCH and amount:
-        return Sides([_compared("Left after its payout", Money(0, amount.currency), amount)])
+        return await _of_batch(service, subject, amount)
     for item in items_of(file) if file and case["kind"] == claims.MISSING else ():
         if item.id == subject:
             facts = [
@@ -129,6 +134,19 @@ def _of_line(case: Document, line: Line, file: PaymentFile | None) -> list[Fact]
     return [fact for fact in facts if fact.ours or fact.theirs]
 
 
+async def _of_batch(service: Service, batch_id: str, left: Money) -> Sides:
+    facts = [_compared("Left after its payout", left._replace(amount=0), left)]
+    async with service.reads.fresh() as connection:
+        for row in await console_queries.batch(connection, batch_id):
+            facts += [
+                Fact("Batch", None, row["batch"]),
+                Fact("Account", None, row["provider_account"]),
+                Fact("Lines", None, f"{row['lines']:,}"),
+                Fact("Paid out on", None, row["payout_date"] and str(row["payout_date"])),
+            ]
+    return Sides([fact for fact in facts if fact.theirs], "Expected")
+
+
 def _of_two_files(line: Line, later: str) -> Sides:
     currency, *amounts = later.split("/")
     facts = [
@@ -144,10 +162,20 @@ def _of_attempt(file: PaymentFile, attempt_id: str) -> list[Fact]:
     payment, attempt = file.payment, file.attempt(attempt_id)
     currency = payment.request.currency
     approval = file.attempt(payment.approval) if payment.approval else None
+    is_second = (
+        attempt.action == "authorize"
+        and approval not in (None, attempt)
+        and bool(attempt.provider_ref)
+    )
     return [
-        Fact("Status", file.status, f"{attempt.action}: {attempt.status}", True),
+        Fact("Status", file.status, f"{attempt.action}: {attempt.status}", not is_second),
         Fact("Amount", Money(payment.request.amount, currency), Money(attempt.amount, currency)),
         Fact("Captured", Money(payment.captured, currency), Money(attempt.captured, currency)),
         Fact("Provider", approval.provider if approval else None, attempt.provider),
-        Fact("Provider's id", approval.provider_ref if approval else None, attempt.provider_ref),
+        Fact(
+            "Provider's id",
+            approval.provider_ref if approval else None,
+            attempt.provider_ref,
+            is_second,
+        ),
     ]

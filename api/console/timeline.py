@@ -1,13 +1,15 @@
 """Everything that happened to one payment, from its events, its entries and the inbox, in order."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from api.console.drawing import instant
+from api.console.drawing import instant, when
 from api.explanation import History, explain
 from api.service import Service
+from domain.approvals import ACCOUNT
 from domain.cases import case_id
 from domain.ids import HOUSE
 from domain.money import format_money
@@ -20,6 +22,8 @@ from projections.paging import PageRequest
 MOST_OF_A_KIND = 500
 
 _FOLDED_FROM = 4
+_BY_HAND = ("payment.reviewed", "payment.operator_acted")
+_TIME = re.compile(r"(?<=until )\d{4}-\d\d-\d\dT[\d:]{8}Z")
 _KINDS = {
     "routing": "payment.routed payment.not_routed payment.queued",
     "risk": "payment.risk_decided payment.capture_held payment.rescored payment.reviewed "
@@ -100,12 +104,16 @@ def _as_one(repeats: list[Happening]) -> list[Happening]:
 
 def _steps(service: Service, history: History) -> Iterator[Happening]:
     for step in explain(history, service.providers).steps:
+        text = step.text.removeprefix(ACCOUNT)
+        if step.type not in _BY_HAND:
+            text = _TIME.sub(lambda time: when(time[0], "full").striptags(), text)
+        by_hand = step.type in _BY_HAND or step.actor.startswith((ACCOUNT, "cli"))
         yield Happening(
             instant(step.at),
             _KIND_OF.get(step.type, step.type.partition(".")[0]),
-            step.text,
+            text,
             _TONE_OF.get(step.type, "plain"),
-            step.actor if step.actor.startswith(("operator:", "cli")) else None,
+            step.actor if by_hand else None,
             step.choices,
         )
 

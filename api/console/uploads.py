@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import shutil
 import tempfile
@@ -31,16 +32,32 @@ _REPORT_SECONDS = 0.5
 _SILENCE = 30 * SECOND
 _KEPT_FOR = 30 * DAY
 
+# A reader's advice ends with the command's options, which are fields of the form here.
+_OPTIONS = re.compile(
+    r"(?:give|name its encoding with|go on with) "
+    r"--(decimal-mark|date-order|encoding|mistaken-provider)[\w ,=-]*$"
+)
+_FIELDS = {
+    "decimal-mark": "Decimals",
+    "date-order": "Dates",
+    "encoding": "Encoding",
+    "mistaken-provider": "Imported by mistake under",
+}
+
 _running: set[asyncio.Task[None]] = set()
+_turns = asyncio.Semaphore(MOST_AT_ONCE)
 
 
 class _Upload:
-    def __init__(self, service: Service, clerk: Clerk, name: str, options: ReadOptions) -> None:
+    def __init__(
+        self, service: Service, clerk: Clerk, name: str, options: ReadOptions, mistaken: str | None
+    ) -> None:
         self.id = f"upl_{secrets.token_hex(8)}"
         self._service = service
         self._clerk = clerk
         self._name = name
         self._options = options
+        self._mistaken = mistaken
         self._stage, self._done, self._total = "checking", 0, 0
         self._abandoned = False
 
@@ -72,9 +89,12 @@ class _Upload:
                 check_file, path, protocol, self._options, self._progress, self._name
             )
             self._stage, self._done, self._total = "importing", 0, file.summary.lines
-            outcome = await import_files(self._clerk, [file], self._progress)
+            outcome = await import_files(
+                self._clerk, [file], self._progress, mistaken_provider=self._mistaken
+            )
         except SettlementFileError as error:
-            fault = SettlementFileError(Path(self._name), error.line, error.cause)
+            cause = _OPTIONS.sub(lambda m: f'set "{_FIELDS[m[1]]}" under More options', error.cause)
+            fault = SettlementFileError(Path(self._name), error.line, cause)
             return "refused", {"message": str(fault)}
         except (RefusalError, UnavailableError) as error:
             return "stopped", {"message": str(error)}
@@ -101,12 +121,19 @@ class _Upload:
 
 
 async def start(
-    service: Service, clerk: Clerk, source: IO[bytes], name: str, options: ReadOptions
+    service: Service,
+    clerk: Clerk,
+    source: IO[bytes],
+    name: str,
+    options: ReadOptions,
+    mistaken_provider: str | None,
 ) -> str:
-    if len(_running) >= MOST_AT_ONCE:
+    if _turns.locked():
         raise conflict("busy", f"{MOST_AT_ONCE} files are being imported. Wait for one to end.")
-    upload = _Upload(service, clerk, name, options)
+    upload = _Upload(service, clerk, name, options, mistaken_provider)
     with ExitStack() as cleanup:
+        await _turns.acquire()
+        cleanup.callback(_turns.release)
         # The request's own file has no name for the readers to open, and ends with the request.
         copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="counterfoil-upload-"))
         await asyncio.to_thread(shutil.copyfileobj, source, copy)

@@ -93,9 +93,10 @@ class Person:
         assert response.status_code in (200, 303), text_of(response)
         return self.http.get(response.headers["location"]) if response.is_redirect else response
 
-    def upload(self, provider, content, name="settlement.csv"):
+    def upload(self, provider, content, name="settlement.csv", **options):
         """Returns the upload's page once it has ended."""
-        url = self.do("/reconciliation/uploads", {"file": (name, content)}, provider=provider).url
+        files = {"file": (name, content)}
+        url = self.do("/reconciliation/uploads", files, provider=provider, **options).url
         return eventually(lambda: "data-refresh" not in (page := self.http.get(url)).text and page)
 
     def invite(self, role, name=None):

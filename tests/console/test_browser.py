@@ -12,6 +12,13 @@ from tests.console.support import WHY, case_of, dead_refund, doubtful, settlemen
 CHROMIUM = shutil.which("chromium")
 PASSWORD = "correct horse battery"
 QUIET = "gpu software-rasterizer quic background-networking component-update sync"
+# The first are pages that Chromium draws for its own window, at more cost than ours. The list
+# takes the place of Playwright's, so the last repeat those of it that use the network.
+UNWANTED = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton,"
+    "RenderDocument,PaintHolding,AimEnabled,HttpsUpgrades,LensOverlay,MediaRouter,OptimizationHints,"
+    "NetworkTimeServiceQuerying,PreconnectToSearch,SkipListAccountsWithoutGaiaCookies"
+)
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and os.environ.get("COUNTERFOIL_TEST_BROWSER") != "1", reason="needs chromium"
@@ -27,6 +34,9 @@ def tab(shared_site):
             "--no-first-run",
             "--no-proxy-server",
             "--renderer-process-limit=1",
+            "--in-process-gpu",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            f"--disable-features={UNWANTED}",
             *(f"--disable-{x}" for x in QUIET.split()),
         ]
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
@@ -133,7 +143,7 @@ def test_finance_uploads_a_file_watches_it_run_and_resolves_its_case(site, root,
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("card number")
     confirm(page, "Write off")
     expect(page.get_by_role("heading", level=1)).to_have_text("Amount mismatch Written off")
-    assert case_of(site, payment)["ending"]["by"] == name
+    assert case_of(site, payment)["ending"]["by"] == f"operator:{name}"
     assert shop.balance() == (0, 8_400, 0)
 
 

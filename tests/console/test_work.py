@@ -11,6 +11,7 @@ import pytest
 
 from api.console.gate import ROUTES
 from api.console.visit import PAGE_SIZE
+from domain.ids import derive_id
 from tests.console.support import (
     IBAN,
     WHY,
@@ -25,7 +26,7 @@ from tests.console.support import (
     text_of,
     unknown,
 )
-from tests.reconciliation.support import charged_elsewhere
+from tests.reconciliation.support import Sheet, charged_elsewhere, shift, work
 from tests.site import checked, eventually
 
 MARKUP = "<img src=x>\"'{{7*7}}"
@@ -122,6 +123,8 @@ def test_a_bad_file_is_refused_by_name_and_line(site, root):
     assert "Nothing of this file was booked. März.csv, line 2:" in damaged
     assert "counterfoil-upload" not in damaged
     assert "but the provider is Adyen" in text_of(root.upload("gamma", good))
+    latin = root.upload("alpha", good.replace(b",charge,", b",charge\xe9,"))
+    assert 'or set "Encoding" under More options' in text_of(latin)
     empty = root.post("/reconciliation/uploads", {"file": ("a.csv", b"")}, provider="alpha")
     assert "not empty" in text_of(empty)
     done = root.upload("alpha", good)
@@ -150,11 +153,60 @@ def test_a_large_write_off_needs_another_account_and_the_remedy_that_it_saw(site
     ending = case_of(site, payment)["ending"]
     assert ending == {
         "resolution": "written_off",
-        "by": "root",
-        "approved_by": other.name,
+        "by": "operator:root",
+        "approved_by": f"operator:{other.name}",
         "why": WHY,
     }
     assert shop.balance() == (0, 52_000, 0)
+
+
+def test_a_typed_name_never_passes_for_an_account(site, root):
+    payment = site.merchant().charge(52_000)
+    root.upload("alpha", settlement(site, {payment["id"]: "150.00"}))
+    case = case_of(site, payment)
+    path = f"/cases/{case['id']}"
+    for step in ("write_off", "approve", "reject"):
+        assert "only the console" in work(site, case, step, by=" operator:ada").text
+    root.do(f"{path}/write-off")
+    assert work(site, case, "approve", by="Root").status_code == 403
+    checked(work(site, case, "approve", by="ada"))
+    assert "Written off by root, approved by Typed name ada" in root.read(path)
+
+
+def test_lines_are_matched_or_adopted_and_a_second_charge_and_a_short_payout_are_marked(site, root):
+    shop = site.merchant(shard=1)
+    garbled, lost = shop.charge(3_100), derive_id("pay", shop.id, "lost")
+    shop.charge(1_234_560, "KWD", via=("gamma",))
+    twice = shop.charge(2_000)
+    site.sandbox.wait_for_webhooks("alpha")
+    site.sandbox.delivery("alpha", drop=True)
+    second_charge = charged_elsewhere(site, "alpha", 2_000, payment_id=twice["id"])
+    charged_elsewhere(site, "alpha", 5_000, payment_id=lost, reference=f"{lost}-alpha-1")
+    sheet = Sheet(site.sandbox.settle("alpha"))
+    row = sheet.row_of(garbled)
+    row |= {name: "" for name, cell in row.items() if cell.startswith(("pay_", "pi_", "ch_"))}
+    row |= {"source_id": "ch_garbled", "balance_transaction_id": "txn_garbled"}
+    root.upload("alpha", sheet.text())
+    found = site.admin.get("/v1/cases", status="open", kind="unknown_line")["data"]
+    for case in found:
+        path, is_lost = f"/cases/{case['id']}", "50.00" in case["summary"]
+        assert ("/adopt" in root.get(path).text) == is_lost
+        root.do(f"{path}/adopt") if is_lost else root.do(f"{path}/match", payment=garbled["id"])
+    assert len(found) == 2
+    assert "USD 0.00 USD 101.00 USD" in root.read(f"/merchants/{shop.id}")
+    page = root.get(f"/cases/{case_of(site, twice)['id']}").text
+    assert re.findall(r'class="differs"><th scope="row">(\w+)', page) == ["Provider"]
+    assert second_charge["id"] in re.search("<mark>.*</mark>", page)[0]
+
+    eventually(lambda: case_of(site, twice)["ending"])
+    root.upload("alpha", site.sandbox.settle("alpha"))
+
+    sheet = Sheet(site.sandbox.settle("gamma"))
+    shift(sheet.rows[-1], "-0.335", "Net Debit (NC)")
+    root.upload("gamma", sheet.text())
+    (case,) = site.admin.get("/v1/cases", status="open")["data"]
+    assert "0.000 KWD 0.335 KWD + 0.335 KWD Batch" in root.read(f"/cases/{case['id']}")
+    root.do(f"/cases/{case['id']}/write-off")
 
 
 def test_each_kind_of_case_marks_its_own_difference_and_can_be_ended(site, root):
@@ -198,7 +250,7 @@ def test_a_day_closes_only_once_its_cases_are_explained(site, root):
     root.do(f"/cases/{case['id']}/note", why=MARKUP)
     root.do(f"/close/{day}")
     (closed,) = site.admin.get("/v1/periods")["data"]
-    assert (closed["period"], closed["closed_by"]) == (str(day), "root")
+    assert (closed["period"], closed["closed_by"]) == (str(day), "operator:root")
 
 
 def test_a_payout_goes_from_request_to_paid_through_two_accounts(site, root):
@@ -209,6 +261,8 @@ def test_a_payout_goes_from_request_to_paid_through_two_accounts(site, root):
     payout = checked(shop.post("/v1/payouts", {"amount": 45_000, "currency": "USD"}))
     root.do("/payouts/gather")
     assert root.post("/payouts/batch-1/approve").status_code == 403
+    typed = site.run("payouts", "approve", "1", "--by", f"operator:{other.name}", status=2)
+    assert "only the console" in typed.stderr
     assert root.post("/payouts/batch-1/export").status_code == 409
     other.do("/payouts/batch-1/approve")
     file = root.do("/payouts/batch-1/export")
@@ -251,7 +305,9 @@ def test_a_review_decides_what_the_provider_keeps(site, root, verdict, charge):
     assert "Score 45" in root.read("/queues/reviews")
     root.do(f"/reviews/{payment['id']}/{verdict}")
     eventually(lambda: [each["status"] for each in site.charges(payment)] == [charge])
-    assert "root " in root.read(f"/payments/{payment['id']}").partition("Timeline")[2]
+    story = root.read(f"/payments/{payment['id']}")
+    assert re.search(f"Risk root {verdict}e?d it: {WHY} by root", story)
+    assert re.search(r"held, until \d+ \w{3} \d{4}, ", story)
 
 
 def test_an_unknown_is_settled_only_from_evidence_and_a_switch_holds_in_every_shard(site, root):

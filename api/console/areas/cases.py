@@ -11,7 +11,14 @@ from api.duties.settlement import caseworker_of
 from api.vitals import vitals
 from domain.cases import Remedy
 from domain.refusals import conflict
-from domain.settlement.casework import ApproveRemedy, AssignCase, NoteCase, RejectRemedy
+from domain.settlement.casework import (
+    PROPOSAL_CHANGED,
+    ApproveRemedy,
+    AssignCase,
+    NoteCase,
+    ReadCase,
+    RejectRemedy,
+)
 from domain.settlement.remedies import accounts_for_adjusting, holds_no_money
 from reconciliation.importing.casework import Caseworker
 
@@ -26,7 +33,7 @@ def _worker(visit: Visit) -> Caseworker:
 
 def _signed(visit: Visit) -> dict[str, Any]:
     """The name is the account's, so nobody can approve their own remedy under another."""
-    return {"case_id": visit.params["case_id"], "by": visit.me.name}
+    return {"case_id": visit.params["case_id"], "by": visit.me.actor}
 
 
 def _fingerprint(case: dict[str, Any]) -> str:
@@ -126,10 +133,12 @@ async def adopt(visit: Visit) -> Done:
 
 @area.action("/cases/{case_id}/approve", "case.approve", "Approve a remedy", role="finance")
 async def approve(visit: Visit) -> Done:
-    worker = _worker(visit)
-    if _fingerprint(await worker.show(visit.params["case_id"])) != visit.line("proposal"):
-        raise conflict("proposal_changed", "The remedy has changed since you saw it. Reload.")
-    return _told(await worker.do(ApproveRemedy(actor=worker.actor, **_signed(visit))))
+    worker, case_id = _worker(visit), visit.params["case_id"]
+    case, _ = await visit.service.books.submit(ReadCase(case_id=case_id))
+    if not case.proposal or _fingerprint(await worker.show(case_id)) != visit.line("proposal"):
+        raise conflict("proposal_changed", f"{PROPOSAL_CHANGED} Reload.")
+    approval = ApproveRemedy(actor=worker.actor, seen=case.proposal, **_signed(visit))
+    return _told(await worker.do(approval))
 
 
 @area.action("/cases/{case_id}/reject", "case.reject", "Reject a remedy", role="finance")

@@ -24,7 +24,7 @@ _REASONS: tuple[Reason, ...] = get_args(Reason)
 
 def clerk(visit: Visit) -> Clerk:
     """The name is the account's, so nobody can approve their own work under another."""
-    return Clerk(visit.me.actor, visit.me.name)
+    return Clerk(visit.me.actor, visit.me.actor)
 
 
 def _number(visit: Visit) -> int:

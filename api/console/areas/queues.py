@@ -102,7 +102,7 @@ async def cancel(visit: Visit) -> Done:
 async def _review(visit: Visit, outcome: Literal["approved", "rejected"]) -> Done:
     me, payment_id = visit.me, visit.params["payment_id"]
     reply = await fraud.review(
-        visit.service, payment_id, outcome, actor=me.actor, by=me.name, why=visit.by.why
+        visit.service, payment_id, outcome, actor=me.actor, by=me.actor, why=visit.by.why
     )
     return Done(f"{outcome.title()}. The payment is now {reply.file.status.replace('_', ' ')}.")
 

@@ -56,7 +56,7 @@ async def download_report(visit: Visit) -> Response:
     "file.upload",
     "Upload a settlement file",
     role="finance",
-    kept=("provider", "file"),
+    kept=("provider", "file", "mistaken_provider"),
     takes_file=True,
 )
 async def upload(visit: Visit) -> Done:
@@ -70,7 +70,8 @@ async def upload(visit: Visit) -> Done:
         visit.choice("date_order", list(DateOrder)) if visit.line("date_order") else None,
     )
     importer = clerk_of(service, visit.line("provider"), visit.me.actor)
-    upload_id = await uploads.start(service, importer, file.file, name, options)
+    mistaken = visit.choice("mistaken_provider", ("", *service.providers), "") or None
+    upload_id = await uploads.start(service, importer, file.file, name, options, mistaken)
     return Done("", f"{HOME}/reconciliation/uploads/{upload_id}")
 
 
@@ -97,6 +98,10 @@ async def close_page(visit: Visit) -> View:
         "period": period,
         "closed": closed,
         "blocked": blocked,
+        "usual": {
+            "Yesterday": str(today - ONE_DAY),
+            "Last month": f"{today.replace(day=1) - ONE_DAY:%Y-%m}",
+        },
         "has_ended": period.last_day < today,
         "closes": calendar.closes[::-1][:_CLOSES_SHOWN],
         "section": "close",
