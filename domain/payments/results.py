@@ -123,7 +123,7 @@ def reversed_later(desk: Desk, attempt: Attempt, answer: Answer, source: Source)
         return
     currency = operation.instruction.currency
     if operation.action == "capture":
-        _capture_reversed(desk, operation)
+        capture_reversed(desk, operation)
     elif operation.undoes:
         entry = postings.surplus_charge(operation.provider, currency, amount=operation.amount)
         desk.post("surplus_refund_reversed", operation.id, entry)
@@ -216,7 +216,7 @@ def _surplus_captured(desk: Desk, authorization: Attempt, amount: int) -> None:
     desk.post("surplus_charge", authorization.id, entry)
 
 
-def _capture_reversed(desk: Desk, capture: Attempt) -> None:
+def capture_reversed(desk: Desk, capture: Attempt) -> None:
     payment = desk.payment
     if payment.captured_by != capture.id:
         desk.open_case(CONFLICT, capture, "A capture that was not the merchant's was reversed.")

@@ -9,7 +9,6 @@ from collections.abc import Collection
 from domain.ids import is_id
 from domain.ledger import SUSPENSE, move, receivable, reverse
 from domain.money import MAX_AMOUNT
-from domain.payments import postings
 from domain.payments.answers import hear
 from domain.payments.attempt import OPEN, Attempt, AttemptReversed
 from domain.payments.desk import Desk
@@ -21,9 +20,9 @@ from domain.payments.disputes import (
     new_dispute_id,
     require_capture,
 )
-from domain.payments.ending import stop
-from domain.payments.payment import CaptureReversed, DisputeUpdated, UncapturedRestFound
+from domain.payments.payment import DisputeUpdated, UncapturedRestFound
 from domain.payments.reports import TOO_EARLY, hear_report
+from domain.payments.results import capture_reversed
 from domain.providers import Action, Answer, AttemptReport, DisputeMovement, Outcome
 from domain.refusals import conflict
 from domain.settlement.claims import (
@@ -236,7 +235,7 @@ class Matcher:
         return self._one([kind])
 
     def _capture_reversal(self) -> Item:
-        desk, payment = self._desk, self._desk.payment
+        desk = self._desk
         if not self._own(["capture_reversed"]):
             require_capture(desk, self._authorization)
             capture = self._one(["capture"]).attempt
@@ -244,14 +243,9 @@ class Matcher:
             if capture.action == "capture":
                 hear(desk, capture, answer, "settlement")
             else:
-                amount, fee = payment.captured, payment.fee
-                entry = postings.capture(
-                    capture.provider, self.currency, amount=amount, fee=fee, funds=payment.funds
-                )
-                desk.note(capture, AttemptReversed(source="settlement", answer=answer))
-                desk.record(CaptureReversed(amount=amount, fee=fee))
-                desk.post("capture_reversed", capture.id, reverse(entry))
-                stop(desk, "failed", "capture_failed")
+                # Captured in one step: no webhook reverses an authorization, but a line can.
+                reversal = AttemptReversed(source="settlement", answer=answer)
+                capture_reversed(desk, desk.note(capture, reversal))
         return self._one(["capture_reversed"])
 
     def _operation(self, action: Action) -> Attempt | None:

@@ -191,6 +191,16 @@ def test_a_capture_that_is_taken_back_leaves_the_merchant_nothing(books, in_one_
     assert books.total("provider_settled:a") == books.total("provider_receivable:a") == 0
 
 
+@pytest.mark.parametrize("in_one_step", [True, False])
+def test_a_capture_that_is_taken_back_after_a_refund_is_a_case(books, in_one_step):
+    payment = books.charge(10_000) if in_one_step else held(books)
+    if not in_one_step:
+        books.capture(payment)
+    books.settle(payment, line("capture", 10_000), line("refund", -4_000, provider_ref="re_1"))
+    books.settle(payment, line("capture_reversal", -10_000))
+    assert (books.open_cases(), books.balance()) == (["refunded_without_capture"], (0, -4_000, 0))
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_a_line_settles_an_unknown_refund_with_or_without_our_reference(books, named):
     payment = books.charge(10_000)
