@@ -5,8 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
-from functools import partial
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +22,8 @@ from domain.values import Instant
 from orchestration.books import Books
 from projections import settlement_queries as queries
 from reconciliation.importing.clerk import LINES_PER_COMMAND, Clerk, end_of_day
-from reconciliation.readers import Progress, SettlementFileError
+from reconciliation.readers import DateOrder, Progress, SettlementFileError, dates
+from reconciliation.readers.layouts import MAX_HEADER_LINE
 from reconciliation.readers.sources import Cursor, bounded_lines
 
 Parsed = TypeVar("Parsed")
@@ -36,23 +37,38 @@ _MAX_BALANCE = 10**15
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 
 
+def _column_names(cells: Sequence[str]) -> list[str]:
+    """`Refunded Minor` is `refunded_minor`, unless another column has exactly that name."""
+    names = [cell.strip().lower() for cell in cells]
+    exact, joined = set(names), (re.sub(r"[\s-]+", "_", name) for name in names)
+    return [name if other in exact else other for name, other in zip(names, joined, strict=True)]
+
+
+def _header_line(lines: Iterator[str], needed: Sequence[str]) -> tuple[int, str]:
+    """The first line that names two of the needed columns. Titles may stand above it."""
+    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), start=1):
+        if len({*_column_names(re.split('[,;\t"]', line))} & {*needed}) > 1:
+            return number, line
+    return 1, ""
+
+
 def _rows(
     path: Path, needed: Sequence[str], optional: Sequence[str], parse: Callable[[Row], Parsed]
 ) -> Iterator[tuple[int, Parsed]]:
     number = 1
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            first = file.readline(10_000)
-            file.seek(0)
             cursor = Cursor()
             lines = bounded_lines(path, file, cursor)
-            reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), strict=True)
-            header = [name.strip().lower() for name in next(reader, [])]
+            number, first = _header_line(lines, needed)
+            above, delimiter = number - 1, max(",;\t", key=first.count)
+            reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+            header = _column_names(next(reader))
             named = [*needed, *(name for name in optional if name in header)]
             if wrong := [name for name in named if header.count(name) != 1]:
                 raise ValueError(f"the header must name each of these once: {', '.join(wrong)}")
             for cells in reader:
-                number, cursor.row_length = reader.line_num, 0
+                number, cursor.row_length = above + reader.line_num, 0
                 if not "".join(cells).strip():
                     continue
                 if len(cells) != len(header):
@@ -95,11 +111,32 @@ def _provider_id(row: Row, column: str) -> str:
     return row[column]
 
 
-def _payment(zone: str, row: Row) -> EarlierPayment:
+def _date_orders(path: Path) -> set[DateOrder]:
+    """The orders under which every date in the file can be read."""
+    orders = set(DateOrder)
+    for _, found in _rows(path, _PAYMENT_COLUMNS, (), lambda row: dates.readings(row["date"])):
+        orders.intersection_update(found or orders)
+    return orders
+
+
+def _day(row: Row, orders: Callable[[], set[DateOrder]]) -> date:
+    """A spreadsheet saves dates in its own way. One like 01/02/2027 follows the file's others."""
+    found = dates.readings(row["date"])
+    days = set(found.values())
+    if len(days) > 1:
+        days = {found[order] for order in found.keys() & orders()} or days
+    if len(days) > 1:
+        raise ValueError(f"date may be {' or '.join(sorted(days))}; give it as YYYY-MM-DD")
+    if days:
+        return date.fromisoformat(days.pop())
+    return _cell(row, "date", date.fromisoformat, "a day as YYYY-MM-DD")
+
+
+def _payment(zone: str, orders: Callable[[], set[DateOrder]], row: Row) -> EarlierPayment:
     amount, reference = _whole(row, "amount_minor", 1, MAX_AMOUNT), row["reference"]
     if len(reference) > 255 or not reference.isprintable() or holds_card_number(reference):
         raise ValueError("reference must be at most 255 printable characters, and no card number")
-    day = _cell(row, "date", date.fromisoformat, "a day as YYYY-MM-DD")
+    day = _day(row, orders)
     if day.year < 2000:
         raise ValueError("date must be in 2000 or later")
     return EarlierPayment(
@@ -117,7 +154,8 @@ def _payment(zone: str, row: Row) -> EarlierPayment:
 
 
 def _in_chunks(path: Path, zone: str) -> Iterator[list[tuple[int, EarlierPayment]]]:
-    rows = _rows(path, _PAYMENT_COLUMNS, _PAYMENT_DETAILS, partial(_payment, zone))
+    orders = cache(partial(_date_orders, path))
+    rows = _rows(path, _PAYMENT_COLUMNS, _PAYMENT_DETAILS, partial(_payment, zone, orders))
     while chunk := list(islice(rows, LINES_PER_COMMAND)):
         yield chunk
 

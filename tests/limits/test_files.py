@@ -201,7 +201,11 @@ def test_shared_strings_are_taken_up_to_their_limits(save):
 
 @pytest.mark.parametrize(
     ("content", "size"),
-    [("", 2**32), ("account,currency,amount_minor\n", 2**32), (['"\n",' * 10**6] * 30, None)],
+    [
+        ("", 2**32),
+        ("account,currency,amount_minor\n", 2**32),
+        (["account,currency,", *['"\n",' * 10**6] * 30], None),
+    ],
     ids=["header", "line", "row of many lines"],
 )
 def test_an_onboarding_file_with_an_endless_row_is_refused(save, content, size):

@@ -7,7 +7,7 @@ from domain.settlement.onboarding import DescribeProviderAccount, Rule
 from domain.settlement.opening import OpeningBalance, SetOpeningBalance
 from domain.settlement.placing import Target
 from domain.settlement.recalled import EarlierPayment, ImportPayments
-from reconciliation.importing.onboarding import read_balances
+from reconciliation.importing.onboarding import _in_chunks, read_balances
 from reconciliation.readers import SettlementFileError
 from tests.memory import SHOP
 from tests.reconciliation.memory import SettlingBooks, line
@@ -87,6 +87,43 @@ def test_a_bad_row_of_opening_balances_is_named(tmp_path, row, cause):
     path.write_text(f"account,merchant_id,currency,amount_minor\nbank,,EUR,1\n{row}\n")
     with pytest.raises(SettlementFileError, match=f"line 3: .*{cause}"):
         read_balances(path, ["bank", AVAILABLE])
+
+
+PAYMENTS = (
+    "merchant_id,provider_ref,amount_minor,currency,date,settled,refunded_minor\n"
+    f"{SHOP},pi_1,900,USD,2027-02-03,yes,400\n"
+    f"{SHOP},pi_2,700,USD,2027-02-14,no,\n"
+)
+
+
+def earlier_payments(folder, *changes):
+    text = PAYMENTS
+    for old, new in changes:
+        text = text.replace(old, new)
+    (path := folder / "payments.csv").write_text(text)
+    return [payment for chunk in _in_chunks(path, "UTC") for _, payment in chunk]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [("refunded_minor", "Refunded Minor")],
+        [(",", ";"), ("merchant_id", "sep=;\nPayments, by date\n\nmerchant_id")],
+        [("2027-02-03", "2/3/2027"), ("2027-02-14", "2/14/2027")],
+        [("2027-02-03", "03/02/2027"), ("2027-02-14", "14/02/2027")],
+        [("2027-02-03", "03.02.2027"), ("2027-02-14", "14 Feb 2027")],
+    ],
+)
+def test_earlier_payments_read_the_same_as_a_spreadsheet_saves_them(tmp_path, changes):
+    payments = earlier_payments(tmp_path, *changes)
+    assert payments == earlier_payments(tmp_path)
+    assert [payment.refunded for payment in payments] == [400, 0]
+
+
+def test_a_date_that_the_file_leaves_in_doubt_is_refused_with_its_line(tmp_path):
+    changes = ("merchant_id", "Payments\nmerchant_id"), ("2027-02-03", "2/3/2027")
+    with pytest.raises(SettlementFileError, match="line 3: date may be 2027-02-03 or 2027-03-02"):
+        earlier_payments(tmp_path, *changes)
 
 
 def test_our_refund_of_an_earlier_payment_settles_whatever_date_its_line_has():
