@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
-from domain.approvals import Thresholds, person, second_approver
+from domain.approvals import Thresholds, second_approver, signer
 from domain.card_numbers import holds_card_number
 from domain.ids import HOUSE, is_merchant_id
 from domain.ledger import AVAILABLE
@@ -233,11 +233,11 @@ async def open_balances(
     approved_by: str | None,
 ) -> int:
     """Gives how many were new. They make money payable, so the approval thresholds apply."""
-    by, sizes = person(by), Counter[str]()
+    by, sizes = signer(by, actor), Counter[str]()
     for balance in balances:
         sizes[balance.currency] += abs(balance.amount)
     if approved_by is not None:
-        approved_by = second_approver(by, approved_by, "approved_by")
+        approved_by = signer(second_approver(by, approved_by, "approved_by"), actor)
     elif thresholds.need_second(sizes):
         detail = "These balances are above the threshold. Name a second person who approves them."
         raise RefusalError("forbidden", "second_approver_needed", detail, "approved_by")

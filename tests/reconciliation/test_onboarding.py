@@ -1,5 +1,6 @@
 import pytest
 
+from domain.approvals import Thresholds
 from domain.ledger import AVAILABLE, OPENING_BALANCES
 from domain.refusals import RefusalError
 from domain.settlement.casework import RematchLine, place_at
@@ -7,7 +8,7 @@ from domain.settlement.onboarding import DescribeProviderAccount, Rule
 from domain.settlement.opening import OpeningBalance, SetOpeningBalance
 from domain.settlement.placing import Target
 from domain.settlement.recalled import EarlierPayment, ImportPayments
-from reconciliation.importing.onboarding import _in_chunks, read_balances
+from reconciliation.importing.onboarding import _in_chunks, open_balances, read_balances
 from reconciliation.readers import SettlementFileError
 from tests.memory import SHOP
 from tests.reconciliation.memory import SettlingBooks, line
@@ -87,6 +88,12 @@ def test_a_bad_row_of_opening_balances_is_named(tmp_path, row, cause):
     path.write_text(f"account,merchant_id,currency,amount_minor\nbank,,EUR,1\n{row}\n")
     with pytest.raises(SettlementFileError, match=f"line 3: .*{cause}"):
         read_balances(path, ["bank", AVAILABLE])
+
+
+@pytest.mark.parametrize(("by", "approver"), [("operator:ada", "Bob"), ("Ada", "operator:bob")])
+async def test_opening_balances_are_not_signed_with_a_console_accounts_name(books, by, approver):
+    with pytest.raises(RefusalError, match="only the console signs"):
+        await open_balances(books, [], 0, Thresholds(), actor="cli:x", by=by, approved_by=approver)
 
 
 PAYMENTS = (
