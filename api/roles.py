@@ -11,7 +11,7 @@ from infra.regions.outlook import POLL_SECONDS, Outlook
 from infra.regions.peer import OTHER_DOMAIN
 from infra.regions.rejoining import rejoin
 from infra.settings.base import SettingsError
-from infra.tasks import end_tasks
+from infra.tasks import end_tasks, ends_this_task
 from infra.workers import OF_THE_PROCESS, RESTART_SECONDS
 from orchestration.books import UnavailableError
 
@@ -59,7 +59,9 @@ class _Roles:
                 if str(error) != self._trouble:
                     log.warning("region_trouble", role=region.role, why=str(error))
                 self._trouble = str(error)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                if ends_this_task(error):
+                    raise
                 OF_THE_PROCESS.crashed("region_roles", error)
                 await asyncio.sleep(RESTART_SECONDS)
             await asyncio.sleep(POLL_SECONDS)

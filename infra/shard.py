@@ -19,7 +19,7 @@ from domain.values import Duration
 from infra.forwarding import NotDeliveredError
 from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
-from infra.tasks import end_tasks, run_together
+from infra.tasks import end_tasks, ends_this_task, run_together
 from infra.workers import Duty as Duty
 from infra.workers import Workers
 from orchestration.books import Clock, UnavailableError
@@ -183,7 +183,9 @@ class Shard:
                     await self._stand_by(lease, duties)
                 else:
                     await self._hold(lease, duties)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                if ends_this_task(error):
+                    raise
                 self._holder = None
                 self._reachable.clear()
                 if not isinstance(error, UnavailableError):

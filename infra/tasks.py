@@ -7,6 +7,12 @@ from typing import Any
 _AGAIN_SECONDS = 1.0
 
 
+def ends_this_task(error: BaseException) -> bool:
+    """A `CancelledError` may instead be a stray, from something cancelled that the task awaited."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+
+
 async def end_tasks(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """One cancellation can be lost: a cancelled query may end as an outage, which loops retry."""
     pending = set(tasks)

@@ -7,11 +7,12 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
+import structlog
 import typer
 import uvloop
 from rich.console import Console
@@ -25,13 +26,18 @@ from infra.installation import Installation
 from infra.logs import configure_logs
 from infra.migrations import MigrationError
 from infra.settings.base import SettingsError
+from infra.tasks import ends_this_task
 from orchestration.books import UnavailableError
+
+log = structlog.get_logger()
 
 Outcome = TypeVar("Outcome")
 
 DEFAULT_DIR = Path(".counterfoil")
 DirOption = Annotated[Path, typer.Option("--dir", help="The installation's folder.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+WhyOption = Annotated[str, typer.Option(help="The reason. It is kept with your name.")]
+LimitOption = Annotated[int, typer.Option(min=1, max=10_000, help="The most to show.")]
 
 _PLAIN_PROGRESS_SECONDS = 5
 
@@ -43,6 +49,17 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document), flush=True)
+
+
+def print_rows(rows: Sequence[dict[str, Any]], *, more: bool, as_json: bool, empty: str) -> None:
+    """One row a line and nothing cut short, since ids are copied from here."""
+    if as_json:
+        print_json({"data": rows, "more": more})
+        return
+    for row in rows:
+        print("  ".join(" ".join(str(v).split()) for v in row.values() if v is not None))
+    if more or not rows:
+        print("There are more: raise --limit." if more else empty, file=sys.stderr)
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
@@ -69,24 +86,37 @@ def run(work: Coroutine[Any, Any, Outcome], log_level: int = logging.WARNING) ->
     except BrokenPipeError:
         raise
     except OSError as error:
-        fail(str(error))
+        # A time-out has no text.
+        fail(str(error) or repr(error))
     except (KeyboardInterrupt, asyncio.CancelledError):
+        log.info("interrupted")
         raise typer.Exit(130) from None
 
 
 async def _until_terminated(work: Coroutine[Any, Any, Outcome]) -> Outcome:
     """SIGTERM unwinds like Ctrl-C, so that the lease and a private cluster are given up."""
-    task = asyncio.ensure_future(work)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    return await task
+    task, terminated = asyncio.ensure_future(work), False
+
+    def terminate() -> None:
+        nonlocal terminated
+        terminated = True
+        task.cancel()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
+    try:
+        return await task
+    except asyncio.CancelledError as error:
+        if terminated or ends_this_task(error):
+            raise
+        raise RuntimeError("The command was cancelled, and not by a signal.") from error
 
 
 async def until_signalled() -> None:
-    stop = asyncio.Event()
+    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(each) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(each, stop.set)
-    await stop.wait()
+            asyncio.get_running_loop().add_signal_handler(each, received.put_nowait, each)
+    log.info("signalled", signal=(await received.get()).name)
 
 
 @asynccontextmanager

@@ -1,0 +1,37 @@
+"""`serve`, with `WORK:SIGNAL` from the command line in place of the service."""
+
+import asyncio
+import signal
+import sys
+
+from api.cli import build_app, running
+from api.cli.common import until_signalled
+
+
+async def starting(name):
+    asyncio.get_running_loop().call_soon(signal.raise_signal, signal.Signals[name])
+    await asyncio.Event().wait()
+
+
+async def serving(name):
+    asyncio.get_running_loop().call_soon(signal.raise_signal, signal.Signals[name])
+    await until_signalled()
+
+
+async def stray(_):
+    awaited = asyncio.Future()
+    awaited.cancel()
+    await awaited
+
+
+async def timing_out(_):
+    raise TimeoutError
+
+
+if __name__ == "__main__":
+    # A test run in the background would pass these on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    work, _, name = sys.argv[1].partition(":")
+    running._serve = lambda *_: globals()[work](name)
+    build_app("serve")(["serve"])
