@@ -16,12 +16,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from yarl import URL
 
 from api.http.problems import ProblemError, problem_for
+from api.http.relaying import LONGEST_SILENCE_SECONDS, pass_back
 from api.service import Service
 from infra.api_keys import domain_of
 from infra.other_domains import PROOF_HEADER, ROLE_PATH, ForeignDomain
 from infra.tasks import end_tasks
 from orchestration.books import UnavailableError
-from orchestration.tracing import ID_HEADER, id_header, note_relayed
+from orchestration.tracing import ID_HEADER, id_header
 
 Result = TypeVar("Result")
 
@@ -33,7 +34,6 @@ _PASSED_ON = frozenset(
 _NOT_PASSED_BACK = frozenset(
     {b"connection", b"date", b"keep-alive", b"transfer-encoding", ID_HEADER.encode()}
 )
-_LONGEST_SILENCE_SECONDS = 300
 
 
 class DomainLayer:
@@ -49,7 +49,7 @@ class DomainLayer:
         try:
             other = self._destination(request)
             if other:
-                return await _pass_back(await _send_on(request, other), other, send)
+                return await _forward(request, other, send)
         except (ProblemError, UnavailableError, ClientDisconnect) as error:
             return await problem_for(error)(scope, receive, send)
         if scope["path"] == ROLE_PATH and PROOF_HEADER in request.headers:
@@ -70,6 +70,15 @@ class DomainLayer:
         return self._others.get(domain_of(secret) or "")
 
 
+async def _forward(request: Request, other: ForeignDomain, send: Send) -> None:
+    answer = await _send_on(request, other)
+
+    def next_chunk() -> Awaitable[bytes]:
+        return _while_it_answers(other, answer.content.readany())
+
+    await pass_back(answer, next_chunk, send, without=_NOT_PASSED_BACK)
+
+
 async def _send_on(request: Request, other: ForeignDomain) -> aiohttp.ClientResponse:
     home, scope = await other.home(), request.scope
     query = scope["query_string"] and b"?" + scope["query_string"]
@@ -81,28 +90,9 @@ async def _send_on(request: Request, other: ForeignDomain) -> aiohttp.ClientResp
         headers=[*headers, *id_header().items(), (PROOF_HEADER, other.proof)],
         data=request.stream() if has_body else None,
         allow_redirects=False,
-        timeout=aiohttp.ClientTimeout(connect=other.patience, sock_read=_LONGEST_SILENCE_SECONDS),
+        timeout=aiohttp.ClientTimeout(connect=other.patience, sock_read=LONGEST_SILENCE_SECONDS),
     )
     return await _while_it_answers(other, sending, home)
-
-
-async def _pass_back(answer: aiohttp.ClientResponse, other: ForeignDomain, send: Send) -> None:
-    async with answer:
-        # A home can die between its headers and its body. Until ours are sent, that is a 503.
-        chunk = await _while_it_answers(other, answer.content.readany())
-        note_relayed()
-        headers = [pair for pair in answer.raw_headers if pair[0].lower() not in _NOT_PASSED_BACK]
-        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-        while True:
-            more = not answer.content.at_eof()
-            await send({"type": "http.response.body", "body": chunk, "more_body": more})
-            if not more:
-                return
-            try:
-                chunk = await _while_it_answers(other, answer.content.readany())
-            except UnavailableError:
-                # The server drops the connection, so the caller sees that the body is unfinished.
-                return
 
 
 async def _while_it_answers(

@@ -8,6 +8,7 @@ import asyncio
 import hmac
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
@@ -20,12 +21,13 @@ from yarl import URL
 
 from api.http.problems import ProblemError, problem_for
 from api.http.region_calls import RegionCalls
+from api.http.relaying import LONGEST_SILENCE_SECONDS, pass_back
 from api.service import Service
 from domain.refusals import RefusalError
 from infra.regions.outlook import Outlook
 from infra.regions.peer import DOMAIN_HEADER, KEY_HEADER, OTHER_DOMAIN
 from orchestration.books import UnavailableError
-from orchestration.tracing import ID_HEADER, id_header, note_relayed
+from orchestration.tracing import ID_HEADER, id_header
 
 Result = TypeVar("Result")
 
@@ -43,7 +45,6 @@ _ONE_HOP = frozenset(
     f"{KEY_HEADER} {DOMAIN_HEADER} {ORIGIN_HEADER} {ID_HEADER}".encode().split()
 )
 _CATCH_UP_SECONDS = 0.5
-_LONGEST_SILENCE_SECONDS = 300
 _NO_LEASE = "This region does not hold its domain's lease."
 _NO_HOME = "The home region cannot be reached, and this one has not been promoted."
 
@@ -175,28 +176,17 @@ class RegionLayer:
                 response = await self._unless_home_is_lost(self._send_on(scope, receive))
         if response is None:
             raise UnavailableError(_NO_HOME)
-        async with response:
-            # A home can die between its headers and its body. Until ours are sent, that is a 503.
-            if (chunk := await self._next_chunk(response)) is None:
-                raise UnavailableError(_NO_HOME)
-            note_relayed()
-            headers = [pair for pair in response.raw_headers if pair[0].lower() not in _ONE_HOP]
-            await send(
-                {"type": "http.response.start", "status": response.status, "headers": headers}
-            )
-            # If the home goes silent half-way, the connection is dropped with the body unfinished.
-            while chunk is not None:
-                more = not response.content.at_eof()
-                await send({"type": "http.response.body", "body": chunk, "more_body": more})
-                chunk = await self._next_chunk(response) if more else None
+        await pass_back(response, partial(self._next_chunk, response), send, without=_ONE_HOP)
 
-    async def _next_chunk(self, response: aiohttp.ClientResponse) -> bytes | None:
+    async def _next_chunk(self, response: aiohttp.ClientResponse) -> bytes:
         with suppress(aiohttp.ClientError, TimeoutError):
             if response.content.is_eof():
                 return response.content.read_nowait()
             if not self._region.home_lost.done():
-                return await self._unless_home_is_lost(response.content.readany())
-        return None
+                chunk = await self._unless_home_is_lost(response.content.readany())
+                if chunk is not None:
+                    return chunk
+        raise UnavailableError(_NO_HOME)
 
     async def _send_on(self, scope: Scope, receive: Receive) -> aiohttp.ClientResponse:
         peer, first = self._region.peer, await receive()
@@ -226,5 +216,5 @@ class RegionLayer:
             headers=headers,
             data=body() if first.get("more_body") else first["body"] or None,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(sock_read=_LONGEST_SILENCE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_read=LONGEST_SILENCE_SECONDS),
         )

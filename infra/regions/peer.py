@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from domain.regions import Renewal
 from infra.installation import Installation
 from infra.log.rows import Row
+from infra.other_domains import carrier_session
 from infra.regions.standing import Standing
 from orchestration.books import UnavailableError
 
@@ -66,13 +67,7 @@ class Peer:
     @property
     def session(self) -> aiohttp.ClientSession:
         if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
-                # It carries many callers' requests, so it must remember nothing of any.
-                cookie_jar=aiohttp.DummyCookieJar(),
-                skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-                auto_decompress=False,
-            )
+            self._session = carrier_session()
         return self._session
 
     async def state(self) -> PeerState:

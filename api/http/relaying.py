@@ -1,0 +1,37 @@
+"""Passing back the answer of another region or domain, as it arrives."""
+
+from collections.abc import Awaitable, Callable, Collection
+
+import aiohttp
+from starlette.types import Send
+
+from orchestration.books import UnavailableError
+from orchestration.tracing import note_relayed
+
+LONGEST_SILENCE_SECONDS = 300
+
+
+async def pass_back(
+    answer: aiohttp.ClientResponse,
+    next_chunk: Callable[[], Awaitable[bytes]],
+    send: Send,
+    *,
+    without: Collection[bytes],
+) -> None:
+    """`next_chunk` reads `answer`, and raises `UnavailableError` once its sender is lost."""
+    async with answer:
+        # A home can die between its headers and its body. Until ours are sent, that is a 503.
+        chunk = await next_chunk()
+        note_relayed()
+        headers = [pair for pair in answer.raw_headers if pair[0].lower() not in without]
+        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+        while True:
+            more = not answer.content.at_eof()
+            await send({"type": "http.response.body", "body": chunk, "more_body": more})
+            if not more:
+                return
+            try:
+                chunk = await next_chunk()
+            except UnavailableError:
+                # The server drops the connection, so the caller sees that the body is unfinished.
+                return
