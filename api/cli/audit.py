@@ -27,6 +27,7 @@ from reconciliation.audit import Problem, Verdict, checkpoints, verify_shards
 from reconciliation.audit.checkpoints import AuditInputError, Checkpoint
 from reconciliation.audit.export import export_books, verify_export
 from reconciliation.audit.shard import TAMPERED, problem_from
+from reconciliation.reports.formats import printable
 
 CheckpointsOption = Annotated[
     list[Path] | None,
@@ -165,11 +166,6 @@ def collect_seldom() -> None:
     """Replaying keeps many young objects alive; scanning them over and over doubles its time."""
     gc.freeze()
     gc.set_threshold(1_000_000)
-
-
-def printable(text: str) -> str:
-    """Text from a log or a file that may be hostile must not be able to redraw the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_balances(rows: Sequence[dict[str, Any]]) -> None:

@@ -20,7 +20,7 @@ from api.cli.common import (
     run,
 )
 from api.cli.region import BankFilesOption, CheckedOption
-from api.cli.webhooks import SinceOption
+from api.cli.times import TimeOption
 from api.restoring import releasing
 from api.restoring.backing_up import back_up
 from api.restoring.restoring import restore as restore_from
@@ -125,7 +125,7 @@ def restore(
         print(f"It is held. Next: `counterfoil restored check --dir {folder}`.")
 
 
-def hold(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
+def hold(since: TimeOption, folder: DirOption = DEFAULT_DIR) -> None:
     """Hold a database that you took back to --since by your own means. Do it before serving."""
 
     async def work() -> None:

@@ -1,10 +1,9 @@
 """`counterfoil dead-letters`: webhooks and payments that wait for a person."""
 
-import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,10 +11,13 @@ from api.cli.common import (
     DEFAULT_DIR,
     DirOption,
     JsonOption,
+    LimitOption,
+    WhyOption,
     actor,
     books_in,
     fail,
     print_json,
+    print_rows,
     progress_bar,
     run,
 )
@@ -25,8 +27,6 @@ from infra.inbox.controls import Operator
 from infra.inbox.dead_letters import DeadLetters, Kind
 from projections.paging import Page, PageRequest
 
-WhyOption = Annotated[str, typer.Option(help="The reason. It is kept with your name.")]
-LimitOption = Annotated[int, typer.Option(min=1, max=10_000, help="The most to show.")]
 IdsArgument = Annotated[list[str] | None, typer.Argument(help="Ids from the list: whk_… or pay_….")]
 AllOption = Annotated[Kind | None, typer.Option("--all", help="Every dead letter of this kind.")]
 
@@ -40,17 +40,6 @@ def register(app: typer.Typer) -> None:
     for command in (redrive, cancel, unknowns, settle):
         group.command()(command)
     app.add_typer(group, name="dead-letters")
-
-
-def print_rows(rows: Sequence[dict[str, Any]], *, more: bool, as_json: bool, empty: str) -> None:
-    """One row a line and nothing cut short, since ids are copied from here."""
-    if as_json:
-        print_json({"data": rows, "more": more})
-        return
-    for row in rows:
-        print("  ".join(" ".join(str(v).split()) for v in row.values() if v is not None))
-    if more or not rows:
-        print("There are more: raise --limit." if more else empty, file=sys.stderr)
 
 
 def show_list(

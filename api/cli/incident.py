@@ -9,8 +9,7 @@ import typer
 
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, books_in, print_json, run
 from api.cli.reports import FormatOption, print_report
-from api.cli.webhooks import UntilOption as TimeOption
-from api.cli.webhooks import parse_time
+from api.cli.times import TimeOrNowOption, parse_time
 from api.status import incident_document
 from domain.incidents import CloseIncident, Impact, NoteIncident, OpenIncident
 from domain.refusals import not_found
@@ -65,7 +64,7 @@ def open_incident(
     text: NoteOption,
     why: WhyOption,
     impact: Annotated[Impact, typer.Option(help="With none, it is only a notice.")] = "delayed",
-    started: TimeOption = None,
+    started: TimeOrNowOption = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -100,7 +99,7 @@ def close(
     started: Annotated[
         int | None, typer.Option(parser=parse_time, metavar="TIME", help="To correct it.")
     ] = None,
-    ended: TimeOption = None,
+    ended: TimeOrNowOption = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:

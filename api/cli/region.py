@@ -17,7 +17,7 @@ from api.cli.common import (
     progress_bar,
     run,
 )
-from api.cli.webhooks import SinceOption
+from api.cli.times import TimeOption
 from api.service import links_in, open_databases
 from api.thawing import check_and_thaw
 from domain.refusals import conflict
@@ -219,7 +219,7 @@ def compare(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> Non
     raise typer.Exit(1 if differences else 0)
 
 
-def freeze(since: SinceOption, folder: DirOption = DEFAULT_DIR) -> None:
+def freeze(since: TimeOption, folder: DirOption = DEFAULT_DIR) -> None:
     """Freeze old work and payouts after a loss. For a restore, `restored hold` is safer."""
 
     async def work() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.audit import collect_seldom, print_balances, printable
+from api.cli.audit import collect_seldom, print_balances
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, fail, print_json, progress_bar, run
 from api.service import open_databases
 from domain.values import Instant, to_instant
@@ -15,6 +15,7 @@ from infra.reading.chains import DamagedLogError
 from infra.reading.rebuild import rebuild
 from reconciliation.audit.aside import Replayed, Scope, replay_aside
 from reconciliation.audit.shard import TAMPERED, problem_from
+from reconciliation.reports.formats import printable
 
 
 def register(app: typer.Typer) -> None:

@@ -1,6 +1,5 @@
 """`counterfoil webhooks`: how the inbox stands, pausing a type, and sweeping a window."""
 
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,18 +9,21 @@ from api.cli.common import (
     DEFAULT_DIR,
     DirOption,
     JsonOption,
+    LimitOption,
+    WhyOption,
     actor,
     books_in,
     fail,
     print_json,
+    print_rows,
     progress_bar,
     run,
 )
-from api.cli.dead_letters import LimitOption, WhyOption, print_rows
+from api.cli.times import TimeOption, TimeOrNowOption
 from api.duties.webhooks import sweeper_for
 from api.service import Service
 from domain.refusals import conflict, invalid
-from domain.values import DAY, Instant, rfc3339, to_instant
+from domain.values import DAY, Instant, rfc3339
 from infra.inbox.controls import InboxControls, Operator
 from infra.inbox.dead_letters import letter_number
 from infra.inbox.upkeep import PostgresBookmarks, unfinished
@@ -33,23 +35,8 @@ from projections.paging import Page, PageRequest
 
 MAX_WINDOW_DAYS = 92
 
-
-def parse_time(text: str) -> Instant:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise typer.BadParameter("give a time such as 2026-03-01T09:30:00Z, or a date") from None
-    return to_instant(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
-
-
 ProviderArgument = Annotated[str, typer.Argument(help="Its name in the settings.")]
 TypeArgument = Annotated[str, typer.Argument(metavar="TYPE", help="Such as refund.updated.")]
-SinceOption = Annotated[
-    int, typer.Option(parser=parse_time, metavar="TIME", help="In UTC unless it says otherwise.")
-]
-UntilOption = Annotated[
-    int | None, typer.Option(parser=parse_time, metavar="TIME", help="By default, now.")
-]
 
 
 def register(app: typer.Typer) -> None:
@@ -149,9 +136,9 @@ def resume(
 
 def backfill(
     provider: ProviderArgument,
-    since: SinceOption,
+    since: TimeOption,
     why: WhyOption,
-    until: UntilOption = None,
+    until: TimeOrNowOption = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -161,9 +148,9 @@ def backfill(
 
 def compare(
     provider: ProviderArgument,
-    since: SinceOption,
+    since: TimeOption,
     why: WhyOption,
-    until: UntilOption = None,
+    until: TimeOrNowOption = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:

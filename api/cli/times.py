@@ -1,0 +1,24 @@
+"""The options that take a time."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from domain.values import Instant, to_instant
+
+
+def parse_time(text: str) -> Instant:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter("give a time such as 2026-03-01T09:30:00Z, or a date") from None
+    return to_instant(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+
+TimeOption = Annotated[
+    int, typer.Option(parser=parse_time, metavar="TIME", help="In UTC unless it says otherwise.")
+]
+TimeOrNowOption = Annotated[
+    int | None, typer.Option(parser=parse_time, metavar="TIME", help="By default, now.")
+]
