@@ -14,7 +14,7 @@ _UPKEEP_SECONDS = 30
 
 def shard_duties(service: Service) -> dict[str, Duty]:
     # Also without a vendor, for there may have been one.
-    duties: dict[str, Duty] = {"fraud_upkeep": partial(_keep_up, service)}
+    duties: dict[str, Duty] = {"fraud_upkeep": partial(_keep_erasing, service)}
     if service.fraud:
         screener, keys = service.fraud
         checks = PostgresChecks(service.database, keys, service.policy.risk.rules)
@@ -25,7 +25,7 @@ def shard_duties(service: Service) -> dict[str, Duty]:
     return duties
 
 
-async def _keep_up(service: Service) -> None:
+async def _keep_erasing(service: Service) -> None:
     keep_details_for = duration(service.settings.fraud.keep_details_seconds)
     while True:
         now = service.clock()

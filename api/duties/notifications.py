@@ -27,7 +27,7 @@ def shard_duties(service: Service) -> dict[str, Duty]:
     couriers: list[Courier] = []
     return {
         "notifications": partial(_deliver, service, couriers),
-        "notifications_upkeep": partial(_keep_up, service, couriers),
+        "notifications_upkeep": partial(_keep_noting_and_tidying, service, couriers),
     }
 
 
@@ -53,7 +53,7 @@ async def _send(sender: Sender, delivery: Delivery) -> Reception:
     return reception
 
 
-async def _keep_up(service: Service, couriers: list[Courier]) -> None:
+async def _keep_noting_and_tidying(service: Service, couriers: list[Courier]) -> None:
     settings = service.settings.notifications
     while True:
         await asyncio.sleep(settings.note_progress_every_seconds)

@@ -11,6 +11,7 @@ from infra.sealing import AesSealer
 from infra.settings.region import RegionSettings
 from infra.stream.envelope import to_message
 from infra.stream.feeds import inbound, outbound, topics_of
+from infra.stream.ports import Publisher, Subscriber
 from infra.stream.publisher import KafkaPublisher
 from infra.stream.relay import EVENTS, Feed, Relay
 from infra.stream.subscriber import KafkaSubscriber
@@ -44,10 +45,10 @@ class Link:
     def parcels_topic(self, epoch: int) -> str:
         return topics_of(self.installation.settings).inbox(self.number, epoch)
 
-    def publisher(self) -> KafkaPublisher:
+    def publisher(self) -> Publisher:
         return KafkaPublisher(outbound(self.installation))
 
-    def subscriber(self) -> KafkaSubscriber:
+    def subscriber(self) -> Subscriber:
         return KafkaSubscriber(inbound(self.installation))
 
     def relay(self) -> Relay:

@@ -4,14 +4,19 @@ import os
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from domain.ids import PPM
+from domain.money import known_currency
+from domain.pricing import ANY_CURRENCY
 from domain.values import SECOND, Duration
 from infra.redaction import hide_from_logs
 
 Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86_400)]
 Percent = Annotated[float, Field(ge=0, le=100)]
+CurrencyOrAny = Annotated[
+    str, AfterValidator(lambda code: code if code == ANY_CURRENCY else known_currency(code))
+]
 
 
 class SettingsError(Exception):

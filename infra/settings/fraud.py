@@ -2,16 +2,23 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from domain.money import MAX_AMOUNT, known_currency
-from domain.pricing import ANY_CURRENCY
+from domain.money import MAX_AMOUNT
 from domain.risk.policy import Band, Fallback, HoldEnding, LocalRules, RiskPolicy, VendorUse
 from domain.values import MILLISECOND
-from infra.settings.base import Percent, Seconds, Secret, Section, duration, in_domain_units, ppm
+from infra.settings.base import (
+    CurrencyOrAny,
+    Percent,
+    Seconds,
+    Secret,
+    Section,
+    duration,
+    in_domain_units,
+    ppm,
+)
 from orchestration.fraud.gate import GateRules
 
-_Currency = Annotated[str, AfterValidator(lambda c: c if c == ANY_CURRENCY else known_currency(c))]
 _Amount = Annotated[int, Field(ge=1, le=MAX_AMOUNT, strict=True)]
 _Attempts = Annotated[int, Field(ge=1, le=10_000)]
 
@@ -25,7 +32,7 @@ class MinFraudSettings(Section):
 class BandSettings(Section):
     name: str = Field(pattern=r"^[a-z0-9_-]{1,40}$")
     mccs: frozenset[Annotated[str, Field(pattern=r"^[0-9]{4}$")]] | None = Field(None, min_length=1)
-    up_to: dict[_Currency, _Amount] | None = Field(None, min_length=1)
+    up_to: dict[CurrencyOrAny, _Amount] | None = Field(None, min_length=1)
     vendor: VendorUse = "preferred"
     default: Fallback | None = None
     if_unscored: HoldEnding = "capture"

@@ -3,22 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from domain.approvals import Thresholds
-from domain.money import known_currency
-from domain.pricing import ANY_CURRENCY
 from domain.values import DAY, Duration
-from infra.settings.base import Seconds, Section
+from infra.settings.base import CurrencyOrAny, Seconds, Section
 
 Days = Annotated[float, Field(gt=0, le=366)]
-_Currency = Annotated[
-    str, AfterValidator(lambda code: code if code == ANY_CURRENCY else known_currency(code))
-]
 
 
 class ReconciliationSettings(Section):
-    approval_thresholds: dict[_Currency, Annotated[int, Field(ge=0)]] = {}
+    approval_thresholds: dict[CurrencyOrAny, Annotated[int, Field(ge=0)]] = {}
     """In minor units. They apply to write-offs, adjustments and payout batches alike."""
     settles_within_days: Days = 7
     provider_settles_within_days: dict[str, Days] = {}
