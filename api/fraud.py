@@ -1,7 +1,7 @@
 """The review queue and the chargeback report, over all shards, for HTTP and the command line."""
 
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
@@ -14,7 +14,7 @@ from domain.risk.screening import Source
 from domain.values import Instant
 from infra.settings.base import duration
 from projections import risk
-from projections.paging import Page, PageRequest, cut_page
+from projections.paging import Page, PageRequest, merged_page
 
 _FOR_EVER = 2**62
 
@@ -45,12 +45,14 @@ class ChargebackReport(BaseModel):
 
 
 async def review_queue(service: Service, page: PageRequest) -> Page:
-    rows = []
-    for shard in service.shards:
-        async with shard.reads.fresh() as connection:
-            rows += (await risk.in_review(connection, page._replace(limit=page.limit + 1))).rows
-    rows.sort(key=lambda row: [row[column] for column in risk.REVIEW_ORDER], reverse=True)
-    return cut_page(rows, risk.REVIEW_ORDER, page.limit)
+    async def from_all_shards(each: PageRequest) -> list[dict[str, Any]]:
+        rows = []
+        for shard in service.shards:
+            async with shard.reads.fresh() as connection:
+                rows += (await risk.in_review(connection, each)).rows
+        return rows
+
+    return await merged_page(from_all_shards, risk.REVIEW_ORDER, page)
 
 
 async def review(
