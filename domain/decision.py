@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from domain.events import Aggregate, BrokenInvariantError, Change, Fact, Opening, State, fold
 from domain.policy import Policy
-from domain.traffic import Traffic
+from domain.traffic import Priority, Traffic, Turn
 from domain.values import Instant
 
 Result = TypeVar("Result")
@@ -24,7 +24,7 @@ class NotLoadedError(Exception):
 
 
 class Decision:
-    __slots__ = ("_read", "changed", "effects", "facts", "now", "policy", "traffic")
+    __slots__ = ("_read", "changed", "effects", "facts", "now", "policy", "traffic", "turns")
 
     def __init__(
         self,
@@ -41,6 +41,14 @@ class Decision:
         self.changed: dict[str, Aggregate] = {}
         self.effects: list[object] = []
         """What to do outside, such as calling a provider, once the facts are safely stored."""
+        self.turns: tuple[Turn, ...] = ()
+        """Taken at providers. They are to be given back if the decision is not stored."""
+
+    def take_turn(self, provider: str, priority: Priority, *, past_breaker: bool) -> bool:
+        if not self.traffic.admit(provider, priority, self.now, past_breaker=past_breaker):
+            return False
+        self.turns += ((provider, priority, self.now, past_breaker),)
+        return True
 
     def find(self, stream: str, kind: type[State]) -> State | None:
         aggregate = self.changed.get(stream) or self._read(stream)

@@ -32,8 +32,15 @@ class Health(NamedTuple):
     """How much of the traffic that it would win a recovering provider should get by now."""
 
 
+Turn = tuple[str, Priority, Instant, bool]
+"""What `admit` was given, when it admitted a call."""
+
+
 class Traffic(Protocol):
     def health(self, provider: str, card: CardKind | None, now: Instant) -> Health: ...
 
     def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
         """Take one call from the provider's allowance, if there is one to take."""
+
+    def give_back(self, turn: Turn) -> None:
+        """The call that this was taken for will not be made."""

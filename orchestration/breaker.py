@@ -53,6 +53,10 @@ class Breaker:
             # By time rather than by count, so that a probe that is never sent frees its turn.
             self._next_probe_at[resend] = now + self._call_timeout
 
+    def give_back_turn(self, taken_at: Instant, *, resend: bool) -> None:
+        if self._next_probe_at.get(resend) == taken_at + self._call_timeout:
+            del self._next_probe_at[resend]
+
     def observe(
         self, began_at: Instant, now: Instant, *, resend: bool, failed: bool | None
     ) -> None:

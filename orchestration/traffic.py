@@ -9,7 +9,7 @@ import structlog
 from domain.ids import PPM
 from domain.payments.desk import Errand
 from domain.providers import Answer
-from domain.traffic import CardKind, Health, Priority
+from domain.traffic import CardKind, Health, Priority, Turn
 from domain.values import SECOND, Duration, Instant
 from orchestration.breaker import Breaker, BreakerRules
 from orchestration.estimates import ApprovalRate, Latency
@@ -85,6 +85,10 @@ class _Lane:
         self._tokens -= 1
         self._recent_calls += 1
 
+    def give_back(self) -> None:
+        self._tokens += 1
+        self._recent_calls = max(0.0, self._recent_calls - 1)
+
     def brace(self, now: Instant) -> None:
         """Another provider has failed: take its traffic on gradually, keeping what we carry."""
         self.spare(Priority.LIVE, now)
@@ -119,6 +123,13 @@ class TrafficControl:
         if not past_breaker:
             lane.breaker.take_turn(now, resend=priority == Priority.UNKNOWN)
         return True
+
+    def give_back(self, turn: Turn) -> None:
+        provider, priority, taken_at, past_breaker = turn
+        lane = self._lanes[provider]
+        lane.give_back()
+        if not past_breaker:
+            lane.breaker.give_back_turn(taken_at, resend=priority == Priority.UNKNOWN)
 
     def spare(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> int:
         """How many calls of this priority the provider could take now."""
@@ -204,3 +215,6 @@ class NoTraffic:
 
     def admit(self, provider: str, priority: Priority, now: Instant, *, past_breaker: bool) -> bool:
         return False
+
+    def give_back(self, turn: Turn) -> None:
+        pass

@@ -56,6 +56,9 @@ class Switchboard:
     def admit(self, provider, priority, now, *, past_breaker):
         return past_breaker or provider not in self.down
 
+    def give_back(self, turn):
+        pass
+
 
 class MemoryBooks:
     def __init__(self, policy=None, traffic=None, **profile):

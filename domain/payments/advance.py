@@ -15,9 +15,6 @@ def advance(desk: Desk) -> PaymentFile:
     tried: set[tuple[str, str]] = set()
     clear_up(desk)
     while task := _next_task(desk, tried):
-        # Before a turn at a provider is taken: a decision that lacks a case is run again, and a
-        # half-open breaker has no second turn to give.
-        close_resolved_unknowns(desk)
         tried.add((task.kind, task.attempt_id))
         _do(desk, task)
         clear_up(desk)

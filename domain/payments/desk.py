@@ -120,8 +120,7 @@ class Desk:
         mode = self.platform.mode(provider)
         if terms is None or mode == "off":
             return None
-        traffic = self.decision.traffic
-        admitted = traffic.admit(provider, priority, self.now, past_breaker=mode == "on")
+        admitted = self.decision.take_turn(provider, priority, past_breaker=mode == "on")
         return terms if admitted else None
 
     def outage(self, provider: str) -> str | None:

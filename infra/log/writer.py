@@ -19,7 +19,7 @@ from domain.events import BrokenInvariantError, Event
 from domain.ids import book_of
 from domain.policy import Policy
 from domain.refusals import RefusalError, not_found
-from domain.traffic import Traffic
+from domain.traffic import Traffic, Turn
 from domain.values import Instant
 from infra.log.aggregates import Aggregates
 from infra.log.rows import GENESIS, Row, Written, chain_hash, make_row
@@ -58,6 +58,7 @@ class _Batch:
         self.events: list[Event] = []
         self.heads: dict[str, _Link] = {}
         self.effects: list[object] = []
+        self.turns: list[Turn] = []
         self.results: list[tuple[_Job, Any]] = []
         self.errors: list[tuple[_Job, Exception]] = []
         self.postponed: list[_Job] = []
@@ -139,7 +140,11 @@ class Writer:
             elif batch.results or batch.errors:
                 await self._tenure.check_fence()
         except BatchRejectedError as error:
+            self._give_back(batch.turns)
             await self._isolate(jobs, error)
+        except Exception:
+            self._give_back(batch.turns)
+            raise
         else:
             await self._release(batch)
 
@@ -180,7 +185,15 @@ class Writer:
             batch.errors.append((job, error))
         else:
             batch.effects += decision.effects
+            batch.turns += decision.turns
             batch.results.append((job, result))
+            return
+        self._give_back(decision.turns)
+
+    def _give_back(self, turns: Sequence[Turn]) -> None:
+        """A half-open breaker has one turn, which a second run would find gone, every time."""
+        for turn in turns:
+            self._traffic.give_back(turn)
 
     def _stage(self, decision: Decision, actor: str, batch: _Batch) -> None:
         """Encode and chain a decision's events. The batch changes only if all of that succeeds."""
