@@ -1,5 +1,7 @@
 """What follows from an attempt's result: adopting an approval, and booking the money it moved."""
 
+from collections.abc import Set
+
 from domain.failover import failover_fee
 from domain.ids import derive_id
 from domain.ledger import reverse
@@ -26,7 +28,7 @@ from domain.payments.payment import (
     PaymentCaptured,
     RefundSucceeded,
 )
-from domain.providers import Answer
+from domain.providers import Action, Answer
 from domain.risk.holds import hold_capture
 
 CONFLICT = "conflicting_reports"
@@ -122,7 +124,9 @@ def reversed_later(desk: Desk, attempt: Attempt, answer: Answer, source: Source)
     if not had_succeeded:
         return
     currency = operation.instruction.currency
-    if operation.action == "capture":
+    if _was_the_surplus(desk, operation):
+        surplus_reversed(desk, _authorization_of(desk, operation), source)
+    elif operation.action == "capture":
         capture_reversed(desk, operation)
     elif operation.undoes:
         entry = postings.surplus_charge(operation.provider, currency, amount=operation.amount)
@@ -216,6 +220,39 @@ def _surplus_captured(desk: Desk, authorization: Attempt, amount: int) -> None:
     desk.post("surplus_charge", authorization.id, entry)
 
 
+def _was_the_surplus(desk: Desk, operation: Attempt) -> bool:
+    """Whether this is the capture, and the only one, of an approval that is booked as surplus."""
+    authorization = _authorization_of(desk, operation)
+    return (
+        operation.action == "capture"
+        and desk.is_surplus(authorization)
+        and (authorization.status, authorization.captured) == ("approved", operation.amount)
+        and not _has(desk, authorization, "capture", {"approved"})
+    )
+
+
+def _has(desk: Desk, authorization: Attempt, action: Action, statuses: Set[str]) -> bool:
+    operations = (each for each in desk.file.attempts if each.approval == authorization.id)
+    return any(each.action == action and each.status in statuses for each in operations)
+
+
+def surplus_reversed(desk: Desk, authorization: Attempt, source: Source) -> None:
+    """The capture of an unwanted approval has failed, which leaves only its hold to undo."""
+    answer = Answer(outcome="reversed", code="capture_failed")
+    authorization = desk.note(authorization, AttemptReversed(source=source, answer=answer))
+    currency = authorization.instruction.currency
+    entry = postings.surplus_charge(authorization.provider, currency, amount=authorization.captured)
+    desk.post("surplus_charge_reversed", authorization.id, reverse(entry))
+    for each in desk.file.attempts:
+        if each.approval == authorization.id and (each.action, each.status) == ("refund", "queued"):
+            withdraw(desk, each, "capture_failed")
+    close_undo_cases(desk, authorization, "The capture failed.")
+    if _has(desk, authorization, "refund", {"approved"}):
+        _note_refund_without_capture(desk, authorization)
+    if not _has(desk, authorization, "void", OPEN | {"approved"}):
+        open_operation(desk, authorization, "void", authorization.amount, undoes=True)
+
+
 def capture_reversed(desk: Desk, capture: Attempt) -> None:
     payment = desk.payment
     if payment.captured_by != capture.id:
@@ -229,8 +266,12 @@ def capture_reversed(desk: Desk, capture: Attempt) -> None:
     desk.post("capture_reversed", capture.id, reverse(entry))
     stop(desk, "failed", "capture_failed")
     if desk.payment.refunded or desk.payment.refunding:
-        summary = "The capture failed after a refund of it had been sent."
-        desk.open_case("refunded_without_capture", capture, summary)
+        _note_refund_without_capture(desk, capture)
+
+
+def _note_refund_without_capture(desk: Desk, capture: Attempt) -> None:
+    summary = "The capture failed after a refund of it had been sent."
+    desk.open_case("refunded_without_capture", capture, summary)
 
 
 def _refunded(desk: Desk, refund: Attempt) -> None:
@@ -238,6 +279,8 @@ def _refunded(desk: Desk, refund: Attempt) -> None:
     if refund.undoes:
         entry = postings.surplus_charge(provider, currency, amount=amount)
         desk.post("surplus_refund", refund.id, reverse(entry))
+        if (authorization := _authorization_of(desk, refund)).status == "reversed":
+            _note_refund_without_capture(desk, authorization)
         return
     desk.record(RefundSucceeded(refund_id=refund.id, amount=amount, fee_share=refund.fee_share))
     entry = postings.refund_done(provider, currency, amount=amount, fee_share=refund.fee_share)

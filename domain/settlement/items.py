@@ -13,14 +13,16 @@ from domain.payments.payment import ItemsSettled, Payment
 from domain.values import Instant
 
 CAPTURES = ("capture", "surplus_charge")
+CAPTURE_REVERSALS = ("capture_reversed", "surplus_charge_reversed")
 REFUNDS = ("refund", "surplus_refund")
 REFUND_REVERSALS = ("refund_reversed", "surplus_refund_reversed")
 ITEM_KINDS = frozenset(
     {
         *CAPTURES,
+        *CAPTURE_REVERSALS,
         *REFUNDS,
         *REFUND_REVERSALS,
-        *("capture_reversed", "chargeback", "chargeback_reversed"),
+        *("chargeback", "chargeback_reversed"),
         *("uncaptured_credited", "uncaptured_reversed"),
     }
 )
@@ -65,6 +67,8 @@ def items_of(file: PaymentFile) -> Iterator[Item]:
         elif attempt.action == "authorize":
             if attempt.captured and not (source == payment.approval and payment.captured_by):
                 yield Item("surplus_charge", source, attempt.captured, attempt)
+                if attempt.status == "reversed":
+                    yield Item("surplus_charge_reversed", source, -attempt.captured, attempt)
         elif attempt.action == "refund":
             came_back = attempt.status == "reversed" and (
                 attempt.undoes or source in payment.returned_refunds

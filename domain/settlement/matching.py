@@ -22,7 +22,7 @@ from domain.payments.disputes import (
 )
 from domain.payments.payment import DisputeUpdated, UncapturedRestFound
 from domain.payments.reports import TOO_EARLY, hear_report
-from domain.payments.results import capture_reversed
+from domain.payments.results import capture_reversed, surplus_reversed
 from domain.providers import Action, Answer, AttemptReport, DisputeMovement, Outcome
 from domain.refusals import conflict
 from domain.settlement.claims import (
@@ -33,6 +33,7 @@ from domain.settlement.claims import (
     ClaimedLine,
 )
 from domain.settlement.items import (
+    CAPTURE_REVERSALS,
     CAPTURES,
     REFUND_REVERSALS,
     REFUNDS,
@@ -236,17 +237,19 @@ class Matcher:
 
     def _capture_reversal(self) -> Item:
         desk = self._desk
-        if not self._own(["capture_reversed"]):
+        if not self._own(CAPTURE_REVERSALS):
             require_capture(desk, self._authorization)
-            capture = self._one(["capture"]).attempt
-            answer = Answer(outcome="reversed", code="capture_failed")
-            if capture.action == "capture":
+            item = self._one(CAPTURES)
+            capture, answer = item.attempt, Answer(outcome="reversed", code="capture_failed")
+            if item.kind == "surplus_charge":
+                surplus_reversed(desk, capture, "settlement")
+            elif capture.action == "capture":
                 hear(desk, capture, answer, "settlement")
             else:
                 # Captured in one step: no webhook reverses an authorization, but a line can.
                 reversal = AttemptReversed(source="settlement", answer=answer)
                 capture_reversed(desk, desk.note(capture, reversal))
-        return self._one(["capture_reversed"])
+        return self._one(CAPTURE_REVERSALS)
 
     def _operation(self, action: Action) -> Attempt | None:
         line, approval = self._line, self._authorization.id

@@ -1,27 +1,36 @@
 """Faults that seeds have found, each cut down to what it takes."""
 
 import asyncio
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 
-from domain.decision import Decision, NotLoadedError
-from domain.payments.recovery import AdvancePayment
+from domain.cases import Case
+from domain.ledger import SUSPENSE
+from domain.merchants import CreateMerchant, MerchantProfile
+from domain.payments.operators import SettleUnknown
 from domain.payments.reports import HearReport
 from domain.providers import Answer, AttemptReport, DisputeReport
-from domain.values import DAY, MINUTE
+from domain.traffic import Priority
+from domain.values import DAY, MINUTE, SECOND
 from infra.log.rows import GENESIS, expected_hash
 from infra.log.store import FencedError
+from infra.log.writer import Writer, WriterLimits
 from infra.regions.tracks import DivergedError, EventTrack
 from infra.stream.envelope import to_message
+from orchestration.traffic import TrafficControl, TrafficRules
 from simulation.scheduler import here
-from tests.memory import MemoryBooks
+from tests.log.commands import Credit
+from tests.memory import SHOP, MemoryBooks
 from tests.orchestration import rig as on_a_clock
 from tests.orchestration.virtual_time import on_virtual_time
 from tests.reconciliation.memory import SettlingBooks, line
-from tests.simulation.stores import on_both
+from tests.simulation.stores import Simulated, on_both
 from tests.simulation.test_contract import row
 from tests.webhooks.rig import Rig
+
+PROFILE = MerchantProfile(name="Shop")
 
 
 @on_both
@@ -91,29 +100,82 @@ async def test_lookups_that_use_up_the_rate_limit_do_not_starve_the_resends_that
         assert {rig.status(payment) for payment in payments} == {"captured"}
 
 
-def test_a_decision_that_will_be_run_again_for_an_old_case_takes_no_turn_at_a_provider():
-    """A half-open breaker has one turn, and the second run would find it gone, every time."""
-    books = MemoryBooks()
-    payment_id = books.pay(capture="manual")
-    books.answer("unknown", code="timeout")
-    books.wait(DAY, payment_id)
-    books.answer("approved", provider_ref="found")
-    books.traffic.down.add("a")
-    books.capture(payment_id)
+@dataclass(frozen=True, kw_only=True)
+class Calling(Credit):
+    """Takes a turn at a provider before anything else, and returns whether it got one."""
 
-    def without_cases(stream):
-        if stream.startswith("cas_"):
-            raise NotLoadedError([stream])
-        return books.aggregates.get(stream)
+    def decide(self, decision):
+        got_one = decision.take_turn("a", Priority.LIVE, past_breaker=False)
+        if self.then == "load":
+            decision.find(f"{SHOP}-cold", Case)
+        super().decide(decision)
+        return got_one
 
-    turns = []
-    books.traffic.admit = lambda *asked, **_: turns.append(asked) or True
-    command = AdvancePayment(payment_id=payment_id)
-    with pytest.raises(NotLoadedError):
-        command.decide(Decision(without_cases, books.now, books.policy, books.traffic))
-    assert turns == []
-    assert books.do(command)
-    assert len(turns) == 1
+
+@pytest.mark.parametrize("scarce", ["a half-open breaker's turn", "a token"])
+@pytest.mark.parametrize("fate", ["load", "refuse", "crash", "split"])
+def test_a_decision_that_is_not_stored_gives_its_turn_at_a_provider_back(scarce, fate):
+    books, stores = MemoryBooks(), Simulated()
+    traffic = TrafficControl({"a": TrafficRules(calls_per_second=1, timeout=SECOND)})
+    if scarce == "a token":
+        assert traffic.admit("a", Priority.LIVE, books.now, past_breaker=False)
+    else:
+        books.pay()
+        for _ in range(5):
+            traffic.ended(books.errands[0], Answer(outcome="unknown", outage=True), books.now)
+        books.now += MINUTE
+    first = Credit(source="x") if fate == "split" else Calling(source="y", then=fate)
+
+    async def turns():
+        writer = Writer(
+            await stores.take(),
+            policy=books.policy,
+            traffic=traffic,
+            clock=lambda: books.now,
+            on_release=lambda *_: None,
+            limits=WriterLimits(),
+        )
+        running = asyncio.create_task(writer.run())
+        await writer.submit(CreateMerchant(merchant_id=SHOP, profile=PROFILE, key_digest="0"))
+        batch = (first, Credit(source="x"), Calling(source="1"), Calling(source="2"))
+        results = await asyncio.gather(*map(writer.submit, batch), return_exceptions=True)
+        running.cancel()
+        return [result is True for result in results]
+
+    assert stores.run(turns()) == [False, False, True, False]
+
+
+def _given_up_on_its_capture():
+    """An operator has seen the capture as failed. That it had first succeeded is still to come."""
+    books = SettlingBooks()
+    payment_id = books.pay()
+    books.answer("approved", provider_ref="psp")
+    capture = books.answer("pending", provider_ref="cap").attempt
+    books.now += DAY
+    found = {"outcome": "not_done", "evidence": "The dashboard."}
+    books.do(SettleUnknown(payment_id=payment_id, attempt_id=capture.id, **found))
+    assert books.answer("approved").attempt.action == "void"
+    return books, payment_id
+
+
+@pytest.mark.parametrize("refund", [None, "declined", "approved"])
+@pytest.mark.parametrize("by_webhook", [False, True])
+def test_a_surplus_capture_that_fails_leaves_a_case_only_if_it_was_refunded(refund, by_webhook):
+    books, payment_id = _given_up_on_its_capture()
+    books.settle(payment_id, line("capture", 10_000, approval_ref="psp", provider_ref="cap"))
+    books.wait(0, payment_id)
+    if refund:
+        assert books.answer(refund).attempt.action == "refund"
+    if by_webhook:
+        (capture,) = (a for a in books.file(payment_id).attempts if a.action == "capture")
+        books.report(capture.id, "reversed", provider_ref="cap")
+        assert books.entries()[-1].kind == "surplus_charge_reversed"
+    books.settle(payment_id, line("capture_reversal", -10_000, approval_ref="psp"))
+
+    lost = refund == "approved"
+    assert books.open_cases() == ["refunded_without_capture"] * lost
+    assert (books.status(payment_id), books.balance()) == ("failed", (0, 0, 0))
+    assert books.total(SUSPENSE) == 10_000 * lost
 
 
 @on_virtual_time
