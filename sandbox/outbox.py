@@ -62,6 +62,7 @@ class Outbox:
     def __init__(self, world: World) -> None:
         self.endpoints: dict[str, Endpoint] = {}
         self.habits = Habits()
+        self.dropped = self.duplicated = 0
         self._world = world
         self._order = itertools.count()
 
@@ -139,10 +140,13 @@ class Outbox:
         return [endpoint for endpoint in self.endpoints.values() if endpoint.has_room]
 
     def _post(self, endpoint: Endpoint, letter: Letter, habits: Habits) -> None:
-        if not self._world.chance(habits.drop):
-            endpoint.ready.append(letter)
-            if self._world.chance(habits.duplicate):
-                endpoint.ready.append(replace(letter))
+        if self._world.chance(habits.drop):
+            self.dropped += 1
+            return
+        endpoint.ready.append(letter)
+        if self._world.chance(habits.duplicate):
+            self.duplicated += 1
+            endpoint.ready.append(replace(letter))
 
 
 def _backoff_seconds(failures: int) -> float:

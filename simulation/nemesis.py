@@ -112,10 +112,20 @@ class Nemesis:
         provider = self._providers.by_name[name]
         if fault == "webhook_lost" and provider.protocol == "stripe" and not self._site.sweeps:
             return
-        self._tally.fault(fault, name)
         outbox = provider.backend.outbox
+        dropped, duplicated = outbox.dropped, outbox.duplicated
+        self._tally.note(f"the post of {name} turns bad: {fault}")
         outbox.change_habits(_HABITS[fault])
         await self._a_while()
+        held = sum(len(end.ready) for end in outbox.endpoints.values()) * outbox.habits.paused
+        befell_a_letter = {
+            "webhook_lost": outbox.dropped > dropped,
+            "webhook_repeated": outbox.duplicated > duplicated,
+            "webhook_reordered": held > 1 and outbox.habits.shuffle,
+            "webhook_delayed": held > 0,
+        }
+        if befell_a_letter[fault]:
+            self._tally.fault(fault, name)
         outbox.change_habits(Habits(shuffle=outbox.habits.shuffle))
         self._providers.wake()
 

@@ -35,7 +35,7 @@ class Providers:
         cast = build_providers(self.world, _ORIGINS)
         self.by_name = {name: cast[name] for name in scene.plan.providers}
         self.calls_under_way: Counter[Process] = Counter()
-        self.late_requests = 0
+        self.late_requests: list[bytes] = []
         self._news = asyncio.Event()
         for provider in self.by_name.values():
             types = frozenset(registry.webhook_types(provider.protocol))
@@ -68,7 +68,8 @@ class Providers:
         before, reply = faults.struck, provider.receive(request)
         if faults.struck > before:
             self.scene.tally.fault(f"provider_{faults.current.mode}", name)
-            self.late_requests += faults.current.mode == "late"
+            if faults.current.mode == "late":
+                self.late_requests.append(request.body)
         self.wake()
         response = reply.response
         status = response.status if response else "no answer"

@@ -199,7 +199,8 @@ class Run:
             },
             log=[row for database in databases for row in _rows(database)],
             open_cases=_open_cases(databases),
-            late_requests=providers.late_requests,
+            late_requests=len(providers.late_requests),
+            late_bodies=providers.late_requests,
             writes=site.writes,
             copies={} if standby is databases else {"the standby": _rows(standby[0])},
         )

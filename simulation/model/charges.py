@@ -27,6 +27,10 @@ def check(evidence: Evidence) -> Iterator[Violation]:
     if len(twice) > evidence.late_requests:
         late = f"only {evidence.late_requests} requests reached a provider late"
         yield Violation("P1", f"{', '.join(twice)} had a second charge, and {late}")
+    elif (bodies := evidence.late_bodies) is not None:
+        for payment_id, count in Counter(twice).items():
+            if count > sum(payment_id.encode() in body for body in bodies):
+                yield Violation("P1", f"{payment_id} had a second charge without a late request")
     for merchant in evidence.merchants.values():
         for payment in merchant.payments:
             yield from _unfinished(payment)

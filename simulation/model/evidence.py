@@ -75,6 +75,8 @@ class Evidence:
 
     Each may leave a second charge, which must then have been undone. Any more are the service's.
     """
+    late_bodies: Sequence[bytes] | None = None
+    """Those requests, where they are known. Each then excuses only the payment that it names."""
     writes: Sequence[tuple[int, int, int]] = ()
     """The shard, epoch and term of each takeover and append, in the order that they happened."""
     copies: Mapping[str, Sequence[Json]] = field(default_factory=dict)

@@ -24,6 +24,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
     for call in evidence.calls:
         if call.status is not None and call.status >= 500 and call.status != 503:
             yield Violation("answers", f"{call.kind} {call.key} was answered with {call.status}")
+    disputed = {entry.payment_id for entry in entries if entry.kind == "chargeback"}
     for name, merchant in evidence.merchants.items():
         calls = [call for call in evidence.calls if call.merchant == name]
         made = {each["id"]: each for each in (*merchant.payments, *merchant.payouts)}
@@ -32,7 +33,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
         yield from _keys(calls, made)
         yield from _nothing_else_shows(calls, made, evidence)
         yield from _payments_move_forward(calls, merchant.payments)
-        yield from _refusals(calls, made)
+        yield from _refusals(calls, made, disputed)
         yield from _balances(calls, [each for each in entries if each.book == name], evidence.log)
 
 
@@ -129,7 +130,9 @@ def _step_back(earlier: list[Json], told: list[Call], view: Json) -> str | None:
     return None
 
 
-def _refusals(calls: Sequence[Call], made: dict[str, Json]) -> Iterator[Violation]:
+def _refusals(
+    calls: Sequence[Call], made: dict[str, Json], disputed: set[str | None]
+) -> Iterator[Violation]:
     """A refusal needs a reason. Where calls overlap, any of them may have come first."""
     for call in calls:
         if call.acknowledged or call.in_doubt:
@@ -139,6 +142,8 @@ def _refusals(calls: Sequence[Call], made: dict[str, Json]) -> Iterator[Violatio
         known = [c.answer for c in before if c.answer.get("id") == call.payment_id]
         if code == "not_found" and call.payment_id and known:
             yield Violation("P2", f"{call.payment_id} was acknowledged, and then not found")
+        elif code == "amount_too_large" and call.payment_id in disputed:
+            continue
         elif not _has_reason(call, code, calls, known, made.get(call.payment_id or "")):
             yield Violation("answers", f"{call.kind} {call.key} was refused as {code} for nothing")
 
@@ -155,14 +160,26 @@ def _has_reason(
         return not any(each["status"] == "captured" for each in known)
     if code == "amount_too_large" and call.kind == "capture":
         return bool(call.body.get("amount", 0) > end["amount"])
+    if code == "amount_too_large" and call.kind == "refund":
+        # One that failed in the end may have been under way then.
+        others = sum(each["amount"] for each in end["refunds"])
+        return bool(call.body.get("amount", 1) + others > end["amount_captured"])
     return True
 
 
 def _balances(
     calls: Sequence[Call], entries: Sequence[Entry], log: Sequence[Json]
 ) -> Iterator[Violation]:
-    """Each read is the journal at the end of some commit: one within the time that it took."""
-    reads = [call for call in calls if call.kind == "get_balances" and call.acknowledged]
+    """Each read is the journal at the end of some commit: one within the time that it took.
+
+    A payout that is refused for lack of funds is a read too.
+    """
+    reads = [
+        call
+        for call in calls
+        if (call.kind == "get_balances" and call.acknowledged)
+        or (call.kind == "payout" and call.answer.get("code") == "insufficient_funds")
+    ]
     if not reads:
         return
     states: list[tuple[int, books.Balances]] = [(0, {})]
@@ -184,12 +201,23 @@ def _balances(
     for read in sorted(reads, key=lambda call: call.returned):
         least = max((place for place, _, told_at in bounds if told_at < read.invoked), default=0)
         most = min((place for place, asked, _ in bounds if asked > read.returned), default=inf)
-        answer = books.shown(read.answer["data"])
-        fitting = [place for place, state in states if least <= place < most and state == answer]
+        fitting = [at for at, state in states if least <= at < most and _explains(state, read)]
         if fitting:
             bounds.append((fitting[0], -inf, read.returned))
+        elif read.kind == "payout":
+            yield Violation("answers", f"payout {read.key} was refused, and the funds were there")
         else:
+            answer = books.shown(read.answer["data"])
             yield Violation("answers", f"{read.merchant} was shown {answer}, which it had not then")
+
+
+def _explains(state: books.Balances, read: Call) -> bool:
+    if read.kind == "get_balances":
+        return state == books.shown(read.answer["data"])
+    pending, available = (
+        state.get((p, read.body["currency"]), 0) for p in ("pending", "available")
+    )
+    return bool(read.body["amount"] > available + min(0, pending))
 
 
 def _tells_of(call: Call, entry: Entry) -> bool:

@@ -139,6 +139,8 @@ BREAKS = {
     "know a line by its file": Break("P6", "files_overlap", [(importer, "_chunks", keyed_by_file)]),
     "drop the last line of a file": Break("P6", "", [(importer, "_chunks", without_the_last_line)]),
     "keep the fee on a refund": Break("answers", "", [(operations, "_fee_share", always(0))]),
+    "refuse a refund that fits": Break("answers", "", [(RefundPayment, "limit", always(0))]),
+    "refuse a payout that is covered": Break("answers", "", [(payout, "payable", always(0))]),
     "never look at what is due": Break(
         "settles", "provider_drop_request", [(RecoveryWorker, "_advance", does_nothing)]
     ),

@@ -91,5 +91,9 @@ def test_what_a_provider_holds_and_we_do_not_is_found_and_the_reverse(sound):
     unknown = stray | {"payment_id": "pay_unknown"}
     assert "which we do not have" in with_books(charges=[*books.charges, unknown])
     assert "standing charges" in with_books(late=2, charges=[*books.charges, stray, stray])
+    undone = {"alpha": books._replace(charges=[*books.charges, stray | {"captured": 0}])}
+    for body, excused in ((charge["payment_id"].encode(), True), (b"pay_another", False)):
+        verdict = found(evidence, providers=undone, late_requests=1, late_bodies=[body])
+        assert ("second charge" not in verdict) == excused
     assert "P1: we have" in with_books(charges=[c for c in books.charges if c is not charge])
     assert "without a line" in with_books(files=[])
