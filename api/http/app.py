@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from api.http.domains import DomainLayer
 from api.http.express import ExpressLayer
@@ -52,15 +53,17 @@ def create_app(service: Service | None) -> FastAPI:
     )
     app.state.service = service
     answer_errors_with_problems(app)
-    if service:
-        app.add_middleware(ExpressLayer, providers=frozenset(service.providers))
-    if service and service.region:
-        app.add_middleware(RegionLayer, service=service, region=service.region)
-    if service and service.other_domains:
-        app.add_middleware(DomainLayer, service=service)
     for router in _routers():
         app.include_router(router)
     return app
+
+
+def layered(app: FastAPI, service: Service) -> ASGIApp:
+    """Around the application rather than inside it, so that the express routes pass none of it."""
+    layer: ASGIApp = ExpressLayer(app, frozenset(service.providers))
+    if service.region:
+        layer = RegionLayer(layer, service, service.region)
+    return DomainLayer(layer, service) if service.other_domains else layer
 
 
 def route_templates() -> list[str]:

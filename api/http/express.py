@@ -6,10 +6,10 @@ and dependency solving, which cost more than deciding a payment does.
 
 from typing import TypeVar
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from api.http.guard import admit
 from api.http.payment_schemas import NewPayment
@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class ExpressLayer:
-    def __init__(self, app: ASGIApp, providers: frozenset[str]) -> None:
+    def __init__(self, app: FastAPI, providers: frozenset[str]) -> None:
         self._app = app
         self._routes = {("POST", f"/webhooks/{name}"): _webhook for name in providers} | {
             ("POST", "/v1/payments"): _take_payment,
@@ -37,6 +37,7 @@ class ExpressLayer:
         if route is None:
             await self._app(scope, receive, send)
             return
+        scope["app"] = self._app
         try:
             response = await route(Request(scope, receive))
         except EXPECTED as error:

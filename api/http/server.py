@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 import structlog
 import uvicorn
 
-from api.http.app import create_app, route_templates
+from api.http.app import create_app, layered, route_templates
 from api.http.connection import HttpConnection
 from api.http.observer import Observer
 from api.sandbox_link import link_to_sandbox
@@ -63,7 +63,7 @@ async def serving(
     async with open_service(installation, serving=True) as service:
         app = create_app(service)
         config = uvicorn.Config(
-            Observer(app, route_templates(), service.providers, log_request),
+            Observer(layered(app, service), route_templates(), service.providers, log_request),
             http=HttpConnection,
             ws="none",
             lifespan="off",
