@@ -53,6 +53,8 @@ class Plan:
     batch_commands: int = 512
     max_retries: int = 12
     calls_per_second: int = 1_000
+    files_first: bool = True
+    """The operator imports the latest files before settling an attempt by hand."""
 
 
 def plan_of(random: Random) -> Plan:

@@ -137,7 +137,8 @@ class Run:
             waits = list(self._waits(since))
             chores = list(operators.chores(site))
             if (
-                any(type(each) is SettleUnknown for each in chores)
+                self.scene.plan.files_first
+                and any(type(each) is SettleUnknown for each in chores)
                 and await bookkeeper.settle_all()
             ):
                 # The files come first: they may tell the outcome, and of what followed it.

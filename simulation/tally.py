@@ -26,7 +26,10 @@ _EVENTS = {
     "payment.settlement_overdue.v1": "line_missed",
     "line.moved.v1": "line_placed_again",
 }
-_ENTRIES = ("surplus_charge", "surplus_refund", "capture_reversed", "refund_reversed")
+_ENTRIES = (
+    *("surplus_charge", "surplus_refund", "surplus_charge_reversed"),
+    *("capture_reversed", "refund_reversed"),
+)
 _SOURCES = ("lookup", "webhook", "settlement")
 _LOGGED = (
     *("breaker_opened", "sweep_found", "gap_closed"),

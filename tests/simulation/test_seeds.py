@@ -34,6 +34,11 @@ _AIMED = [
     ({"capture_failed", "capture_reversed"}, "capture_failed", {"providers": ("gamma",)}),
     ({"refund_failed", "refund_reversed"}, "refund_failed", {}),
     ({"surplus_charge", "surplus_refund", "attempt_abandoned"}, "provider_late", {}),
+    (
+        {"surplus_charge_reversed"},
+        "capture_failed webhook_lost",
+        {"providers": ("gamma",), "payments": 6, "blows": 10, "seconds": 2, "files_first": False},
+    ),
     ({"dead_letter", "operator_acted"}, "provider_rate_limit", {"max_retries": 1}),
     (
         {"line_before_its_webhook", "line_placed_again", "approved_by_settlement", "line_missed"},
