@@ -85,6 +85,16 @@ def _fee_share(desk: Desk, change: int) -> int:
     return share(payment.fee, refunds, payment.captured) - payment.fee_returned
 
 
+def _fee_kept(desk: Desk, failed: Attempt) -> int:
+    """Other refunds may have come and gone, so rounding can make this differ from its own share."""
+    payment = desk.payment
+    if payment.captured:
+        return -_fee_share(desk, -failed.amount)
+    # The capture has failed, so there is no fee to share out. The last refund takes what is left.
+    is_last = payment.refunded + payment.refunding == failed.amount
+    return payment.fee_returned if is_last else min(failed.fee_share, payment.fee_returned)
+
+
 def fraud_refund_id(payment: Payment) -> str:
     return derive_id("ref", payment.book, f"fraud:{payment.id}")
 
@@ -139,8 +149,7 @@ def withdraw(desk: Desk, operation: Attempt, reason: str) -> None:
 def release_refund(desk: Desk, refund: Attempt, *, after_success: bool) -> None:
     """Give the merchant back what a failed refund took, and make the amount refundable again."""
     currency, amount, fee_share = refund.instruction.currency, refund.amount, refund.fee_share
-    # Other refunds may have come since, so rounding can make this differ from its own share.
-    fee_kept = -_fee_share(desk, -amount) if desk.payment.captured else fee_share
+    fee_kept = _fee_kept(desk, refund)
     entry = (
         Posting(desk.payment.funds, currency, fee_kept - amount),
         Posting(RESERVED, currency, amount - fee_share),

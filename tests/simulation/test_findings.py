@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from domain.cases import Case
-from domain.ledger import SUSPENSE
+from domain.ledger import PLATFORM_FEES, SUSPENSE
 from domain.merchants import CreateMerchant, MerchantProfile
 from domain.payments.operators import SettleUnknown
 from domain.payments.reports import HearReport
+from domain.pricing import Pricing
 from domain.providers import Answer, AttemptReport, DisputeReport
 from domain.traffic import Priority
 from domain.values import DAY, MINUTE, SECOND
@@ -143,6 +144,19 @@ def test_a_decision_that_is_not_stored_gives_its_turn_at_a_provider_back(scarce,
         return [result is True for result in results]
 
     assert stores.run(turns()) == [False, False, True, False]
+
+
+def test_refunds_that_fail_around_a_failed_capture_leave_none_of_its_fee_with_the_merchant():
+    books = MemoryBooks(pricing=Pricing(rate_ppm=15_000))
+    payment_id = books.pay(1_000)
+    books.answer("approved", provider_ref="psp")
+    capture = books.answer("approved", provider_ref="cap").attempt
+    for _ in range(2):
+        books.refund(payment_id, 500)
+    books.answer("declined")
+    books.report(capture.id, "reversed", provider_ref="cap")
+    books.answer("declined")
+    assert (books.balance(), books.account(PLATFORM_FEES)) == ((0, 0, 0), 0)
 
 
 def _given_up_on_its_capture():
