@@ -10,7 +10,10 @@ _STRAY_LINE = "balance_transaction_id,reporting_category,currency,gross,fee,net\
 
 
 def furnish(site, hooks_url):
-    """Gives a key for each role, and real values by the name of their parameter or field."""
+    """Gives a key for each role, and real values by the name of their parameter or field.
+
+    Last come the aims, by operation.
+    """
     admin, shop = site.admin, site.merchant()
     finance, spare = (checked(admin.post("/v1/keys", {"role": "finance"})) for _ in range(2))
     settled = [shop.charge(500_000), shop.charge(via=["gamma"])]
@@ -38,7 +41,7 @@ def furnish(site, hooks_url):
         return [each["id"] for each in objects]
 
     keys = {"admin": admin.key, "merchant": shop.key, "finance": finance["api_key"]}
-    return keys, {
+    real = {
         "payment_id": ids(payments),
         "merchant_id": [shop.id, site.merchant().id, sub_account["id"]],
         "Counterfoil-Account": [sub_account["id"]],
@@ -62,4 +65,30 @@ def furnish(site, hooks_url):
         "period": ["2024-03", "0001-01", "9999-12", "9999-12-31"],
         "from": ["0001-01-01", "2024-03-01"],
         "to": ["9999-12-31", "2030-03-01"],
+    }
+    return keys, real, _aims(site, shop)
+
+
+def _aims(site, shop):
+    """For operations that chance would only see refused: each makes a request one that can pass."""
+
+    def at_a_new_payment(**terms):
+        def aim(case):
+            case.path_parameters["payment_id"] = shop.pay(10_000, **terms)["id"]
+            case.headers.pop("Counterfoil-Account", None)
+            amount = case.body.get("amount") if isinstance(case.body, dict) else None
+            if type(amount) is int and amount > 10_000:
+                case.body["amount"] = 1 + amount % 10_000
+
+        return aim
+
+    def with_a_real_file(case):
+        case.query = {"provider": "alpha", "name": case.query.get("name", "upload")}
+        case.body = _STRAY_LINE.encode()
+
+    return {
+        "POST /v1/payments/{payment_id}/captures": at_a_new_payment(capture="manual"),
+        "POST /v1/payments/{payment_id}/cancel": at_a_new_payment(capture="manual"),
+        "POST /v1/payments/{payment_id}/refunds": at_a_new_payment(),
+        "POST /v1/settlement_files": with_a_real_file,
     }

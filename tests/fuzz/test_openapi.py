@@ -71,12 +71,12 @@ def make_real(case, real, luck):
                 part[name] = luck.choice(real[name])
 
 
-def exercise(operation, send):
+def exercise(operation, send, count):
     modes = [GenerationMode.POSITIVE, GenerationMode.POSITIVE, GenerationMode.NEGATIVE]
     cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes])
 
     # Each request changes what the next one finds, so a failure cannot be shrunk.
-    @settings(examples(4, longer=10), phases=[Phase.generate])
+    @settings(examples(count, longer=10), phases=[Phase.generate])
     @given(cases)
     def run(case):
         send(case)
@@ -86,7 +86,7 @@ def exercise(operation, send):
 
 @pytest.mark.timeout(3600 if LONG else 400)
 def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks):
-    keys, real = furnish(site, hooks.url)
+    keys, real, aims = furnish(site, hooks.url)
     schema = schemathesis.openapi.from_dict(site.admin.get("/openapi.json"))
     operations = [each.ok() for each in schema.get_all_operations()]
     luck = random.Random(None if LONG else 1)
@@ -97,6 +97,8 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
     def send(case):
         label, declared = case.operation.label, case.operation.definition.raw
         make_real(case, real, luck)
+        if label in aims and luck.random() < 0.8:
+            aims[label](case)
         if isinstance(case.body, bytes | str) and "/endpoints" in label:
             return
         case.body = pinned(case.body, hooks.url)
@@ -119,7 +121,7 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
 
     # What removes an object goes last, so that the others find it.
     for operation in sorted(operations, key=lambda each: each.method.upper() == "DELETE"):
-        exercise(operation, send)
+        exercise(operation, send, 12 if operation.label in aims else 4)
 
     print(len(operations), "operations;", statuses.total(), "requests:", sorted(statuses.items()))
     print("Never a success:", sorted({each.label for each in operations} - succeeded))
@@ -127,4 +129,5 @@ def test_every_answer_is_in_the_document_and_none_is_a_server_error(site, hooks)
     assert site.server.errors() == []
     assert statuses[503] < statuses.total() / 50
     assert len(succeeded) > len(operations) / 2
+    assert succeeded >= aims.keys()
     assert site.json("audit", "verify")["ok"]
