@@ -4,13 +4,10 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from domain.values import DAY, MINUTE
+from domain.values import DAY
 from infra.settings.base import Seconds, Section, duration
 from orchestration.webhooks.examiner import RetryRules
 from orchestration.webhooks.sweeps import Schedule
-
-# Covers events that a provider lists late, and a difference between its clock and ours.
-_BACKFILL_OVERLAP = 10 * MINUTE
 
 
 class WebhookSettings(Section):
@@ -20,6 +17,8 @@ class WebhookSettings(Section):
     concurrent_reads: int = Field(default=16, ge=1)
 
     backfill_every_seconds: Seconds = 3600
+    backfill_overlap_seconds: Seconds = 600
+    """Covers events that a provider lists late, and a difference between its clock and ours."""
     compare_every_seconds: Seconds = 86_400
     compare_back_days: int = Field(default=2, ge=0, le=90)
 
@@ -43,8 +42,9 @@ class WebhookSettings(Section):
 
     def schedules(self) -> tuple[Schedule, Schedule]:
         backfill, compare = self.backfill_every_seconds, self.compare_every_seconds
+        overlap = duration(self.backfill_overlap_seconds)
         return (
-            Schedule(kind="backfill", every=duration(backfill), overlap=_BACKFILL_OVERLAP),
+            Schedule(kind="backfill", every=duration(backfill), overlap=overlap),
             Schedule(
                 kind="comparison", every=duration(compare), overlap=self.compare_back_days * DAY
             ),
