@@ -276,6 +276,9 @@ class Matcher:
             may_have_run = each.status in ("sent", "unknown", "pending", "approved", "reversed")
             fits = may_have_run and each.id not in settled and each.amount == abs(self.amount or 0)
             if fits and (unnamed or each.provider_ref is None):
+                if not unnamed and each.status == "sent":
+                    # One from the dashboard looks the same. The answer's id will tell them apart.
+                    raise conflict(TOO_EARLY, "It may be a refund of ours that is being sent.")
                 return each
         return None
 
@@ -324,7 +327,7 @@ class Matcher:
         is_sure = line.key in line.aliases
         # Nor does the first chargeback of a dispute that we know, however like another's it is.
         named = (d for d in disputes_of(desk, self._authorization) if d.news.provider_ref in refs)
-        is_sure |= taken and any(not dispute.movements for dispute in named)
+        is_sure |= taken and any(not (each.movements or each.recognized) for each in named)
         alike = related if is_sure else related + waiting
         for found in (
             [item for item in waiting if line.key in item.refs],

@@ -89,6 +89,29 @@ def test_the_line_of_a_known_dispute_does_not_settle_an_equal_chargeback_of_anot
     assert (books.state(payment_id).disputed, books.open_cases()) == (1_000, [])
 
 
+def test_two_equal_chargebacks_that_webhooks_pair_crosswise_with_a_line_are_each_booked_once():
+    books = SettlingBooks()
+    payment_id = books.charge()
+    books.settle(payment_id, line("chargeback", -500, provider_ref="first"))
+    for ref in ("second", "first"):
+        books.dispute(payment_id, ref, ("chargeback", 500))
+
+    books.settle(payment_id, line("chargeback", -500, provider_ref="second"))
+    assert (books.state(payment_id).disputed, books.open_cases()) == (1_000, [])
+
+
+def test_a_dashboard_refunds_line_is_not_taken_for_an_equal_refund_that_is_being_sent():
+    books = SettlingBooks()
+    payment_id = books.charge()
+    ours = books.refund(payment_id, 500)
+    claimed = books.claim(line("refund", -500, provider_ref="re_dashboard"), payment_id).to_post
+    assert books.post(claimed, patient=True) == "wait"
+
+    books.answer("approved", provider_ref="re_ours")
+    assert books.post(claimed) == "posted"
+    assert (books.state(ours).provider_ref, books.state(payment_id).refunded) == ("re_ours", 1_000)
+
+
 @on_virtual_time
 async def test_lookups_that_use_up_the_rate_limit_do_not_starve_the_resends_that_they_call_for():
     async with on_a_clock.Rig(calls_per_second=8).running() as rig:
