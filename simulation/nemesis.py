@@ -146,7 +146,7 @@ class Nemesis:
             if not self._is_earned(it):
                 # It may be surplus, and no refund could undo the rest of a disputed charge.
                 part, outcomes = it.captured, ()
-            elif it.disputed and "webhook_lost" in self._scene.plan.faults:
+            if it.disputed and "webhook_lost" in self._scene.plan.faults:
                 # Two of one amount that only Adyen's file tells apart end in a case.
                 part = it.amount + len(self._providers.by_name[name].backend.books.disputes)
         orders: dict[str, tuple[str, dict[str, object]]] = {
