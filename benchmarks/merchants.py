@@ -12,7 +12,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--merchants", type=int, default=1_000)
     parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args(argv)
 
     with served_site() as site:
@@ -22,12 +22,13 @@ def main(argv: list[str]) -> None:
         ]
         take_payments(site, keys, 4)
         ratios = []
-        for _ in range(options.rounds):
-            rates = []
-            for some in (keys[:1], keys):
+        for number in range(options.rounds):
+            rates = {}
+            # Neither always goes first, since the machine's speed drifts.
+            for some in (keys, keys[:1]) if number % 2 else (keys[:1], keys):
                 run, cpu = take_payments(site, some, options.seconds)
-                rates.append(run.rate)
+                rates[len(some)] = run.rate
                 print(f"  {len(some):>5,}: {describe(run, cpu)}", flush=True)
-            ratios.append(rates[1] / rates[0])
+            ratios.append(rates[len(keys)] / rates[1])
         check_against_sandbox(site)
     print(f"  median ratio of many to one {median(ratios):.2f}")

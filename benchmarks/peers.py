@@ -20,7 +20,7 @@ from benchmarks.work import PRICING, check_against_sandbox, describe, take_payme
 from benchmarks.writer import writer_rounds
 
 # A hot row gets slower with more writers, so each peer is shown at its best.
-_PGLEDGER_CONNECTIONS = (1, 2, 4, 8)
+_PGLEDGER_CONNECTIONS = (1, 2, 4, 16)
 _FORMANCE_CONNECTIONS = (2, 8, 64)
 _PAYERS = 100
 
@@ -63,7 +63,10 @@ def formance_rate(url: str, connections: int, seconds: float) -> float:
     body = json.dumps({"postings": [posting]}).encode()
     template = http_request("POST", f"{ledger}/transactions", headers, body)
     keys = itertools.count()
-    return drive(url, lambda: template % next(keys), seconds=seconds, connections=connections).rate
+    run = drive(url, lambda: template % next(keys), seconds=seconds, connections=connections)
+    if run.good != len(run.latencies):
+        raise RuntimeError(f"Formance refused some transfers: {dict(run.statuses)}")
+    return run.rate
 
 
 def against_formance(url: str, seconds: float, rounds: int) -> None:

@@ -1,6 +1,7 @@
 """Writes, reads and restart with many payments stored against a tenth as many.
 
-Two installations take turns. Only the one that is being measured is serving.
+Two installations take turns. Only the one that is being measured is serving, and its turn ends
+with a kill.
 """
 
 import argparse
@@ -18,9 +19,9 @@ from tests.site import Site
 
 
 def memory_mb(site: Site) -> float:
-    """The peak, where there is a /proc."""
-    status = Path(f"/proc/{site.server.process.pid}/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024 if status.exists() else 1
+    """The peak. Linux only."""
+    status = Path(f"/proc/{site.server.process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def measure(site: Site, keys: list[str], kinds: dict[str, Reading], seconds: float) -> dict:
@@ -34,8 +35,29 @@ def measure(site: Site, keys: list[str], kinds: dict[str, Reading], seconds: flo
     for name, reading in kinds.items():
         costs[f"{name} read, µs"] = 1e6 / read(site, reading, seconds).rate
     costs["memory of serve, MB"] = memory_mb(site)
-    site.server.stop()
+    site.server.kill()
     return costs
+
+
+def compare(seeded: dict[int, tuple[Site, dict[str, str]]], seconds: float, rounds: int) -> None:
+    sites = {}
+    for count, (site, keys) in seeded.items():
+        # As a store that has grown over time would be, and not just after a bulk load.
+        site.sql("VACUUM ANALYZE")
+        site.sql("CHECKPOINT")
+        sites[count] = (site, list(keys.values()), readings(site, keys, count))
+    costs = defaultdict(lambda: defaultdict(list))
+    for _ in range(rounds):
+        for count, each in sites.items():
+            measured = measure(*each, seconds)
+            print(f"  {count:>9,}: {', '.join(f'{n:,.0f}' for n in measured.values())}")
+            for name, cost in measured.items():
+                costs[name][count].append(cost)
+    for name, by_count in costs.items():
+        small, large = map(median, by_count.values())
+        print(f"  {name}: {small:,.0f} and {large:,.0f}, {large / small:.2f} times", flush=True)
+    for count, (site, *_) in sites.items():
+        check_against_sandbox(site, seeded=sum(facts_of(n)[1] for n in range(count)))
 
 
 def main(argv: list[str]) -> None:
@@ -47,25 +69,11 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
 
     with ExitStack() as stack:
-        sites = {}
+        seeded = {}
         for count in (options.small, options.large):
-            site, keys = stack.enter_context(seeded_site(count))
+            site, _ = seeded[count] = stack.enter_context(seeded_site(count))
             site.server.stop()
-            site.sql("VACUUM ANALYZE")
-            site.sql("CHECKPOINT")
-            sites[count] = (site, list(keys.values()), readings(site, keys, count))
-        costs = defaultdict(lambda: defaultdict(list))
-        for _ in range(options.rounds):
-            for count, each in sites.items():
-                measured = measure(*each, options.seconds)
-                print(f"  {count:>9,}: {', '.join(f'{n:,.0f}' for n in measured.values())}")
-                for name, cost in measured.items():
-                    costs[name][count].append(cost)
-        for name, by_count in costs.items():
-            small, large = map(median, by_count.values())
-            print(f"  {name}: {small:,.0f} and {large:,.0f}, {large / small:.2f} times", flush=True)
-        for count, (site, *_) in sites.items():
-            check_against_sandbox(site, seeded=sum(facts_of(n)[1] for n in range(count)))
+        compare(seeded, options.seconds, options.rounds)
         site.serve()
         time_pages(site)
         time_scrapes(site)

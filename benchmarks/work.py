@@ -1,26 +1,26 @@
 """The two workloads that several benchmarks share: taking payments, and reading."""
 
-import itertools
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from benchmarks.load import Run, drive, http_request, is_captured, payment_requests, site_cpu
-from benchmarks.seeding import facts_of
+from benchmarks.seeding import MERCHANTS, facts_of
 from domain.ids import book_of
 from domain.values import rfc3339
-from tests.site import Site
+from tests.site import Site, eventually
 
 PRICING = {"percent": "2.9", "fixed": {"USD": 30}}
-
-_DISTINCT_READS = 20_000
 
 Reading = tuple[Callable[[], bytes], Callable[[bytes], bool]]
 """How to make the next request, and how to tell a good answer."""
 
 
 def take_payments(site: Site, keys: Sequence[str], seconds: float) -> tuple[Run, dict[str, float]]:
-    """Timed until all are projected and their webhooks are in. Also CPU seconds, by process."""
+    """Timed until all are projected and their webhooks are stored.
+
+    Also each process's CPU seconds, counted until those webhooks are processed.
+    """
     shop = site.client(keys[0])
     before, began = site_cpu(site), time.perf_counter()
     run = drive(site.server.url, payment_requests(*keys), seconds=seconds, is_good=is_captured)
@@ -28,10 +28,8 @@ def take_payments(site: Site, keys: Sequence[str], seconds: float) -> tuple[Run,
     shop.balance()
     site.sandbox.wait_for_webhooks("alpha", 120)
     run.seconds = time.perf_counter() - began
-    cpu = {name: spent - before[name] for name, spent in site_cpu(site).items()}
-    # The last webhooks are still being looked at, which must not slow whatever is measured next.
-    time.sleep(2)
-    return run, cpu
+    eventually(lambda: not site.sql("SELECT FROM inbox WHERE due_at IS NOT NULL LIMIT 1"))
+    return run, {name: spent - before[name] for name, spent in site_cpu(site).items()}
 
 
 def describe(run: Run, cpu: dict[str, float]) -> str:
@@ -52,25 +50,27 @@ def check_against_sandbox(site: Site, *, seeded: int = 0) -> None:
 def readings(site: Site, keys: dict[str, str], payments: int) -> dict[str, Reading]:
     """Spread evenly over all that is seeded, and over all the time that seeding took."""
     draw = random.Random(1)
-    ids = [facts_of(draw.randrange(payments))[0] for _ in range(_DISTINCT_READS)]
     ((first, last),) = site.sql("SELECT min(recorded_at), max(recorded_at) FROM entries")
     since = first + (last - first) // 10
+    templates = {
+        book: http_request("GET", "%b", {"Authorization": f"Bearer {key}"})
+        for book, key in keys.items()
+    }
 
-    def asking(paths: Iterable[str]) -> Callable[[], bytes]:
-        requests = [
-            http_request("GET", path, {"Authorization": f"Bearer {keys[book_of(each)]}"})
-            for each, path in zip(ids, paths, strict=True)
-        ]
-        return itertools.cycle(requests).__next__
+    def a_payment() -> bytes:
+        payment_id = facts_of(draw.randrange(payments))[0]
+        return templates[book_of(payment_id)] % f"/v1/payments/{payment_id}".encode()
 
-    def has_a_balance(body: bytes) -> bool:
-        return b'"currency":"USD"' in body
+    def a_balance(query: str = "") -> bytes:
+        return templates[draw.choice(MERCHANTS)] % f"/v1/balances{query}".encode()
 
-    past = (f"/v1/balances?as_of={rfc3339(draw.randint(since, last))}" for _ in ids)
+    def has_money(body: bytes) -> bool:
+        return b'"currency":"USD"' in body and b'"pending":0' not in body
+
     return {
-        "payment": (asking(f"/v1/payments/{each}" for each in ids), is_captured),
-        "balance": (asking("/v1/balances" for _ in ids), has_a_balance),
-        "as_of": (asking(past), has_a_balance),
+        "payment": (a_payment, is_captured),
+        "balance": (a_balance, has_money),
+        "as_of": (lambda: a_balance(f"?as_of={rfc3339(draw.randint(since, last))}"), has_money),
     }
 
 

@@ -29,6 +29,7 @@ from domain.policy import Policy
 from infra.clock import system_clock
 from infra.cluster import private_cluster
 from infra.database import Database
+from infra.log.feed import feed_position
 from infra.log.mapper import EventMapper
 from infra.log.postgres import PostgresLeases
 from infra.log.writer import Writer, WriterLimits
@@ -37,7 +38,7 @@ from orchestration.traffic import NoTraffic
 from tests.memory import MemoryBooks
 
 IN_FLIGHT = 256
-STOCK_THREADS = 8
+STOCK_THREADS = (1, 8)
 
 Commits = tuple[list[Fact], ...]
 
@@ -96,18 +97,22 @@ async def through_writer(conninfo: str, schema: str, opening, payments: list[Com
         seconds = time.perf_counter() - began
         running.cancel()
         await tenure.end()
+        async with database.pooled() as connection:
+            stored = await feed_position(connection)
+    if stored != len(opening) + sum(len(facts) for commits in payments for facts in commits):
+        raise RuntimeError(f"the log holds {stored} events")
     return len(payments) / seconds
 
 
-def through_stock_recorder(conninfo: str, table: str, payments: list[Commits]) -> float:
+def through_stock_recorder(conninfo: str, table: str, payments: list[Commits], count: int) -> float:
     place = conninfo_to_dict(conninfo)
     datastore = PostgresDatastore(
         *(place[name] for name in ("dbname", "host", "port", "user")),
         password="",
-        pool_size=STOCK_THREADS,
+        pool_size=count,
         originator_id_type="text",
     )
-    recorder = PostgresApplicationRecorder(datastore, events_table_name=table)
+    recorder = PostgresApplicationRecorder(datastore, events_table_name=f"{table}_{count}")
     recorder.create_table()
     store = EventStore(EventMapper(), recorder)
 
@@ -115,7 +120,7 @@ def through_stock_recorder(conninfo: str, table: str, payments: list[Commits]) -
         for facts in commits:
             store.put(facts)
 
-    with ThreadPoolExecutor(STOCK_THREADS) as threads:
+    with ThreadPoolExecutor(count) as threads:
         began = time.perf_counter()
         list(threads.map(save, payments))
         seconds = time.perf_counter() - began
@@ -125,7 +130,8 @@ def through_stock_recorder(conninfo: str, table: str, payments: list[Commits]) -
 
 class Round(NamedTuple):
     rate: float
-    stock_rate: Callable[[], float]
+    stock_rate: Callable[[int], float]
+    """Of the stock recorder, with so many threads."""
 
 
 def writer_rounds(count: int, rounds: int) -> Iterator[Round]:
@@ -149,7 +155,8 @@ def main(argv: list[str]) -> None:
 
     ratios = []
     for ours in writer_rounds(options.payments, options.rounds):
-        stock = ours.stock_rate()
-        ratios.append(ours.rate / stock)
-        print(f"  stock recorder {stock:,.0f} payments/s; writer {ours.rate:,.0f}/s", flush=True)
-    print(f"  median ratio {median(ratios):.1f}")
+        stock = {threads: ours.stock_rate(threads) for threads in STOCK_THREADS}
+        ratios.append(ours.rate / max(stock.values()))
+        shown = ", ".join(f"{rate:,.0f}/s on {threads}" for threads, rate in stock.items())
+        print(f"  stock recorder {shown} threads; writer {ours.rate:,.0f} payments/s", flush=True)
+    print(f"  median ratio to the stock recorder's best {median(ratios):.1f}")
