@@ -21,7 +21,8 @@ from reconciliation.reports.report import Report, listed
 
 MAX_BLOCKERS_SHOWN = 100
 
-_TRIES = 5
+# Each try is lost only to another close that succeeds.
+_TRIES = 100
 
 
 class Closing(NamedTuple):
