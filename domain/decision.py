@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from domain.events import Aggregate, BrokenInvariantError, Change, Fact, Opening, State, fold
+from domain.events import (
+    Aggregate,
+    BrokenInvariantError,
+    Change,
+    Fact,
+    Opening,
+    State,
+    fold,
+    make_fact,
+)
 from domain.policy import Policy
 from domain.traffic import Priority, Traffic, Turn
 from domain.values import Instant
@@ -76,14 +85,14 @@ class Decision:
 
     def open(self, stream: str, event: Opening[State]) -> State:
         """Begin an aggregate that the caller knows to be new. The database refuses it if not."""
-        state: State = self._fold(None, Fact(stream, 1, event))
+        state: State = self._fold(None, make_fact((stream, 1, event)))
         return state
 
     def record(self, stream: str, event: Change[State]) -> State:
         aggregate = self.changed.get(stream) or self._read(stream)
         if aggregate is None:
             raise BrokenInvariantError(f"{event.topic} on {stream}, which does not exist")
-        state: State = self._fold(aggregate, Fact(stream, aggregate.version + 1, event))
+        state: State = self._fold(aggregate, make_fact((stream, aggregate.version + 1, event)))
         return state
 
     def _fold(self, aggregate: Aggregate | None, fact: Fact) -> Any:

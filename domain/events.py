@@ -4,6 +4,8 @@ An aggregate is an immutable value. Folding checks no business rule, so that tig
 never make old history unreadable.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from domain.values import Value
@@ -46,6 +48,11 @@ class Aggregate(NamedTuple):
     state: Any
 
 
+# A named tuple's own constructor is a Python function, and these run for every event.
+make_fact: Callable[[tuple[str, int, Event]], Fact] = partial(tuple.__new__, Fact)
+_aggregate: Callable[[tuple[str, int, Any]], Aggregate] = partial(tuple.__new__, Aggregate)
+
+
 class BrokenInvariantError(Exception):
     """A bug or a damaged log. It stops the write; it is never the caller's fault."""
 
@@ -57,7 +64,7 @@ def fold(aggregate: Aggregate | None, fact: Fact) -> Aggregate:
     if aggregate is None:
         if not hasattr(type(event), "open"):
             raise BrokenInvariantError(f"{stream} cannot begin with {event.topic}")
-        return Aggregate(stream, version, step.open(stream))
+        return _aggregate((stream, version, step.open(stream)))
     if version != aggregate.version + 1:
         raise BrokenInvariantError(f"{stream} jumps from version {aggregate.version} to {version}")
-    return Aggregate(stream, version, step.apply(aggregate.state))
+    return _aggregate((stream, version, step.apply(aggregate.state)))

@@ -68,11 +68,11 @@ class Aggregates:
         self._repository: Repository[str] = Repository(
             self._event_store,
             snapshot_store=EventStore(self._mapper, self._snapshots),
-            cache_maxsize=cache_size,
-            fastforward=False,
-            deepcopy_from_cache=False,
         )
-        self._cache: Any = self._repository.cache
+        # Two generations, where the library's LRU cache would cost more than folding does.
+        self._cache_size = cache_size
+        self._young: dict[str, Aggregate] = {}
+        self._old: dict[str, Aggregate] = {}
         self._pinned: dict[str, Aggregate | None] = {}
         self.changed: dict[str, Aggregate] = {}
         self._snapshots_due: set[str] = set()
@@ -81,10 +81,12 @@ class Aggregates:
         """Start a batch from committed state. Pin what is cached, and name what must be loaded."""
         self._pinned, self.changed, self._snapshots_due = {}, {}, set()
         self._events.loaded = self._snapshots.loaded = {}
+        if 2 * len(self._young) > self._cache_size:
+            self._old, self._young = self._young, {}
         missing = []
         for stream in streams:
-            if stream in self._cache.cache:
-                self._pinned[stream] = self._cache.get(stream)
+            if cached := self._young.get(stream) or self._old.get(stream):
+                self._pinned[stream] = self._young[stream] = cached
             else:
                 missing.append(stream)
         return missing
@@ -100,8 +102,9 @@ class Aggregates:
         try:
             return self._pinned[stream]
         except KeyError:
-            aggregate: Aggregate = self._repository.get(stream, projector_func=_project)
-            self._pinned[stream] = aggregate
+            cached = self._young.get(stream) or self._old.get(stream)
+            aggregate: Aggregate = cached or self._repository.get(stream, projector_func=_project)
+            self._pinned[stream] = self._young[stream] = aggregate
             return aggregate
 
     def encode(self, facts: Sequence[Fact]) -> Sequence[StoredEvent]:
@@ -117,8 +120,7 @@ class Aggregates:
 
     def committed(self) -> list[StoredEvent]:
         """Cache the batch's state, and return the snapshots that have become due."""
-        for stream, aggregate in self.changed.items():
-            self._cache.put(stream, aggregate)
+        self._young.update(self.changed)
         due = (self.changed[stream] for stream in self._snapshots_due)
         return [
             self._mapper.to_stored_event(Fact(a.id, a.version, a.state.snapshot())) for a in due

@@ -19,7 +19,9 @@ from orchestration.books import UnavailableError
 
 _FENCED = "CF001"
 _LOOK_AGAIN_SECONDS = 0.05
-_COPY = f"COPY events (term, {COLUMNS}) FROM STDIN (FORMAT BINARY)"
+# The condition always holds. Being volatile, it makes the server insert each row as it comes,
+# while the writer decides the next, and not save up 1,000 first.
+_COPY = f"COPY events (term, {COLUMNS}) FROM STDIN (FORMAT BINARY) WHERE random() >= 0"
 _TYPES = "int8 int8 text int8 int8 int8 text int8 text text bool text bytea bytea"
 
 # Ids hold no spaces, and one string is much cheaper to send than an array.
