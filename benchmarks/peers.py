@@ -1,7 +1,8 @@
 """One hot account in another ledger, beside one hot merchant in ours.
 
 Start the peer yourself, on this machine and with fsync on, and give its address. Each run adds
-accounts and transfers to it, so give it a database that holds nothing of worth.
+accounts and transfers to it, so give it a database that holds nothing of worth. Start Formance
+with `--postgres-max-idle-conns 20`, or it connects again for each statement.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from benchmarks.writer import writer_rounds
 
 # A hot row gets slower with more writers, so each peer is shown at its best.
 _PGLEDGER_CONNECTIONS = (1, 2, 4, 16)
-_FORMANCE_CONNECTIONS = (2, 8, 64)
+_FORMANCE_CONNECTIONS = (1, 4, 64)
 _PAYERS = 100
 
 

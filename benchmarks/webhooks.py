@@ -3,6 +3,7 @@
 import argparse
 import hmac
 import itertools
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -25,6 +26,11 @@ PROMPT_SECONDS = 0.5
 _WITHOUT_PROCESSOR = (
     "import api.cli, api.duties.webhooks as workers; workers.duties = lambda _: {}; api.cli.main()"
 )
+
+
+def launch_without_processor(_: str, *arguments: object, **options) -> subprocess.Popen:
+    command = [sys.executable, "-P", "-c", _WITHOUT_PROCESSOR, *map(str, arguments)]
+    return subprocess.Popen(command, **options)
 
 
 def deliveries(site: Site) -> Callable[[], bytes]:
@@ -110,7 +116,7 @@ def main(argv: list[str]) -> None:
             raise RuntimeError(f"{undone} webhooks did not end as done")
 
         site.server.stop()
-        with patch("tests.site.COUNTERFOIL", [sys.executable, "-P", "-c", _WITHOUT_PROCESSOR]):
+        with patch("tests.site.launch", launch_without_processor):
             site.serve()
         done = count(site, "state = 'done'")
         measure(site, bare_url, make_delivery, options, processing=False)
