@@ -16,7 +16,7 @@ from api.console import browser, drawing
 from api.console.routing import Deed, Done, Route, View
 from api.console.visit import HOME, Visit
 from api.http.guard import MAX_BODY_BYTES, read_body
-from api.http.problems import ProblemError
+from api.http.problems import REFUSAL_STATUS, ProblemError, outage_sentence
 from api.http.routes.settlement import MAX_UPLOAD_BYTES
 from api.operators import RepeatedError, credentials_of, on_record
 from domain.modules import modules_of
@@ -29,7 +29,6 @@ log = structlog.get_logger()
 ROUTES: list[Route] = [r for module in modules_of("api.console.areas") for r in module.area.routes]
 DEEDS: dict[str, Deed] = {route.deed.name: route.deed for route in ROUTES if route.deed}
 
-_STATUS = {"not_found": 404, "conflict": 409, "invalid": 422, "forbidden": 403}
 _MAX_FIELDS = 30
 
 
@@ -48,14 +47,14 @@ async def _visit(request: Request) -> Response:
             visit.account = await credentials_of(visit.service).whose_session(secret)
         response = await _follow(visit)
     except RefusalError as refusal:
-        status = 429 if refusal.code == TOO_MANY_TRIES else _STATUS[refusal.kind]
+        status = 429 if refusal.code == TOO_MANY_TRIES else REFUSAL_STATUS[refusal.kind]
         response = await _trouble(visit, status, refusal.detail)
     except ProblemError as error:
         response = await _trouble(visit, error.status, str(error))
     except ClientDisconnect:
         response = await _trouble(visit, 400, "The request ended before its body did.")
     except UnavailableError as error:
-        response = await _trouble(visit, 503, f"{str(error).partition(':')[0].rstrip('.')}.")
+        response = await _trouble(visit, 503, outage_sentence(error))
     except Exception:
         log.exception("console_failed")
         response = await _trouble(

@@ -17,7 +17,7 @@ from orchestration.books import UnavailableError
 
 MEDIA_TYPE = "application/problem+json"
 
-_STATUS = {"not_found": 404, "conflict": 409, "invalid": 422, "forbidden": 403}
+REFUSAL_STATUS = {"not_found": 404, "conflict": 409, "invalid": 422, "forbidden": 403}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _RETRY_AFTER = {"Retry-After": {"description": "In seconds.", "schema": {"type": "integer"}}}
 _MAX_FAULTS = 10
@@ -96,17 +96,22 @@ def _invalid(error: RequestValidationError) -> Response:
     return problem(422, "invalid_request", detail, field=faults[0]["field"], errors=faults)
 
 
+def outage_sentence(error: UnavailableError) -> str:
+    """Without what follows a colon, which may be a driver's words about hosts and users."""
+    return f"{str(error).partition(':')[0].rstrip('.')}."
+
+
 def problem_for(error: Exception) -> Response:
     match error:
         case RefusalError():
-            return problem(_STATUS[error.kind], error.code, error.detail, field=error.field)
+            return problem(REFUSAL_STATUS[error.kind], error.code, error.detail, field=error.field)
         case ProblemError():
             headers = _HEADERS.get(error.status)
             return problem(error.status, error.code, str(error), headers, field=error.field)
         case RequestValidationError():
             return _invalid(error)
         case UnavailableError():
-            detail = f"{str(error).partition(':')[0].rstrip('.')}. Retry with the same key."
+            detail = f"{outage_sentence(error)} Retry with the same key."
             return problem(503, "unavailable", detail, {"Retry-After": "1"})
         case HTTPException():
             code = HTTPStatus(error.status_code).name.lower()
