@@ -3,17 +3,13 @@
 import argparse
 import re
 import statistics
-import tempfile
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
 from html import unescape
-from pathlib import Path
 
-from benchmarks.seeding import MERCHANTS, facts_of, seed
-from infra.installation import Installation
+from benchmarks.seeding import MERCHANTS, facts_of, seeded_site
 from tests.console.support import first_admin
-from tests.sandbox.process import SandboxProcess
 from tests.site import Site
 
 _FILE = """balance_transaction_id,created_utc,available_on_utc,currency,gross,fee,net,\
@@ -86,13 +82,5 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--payments", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args(argv)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        SandboxProcess() as sandbox,
-        Site(Path(folder), sandbox) as site,
-        Installation.load(site.folder).database(),
-    ):
-        seed(site.folder, options.payments)
-        site.serve()
+    with seeded_site(options.payments) as (site, _):
         time_pages(site, options.rounds)
-        site.server.stop()

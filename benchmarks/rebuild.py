@@ -12,6 +12,7 @@ import time
 from statistics import median
 
 from benchmarks.load import drive, is_captured, payment_requests, served_site, site_cpu
+from benchmarks.work import PRICING
 from tests.site import COUNTERFOIL, Site
 
 # Linux counts resident memory in KiB, and macOS in bytes.
@@ -44,7 +45,7 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
 
     with served_site() as site:
-        shop = site.merchant(pricing={"percent": "2.9", "fixed": {"USD": 30}})
+        shop = site.merchant(pricing=PRICING)
         before, began = site_cpu(site), time.perf_counter()
         requests = payment_requests(shop.key)
         drive(site.server.url, requests, count=options.payments, is_good=is_captured)

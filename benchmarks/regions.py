@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.load import cpu_seconds, drive, is_captured, payment_requests
+from benchmarks.work import PRICING
 from infra.cluster import private_cluster
 from infra.installation import keep_secret
 from tests.regions.pair import Pair
 from tests.sandbox.process import SandboxProcess
 from tests.site import Site
 from tests.stream.kafka import BuiltInBroker
-
-_PRICING = {"percent": "2.9", "fixed": {"USD": 30}}
 
 
 def main(argv: list[str]) -> None:
@@ -61,7 +60,7 @@ def _postmaster(folder: Path) -> int:
 
 def _measure(name, url, site, parts, options, settle) -> None:
     """CPU is counted until the webhooks are in and the standby has everything."""
-    shop = site.merchant(pricing=_PRICING)
+    shop = site.merchant(pricing=PRICING)
     requests = payment_requests(shop.key)
 
     def load(seconds):

@@ -4,17 +4,14 @@ import argparse
 import asyncio
 import os
 import statistics
-import tempfile
 import time
 import timeit
 from pathlib import Path
 
 from api.http.app import route_templates
 from api.http.observer import Observer
-from benchmarks.seeding import seed
-from infra.installation import Installation
+from benchmarks.seeding import seeded_site
 from infra.logs import ServiceLog
-from tests.sandbox.process import SandboxProcess
 from tests.site import Site
 
 REQUESTS = 10_000
@@ -72,14 +69,6 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--payments", type=int, default=1_000_000)
     payments = parser.parse_args(argv).payments
     time_requests()
-    with (
-        tempfile.TemporaryDirectory() as root,
-        SandboxProcess() as sandbox,
-        Site(Path(root), sandbox) as site,
-        Installation.load(site.folder).database(),
-    ):
-        seed(site.folder, payments)
-        site.serve()
+    with seeded_site(payments) as (site, _):
         print(f"with {payments:,} payments")
         time_scrapes(site)
-        site.server.stop()
