@@ -39,12 +39,13 @@ from infra.sealing import AesSealer
 from infra.settings import Settings
 from infra.settings.base import SettingsError
 from infra.settings.database import read_url
-from infra.shard import PROJECTIONS, Duty, Shard
+from infra.shard import PROJECTIONS, Shard
 from infra.shard_identity import recognize
 from infra.spreading import Spreader
 from infra.stream.feeds import check_clusters, events_relay
 from infra.stream.relay import Relay
 from infra.tasks import end_tasks
+from infra.workers import Duty
 from orchestration.books import Books, Clock, Sealer, UnavailableError
 from orchestration.dispatch import Dispatcher
 from orchestration.providers import Provider

@@ -20,8 +20,7 @@ from infra.forwarding import NotDeliveredError
 from infra.log.store import Carrier, HeldElsewhere, Leases, Tenure, Understudy
 from infra.log.writer import Writer, WriterLimits
 from infra.tasks import end_tasks, ends_this_task, run_together
-from infra.workers import Duty as Duty
-from infra.workers import Workers
+from infra.workers import Duty, Workers
 from orchestration.books import Clock, UnavailableError
 from orchestration.waiting import WaitingRoom
 

@@ -6,7 +6,7 @@ from functools import partial
 from api.service import Service
 from infra.fraud.store import PostgresChecks, ProjectedQueue, erase_old, erase_unneeded
 from infra.settings.base import duration
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.fraud.rescoring import Rescorer
 
 _UPKEEP_SECONDS = 30

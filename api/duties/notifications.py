@@ -14,7 +14,7 @@ from infra.notifications.outbox import PostgresOutbox
 from infra.notifications.sender import Sender
 from infra.notifications.signing import Signer
 from infra.settings.base import duration
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.notifications.courier import Courier
 from orchestration.notifications.deliveries import Delivery, Reception
 

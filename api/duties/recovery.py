@@ -1,6 +1,6 @@
 from api.service import Service
 from infra.reading.reads import ProjectedWork
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.recovery import RecoveryWorker
 
 

@@ -16,7 +16,7 @@ from domain.providers import Answer, AttemptReport, Report
 from domain.settlement.placing import ReadLines
 from domain.traffic import Priority
 from domain.values import DAY
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.providers import Notice, ProviderUnreachableError
 from orchestration.webhooks.examiner import REPORT, take_turn
 from orchestration.webhooks.inbox import COMPARISON

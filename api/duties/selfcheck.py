@@ -1,5 +1,5 @@
 from api.service import Service
-from infra.shard import Duty
+from infra.workers import Duty
 from reconciliation.selfcheck import SelfCheck
 
 

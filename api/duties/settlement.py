@@ -5,7 +5,7 @@ import asyncio
 from api.service import Service
 from domain.refusals import not_found
 from infra.settings.base import duration
-from infra.shard import Duty
+from infra.workers import Duty
 from reconciliation.importing.casework import Caseworker
 from reconciliation.importing.clerk import Clerk
 from reconciliation.importing.folder import WatchedFolder

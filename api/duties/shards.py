@@ -8,7 +8,7 @@ from api.service import Service
 from domain.refusals import RefusalError
 from domain.shards import InheritProviderModes
 from domain.sub_accounts import following
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.books import UnavailableError
 from projections import merchants
 

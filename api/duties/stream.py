@@ -1,6 +1,6 @@
 from api.service import Service
-from infra.shard import Duty
 from infra.stream.feeds import check_clusters, reporting_relay
+from infra.workers import Duty
 
 
 def shard_duties(service: Service) -> dict[str, Duty]:

@@ -11,7 +11,7 @@ from domain.values import DAY, SECOND
 from infra.inbox.store import PostgresInbox, ProjectedReferences
 from infra.inbox.upkeep import PostgresBookmarks, purge
 from infra.providers.registry import webhook_types
-from infra.shard import Duty
+from infra.workers import Duty
 from orchestration.webhooks.examiner import Examiner
 from orchestration.webhooks.hearing import Hearing
 from orchestration.webhooks.inbox import COMPARISON, Letter, Verdict
