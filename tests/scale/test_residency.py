@@ -104,7 +104,7 @@ def test_only_a_known_domain_forwards_and_only_to_the_domain_that_it_means(domai
 
     assert (unproved.status_code, unproved.json()["code"]) == (403, "unknown_domain")
     assert [status(domain) for domain in ("eu", "mars", "apac")] == [401, 401, 503]
-    assert "it answers 403" in us.server.log.read_text()
+    assert eventually(lambda: "it answers 403" in us.server.log.read_text())
 
 
 def test_a_frozen_or_dead_domain_gives_503_and_costs_the_others_nothing(domains):
