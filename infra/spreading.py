@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
+from psycopg.errors import UndefinedTable
+
 from infra.database import Database
 from infra.shard import Shard
 from infra.workers import OF_THE_PROCESS
@@ -78,8 +80,14 @@ class Spreader:
         own = {"id": self._id, "leases": len(self._held()), "lease": self._lease}
         # One that cannot reach a shard would be offered that lease again and again.
         able = all(shard.is_reachable for shard in self.shards)
-        async with self._house.pooled() as connection:
-            self._others = await (await connection.execute(_BEAT, own | {"able": able})).fetchall()
+        try:
+            async with self._house.pooled() as connection:
+                cursor = await connection.execute(_BEAT, own | {"able": able})
+                self._others = await cursor.fetchall()
+        except UndefinedTable:
+            if able:
+                raise
+            raise UnavailableError("This region is rejoining in a fresh schema.") from None
 
     def _surplus(self) -> Shard | None:
         held = self._held()
