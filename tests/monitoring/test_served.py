@@ -203,6 +203,9 @@ def test_read_models_that_are_stuck_show_as_lag_though_no_key_can_be_checked(sit
     with site.connect() as blocker, blocker.transaction():
         blocker.execute("SELECT FROM checkpoint FOR UPDATE")
         site.run("provider", "auto", "beta")
+        # The lag is summed over shards, and the other one may still be projecting.
+        behind = "SELECT s.position - c.position FROM shard s, checkpoint c"
+        eventually(lambda: [(scrape(site, 0)("projection_lag_events"),)] == site.sql(behind))
         first, second = (scrape(site, number) for number in (0, 1))
     assert 0 < first("projection_lag_events") <= second("projection_lag_events")
     assert 0 < first("projection_lag_seconds") < second("projection_lag_seconds")
