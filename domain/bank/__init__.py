@@ -1,0 +1,1 @@
+"""Our own bank accounts: what the bank says of them, and how that is matched to the cash book."""
