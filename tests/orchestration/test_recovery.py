@@ -16,6 +16,7 @@ from domain.routing.platform import Platform
 from domain.routing.traffic import Priority
 from orchestration.ports import UnavailableError
 from orchestration.recovery import RecoveryWorker
+from tests.launcher import LONG
 from tests.memory import MemoryBooks
 from tests.orchestration.rig import (
     LATENCY,
@@ -131,10 +132,11 @@ class Backlog:
 
 
 @on_virtual_time
-async def test_90000_queued_payments_drain_in_600_seconds_at_200_a_second_with_50_live():
+async def test_queued_payments_drain_at_150_a_second_under_a_limit_of_200_with_50_live():
     """Traffic control and the worker are real. The next test has real payments too."""
     rig = Rig(calls_per_second=200)
-    backlog = Backlog(90_000, rig.traffic)
+    queued = 90_000 if LONG else 9_000
+    backlog = Backlog(queued, rig.traffic)
     worker = RecoveryWorker(backlog, backlog, rig.traffic, rig.policy, clock)
     running = asyncio.create_task(worker.run())
     while backlog.queue and seconds() < 700:
@@ -142,7 +144,7 @@ async def test_90000_queued_payments_drain_in_600_seconds_at_200_a_second_with_5
         await asyncio.sleep(1 / 50)
     running.cancel()
 
-    assert seconds() == pytest.approx(600, rel=0.01)
+    assert seconds() == pytest.approx(queued / 150, rel=0.01, abs=2)
     # After the first burst, a second holds the limit and at most one more turn of the worker.
     assert busiest_second(backlog.calls[400:]) <= 200 + 12
 
