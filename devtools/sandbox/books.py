@@ -7,11 +7,12 @@ they refuse an impossible step even where the protocol's code has already checke
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from devtools.sandbox.cards import Token
-from devtools.sandbox.money import Pricing
+from devtools.sandbox.money import Pricing, SettlementTerms, convert
 from devtools.sandbox.world import World
 
 Outcome = Literal["reversed", "won", "lost", "second_chargeback"]
@@ -95,6 +96,16 @@ class Cause(Enum):
     SECOND_CHARGEBACK = auto()
 
 
+class Settled(NamedTuple):
+    """A movement's amounts in the currency that it is paid out in."""
+
+    currency: str
+    gross: int
+    fee: int
+    rate: Decimal | None = None
+    """Wire units of this currency for one of the charge's, if they differ."""
+
+
 @dataclass(slots=True)
 class Movement:
     """One line of a settlement file. `gross` is credited to the merchant, and `fee` debited."""
@@ -107,10 +118,16 @@ class Movement:
     reference: str | None
     gross: int
     fee: int
+    available_at: float
+    converted: Settled | None
+
+    @property
+    def settled(self) -> Settled:
+        return self.converted or Settled(self.charge.currency, self.gross, self.fee)
 
     @property
     def net(self) -> int:
-        return self.gross - self.fee
+        return self.settled.gross - self.settled.fee
 
 
 class Books:
@@ -119,7 +136,7 @@ class Books:
         self.charges: dict[str, Charge] = {}
         self.refunds: dict[str, Refund] = {}
         self.disputes: dict[str, Dispute] = {}
-        self.unsettled: Counter[str] = Counter()
+        self.terms = SettlementTerms()
         self._batch: list[Movement] = []
         self._world = world
         self._exponents = exponents
@@ -217,9 +234,37 @@ class Books:
             self._move_disputed(dispute, Cause.SECOND_CHARGEBACK, -dispute.amount, dispute.fee)
 
     def close_batch(self) -> list[Movement]:
-        batch, self._batch = self._batch, []
-        self.unsettled = Counter(dict.fromkeys(self.unsettled, 0))
-        return batch
+        """What is still pending stays for a later batch."""
+        now, unsettled = self._world.now(), self._batch
+        self._batch = [each for each in unsettled if each.available_at > now]
+        return [each for each in unsettled if each.available_at <= now]
+
+    def balances(self) -> tuple[Counter[str], Counter[str]]:
+        """What is available and what is pending, by currency."""
+        available, pending, now = Counter[str](), Counter[str](), self._world.now()
+        for each in self._batch:
+            (pending if each.available_at > now else available)[each.settled.currency] += each.net
+        return available, pending
+
+    def agree(self, terms: SettlementTerms) -> None:
+        named = [terms.currency, *terms.rates] if terms.currency or terms.rates else []
+        if unknown := [code for code in named if code not in self._exponents]:
+            raise ImpossibleError(f"{unknown[0]} is not a currency that it settles in or takes")
+        if not all(map(Decimal, terms.rates.values())):
+            raise ImpossibleError("a rate cannot be zero")
+        self.terms = terms
+
+    def _convert(self, cause: Cause, currency: str, gross: int, fee: int) -> Settled | None:
+        target, quoted = self.terms.currency, self.terms.rates.get(currency)
+        if target is None or quoted is None or target == currency:
+            return None
+        exponent = self._exponents[target]
+        rate = Decimal(quoted).scaleb(exponent - self._exponents[currency])
+        gross, fee = convert(gross, rate), convert(fee, rate)
+        if fee and cause in (Cause.CAPTURE, Cause.CAPTURE_FAILED):
+            # The contract applies to the converted amount.
+            fee = self.pricing.fee(abs(gross), target, exponent) * (1 if fee > 0 else -1)
+        return Settled(target, gross, fee, rate)
 
     def _move_disputed(self, dispute: Dispute, cause: Cause, gross: int, fee: int) -> None:
         dispute.charge.charged_back -= gross
@@ -235,9 +280,12 @@ class Books:
         fee: int = 0,
     ) -> Movement:
         movement_id, now = self._world.new_id("txn"), self._world.now()
-        movement = Movement(movement_id, now, cause, charge, source_id, reference, gross, fee)
+        due = now + (self.terms.available_after_seconds if cause is Cause.CAPTURE else 0)
+        converted = self._convert(cause, charge.currency, gross, fee)
+        movement = Movement(
+            movement_id, now, cause, charge, source_id, reference, gross, fee, due, converted
+        )
         self._batch.append(movement)
-        self.unsettled[charge.currency] += movement.net
         return movement
 
 

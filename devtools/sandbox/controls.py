@@ -15,6 +15,7 @@ from devtools.sandbox.adyen.account import Settings
 from devtools.sandbox.adyen.provider import AdyenProvider
 from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.faults import Fault
+from devtools.sandbox.money import SettlementTerms
 from devtools.sandbox.outbox import Endpoint
 from devtools.sandbox.provider import Provider
 from devtools.sandbox.wire import Json, Refusal, Request, Response, json_response
@@ -52,6 +53,10 @@ class _Delivery(_ControlRequest):
     drop: _Share = False
     duplicate: _Share = False
     shuffle: bool = False
+
+
+class _RefusedReads(_ControlRequest):
+    count: int = Field(ge=0)
 
 
 class _DashboardRefund(_ControlRequest):
@@ -111,6 +116,13 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
             if request.method == "POST":
                 provider.configure(_read(Settings, request))
             return provider.describe_account()
+        case "GET" | "POST", ["settlement"]:
+            if request.method == "POST":
+                books.agree(_read(SettlementTerms, request))
+            return books.terms.model_dump()
+        case "POST", ["rate_limit_reports"]:
+            provider.reports_to_refuse = _read(_RefusedReads, request).count
+            return {"count": provider.reports_to_refuse}
         case "GET", ["charges"]:
             return {"data": [_charge_row(charge) for charge in books.charges.values()]}
         case "GET", ["refunds"]:
@@ -217,6 +229,7 @@ def _describe(name: str, provider: Provider) -> Json:
         "protocol": provider.protocol,
         "url": provider.url,
         "api_key": provider.api_key,
+        "report_api_key": provider.report_api_key,
         "webhook_secret": provider.webhook_secret,
         "account": provider.merchant_account,
         "fee": {"percent": pricing.percent, "fixed": pricing.fixed},

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Annotated
 
 import iso4217
+from pydantic import BaseModel, ConfigDict, Field
 
 _ISO_EXPONENTS: dict[str, int] = {
     currency.code: currency.exponent
@@ -39,6 +41,22 @@ class Pricing:
         numerator = share + self.fixed * 10_000 * wire_per_minor
         denominator = 10_000 * wire_per_minor * minor_per_wire
         return (2 * numerator + denominator) // (2 * denominator) * wire_per_minor
+
+
+class SettlementTerms(BaseModel):
+    """In which currency, and how soon, a provider owes what it takes from now on."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
+
+    currency: str | None = None
+    rates: dict[str, Annotated[str, Field(pattern=r"^\d{1,6}(\.\d{1,9})?$")]] = {}
+    """What one unit of each currency gives in `currency`. The others are not converted."""
+    available_after_seconds: float = Field(default=0, ge=0, le=90 * 86_400)
+    """How long a capture is pending before it can be paid out."""
+
+
+def convert(amount: int, rate: Decimal) -> int:
+    return int((amount * rate).to_integral_value(ROUND_HALF_UP))
 
 
 def major_units(amount: int, exponent: int) -> str:

@@ -54,6 +54,8 @@ class Provider(ABC):
     api_key: str
     webhook_secret: str
     merchant_account: str | None = None
+    report_api_key: str | None = None
+    reports_to_refuse = 0
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -150,6 +152,12 @@ class Provider(ABC):
 
     def _in_flight(self, first: IdempotencyRecord | None) -> bool:
         return first is not None and self.backend.world.now() < first.responded_at
+
+    def limit_reports(self) -> None:
+        """Faults strike only requests that move money, so reading reports has a 429 of its own."""
+        if self.reports_to_refuse:
+            self.reports_to_refuse -= 1
+            raise Refusal(self.rate_limited)
 
     def find_charge(self, charge_id: str) -> Charge | None:
         return self.backend.books.charges.get(charge_id)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from hashlib import sha256
 from typing import TypeVar
 
 from devtools.sandbox.adyen import modifications, requests
@@ -14,7 +15,7 @@ from devtools.sandbox.adyen.account import (
 )
 from devtools.sandbox.adyen.errors import error, invalid
 from devtools.sandbox.adyen.payments import Payments
-from devtools.sandbox.adyen.report import Batches
+from devtools.sandbox.adyen.report import DOWNLOADS, Batches
 from devtools.sandbox.adyen.specification import Specification
 from devtools.sandbox.backend import Backend
 from devtools.sandbox.books import Charge, Dispute, Outcome, Refund
@@ -26,6 +27,7 @@ from devtools.sandbox.world import DAY_SECONDS, World
 _Body = TypeVar("_Body", bound=requests.Body)
 _VERSION = "v72"
 _KEY_LENGTH_MAX = 64
+_FORBIDDEN = error(403, "010", "Not allowed", "security")
 _PAYMENT_METHODS = {
     "paymentMethods": [{"brands": ["mc", "visa"], "name": "Cards", "type": "scheme"}]
 }
@@ -55,15 +57,25 @@ class AdyenProvider(Provider):
         self._specification = specification
         self._changed_resends = 0
         self._payments = Payments(self._account)
-        self._batches = Batches(self._account)
+        self._batches = Batches(self._account, origin)
         self.url = f"{origin}/{_VERSION}"
         self.api_key = world.new_id("AQE")
+        self.report_api_key = f"AQE_{sha256(self.api_key.encode()).hexdigest()[:24]}"
         self.webhook_secret = self._account.hmac_key.hex().upper()
         self.merchant_account = MERCHANT_ACCOUNT
 
     def admit(self, request: Request) -> Call:
-        if request.headers.get("x-api-key") != self.api_key:
+        given_key, is_download = (
+            request.headers.get("x-api-key"),
+            request.path.startswith(DOWNLOADS),
+        )
+        if given_key not in (self.api_key, self.report_api_key):
             raise Refusal(error(401, "000", "HTTP Status Response - Unauthorized", "security"))
+        # Only the report user has the role for reports, and it has no other.
+        if is_download != (given_key == self.report_api_key):
+            raise Refusal(_FORBIDDEN)
+        if is_download and request.method == "GET":
+            return Call(partial(self._download, request.path.removeprefix(DOWNLOADS)))
         key = request.headers.get("idempotency-key") or None
         if key and (len(key) > _KEY_LENGTH_MAX or not key.isprintable()):
             raise invalid(
@@ -108,6 +120,15 @@ class AdyenProvider(Provider):
                 return call(None, requests.PaymentMethods, lambda _: _PAYMENT_METHODS)
             case _:
                 raise invalid("000", "HTTP Status Response - Not Found", 404)
+
+    def _download(self, path: str) -> Response:
+        self.limit_reports()
+        merchant, _, name = path.partition("/")
+        if not MERCHANT_ACCOUNTS.fullmatch(merchant):
+            return _FORBIDDEN
+        if (report := self._batches.download(merchant, name)) is None:
+            raise invalid("000", "HTTP Status Response - Not Found", 404)
+        return Response(200, report.encode(), "text/csv; charset=utf-8")
 
     def replay(self, first: IdempotencyRecord, request: Request) -> Response:
         """Adyen returns the first response even if the request differs, and does not mark it."""

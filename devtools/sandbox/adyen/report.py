@@ -1,5 +1,7 @@
 """Adyen's Settlement details report, with its default columns."""
 
+import csv
+import io
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,6 +10,8 @@ from devtools.sandbox.books import Cause, Movement
 from devtools.sandbox.csv_files import as_text, write_csv
 from devtools.sandbox.money import major_units
 from devtools.sandbox.wire import Json
+
+DOWNLOADS = "/reports/download/MerchantAccount/"
 
 _COLUMNS = (
     "Company Account",
@@ -50,7 +54,10 @@ _TYPES = {
 class Batches:
     """Settlement batches. A negative balance is carried into the next batch in its currency."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, origin: str) -> None:
+        self._origin = origin
+        # By merchant account and file name: the batch's report for all accounts.
+        self._reports: dict[tuple[str, str], str] = {}
         self._account = account
         self._number = 0
         # By merchant account and currency: the batch it came from, and the negative balance.
@@ -60,12 +67,38 @@ class Batches:
         batch = self._account.books.close_batch()
         self._number += bool(batch)
         shared = {"Company Account": COMPANY, "Batch Number": self._number}
-        return write_csv(_COLUMNS, (shared | row for row in self._rows(batch)))
+        report = write_csv(_COLUMNS, (shared | row for row in self._rows(batch)))
+        name = f"settlement_detail_report_batch_{self._number}.csv"
+        for merchant in dict.fromkeys(each.charge.merchant_account or "" for each in batch):
+            self._reports[merchant, name] = report
+            self._announce(merchant, name)
+        return report
+
+    def download(self, merchant: str, name: str) -> str | None:
+        """Each merchant account has a file of its own."""
+        if (report := self._reports.get((merchant, name))) is None:
+            return None
+        rows = csv.DictReader(io.StringIO(report))
+        return write_csv(_COLUMNS, (row for row in rows if row["Merchant Account"] == merchant))
+
+    def _announce(self, merchant: str, name: str) -> None:
+        self._account.publish(
+            {
+                "amount": {"currency": "EUR", "value": 0},
+                "eventCode": "REPORT_AVAILABLE",
+                "merchantAccountCode": merchant,
+                "merchantReference": "",
+                "pspReference": name,
+                "reason": f"{self._origin}{DOWNLOADS}{merchant}/{name}",
+                "success": "true",
+            }
+        )
 
     def _rows(self, batch: list[Movement]) -> Iterator[Json]:
         totals: Counter[tuple[str, str]] = Counter()
         for movement in batch:
-            totals[movement.charge.merchant_account or "", movement.charge.currency] += movement.net
+            merchant = movement.charge.merchant_account or ""
+            totals[merchant, movement.settled.currency] += movement.net
             yield _movement_row(movement)
         for (merchant, currency), total in totals.items():
             yield from self._closing_rows(merchant, currency, total)
@@ -95,17 +128,16 @@ def _movement_row(movement: Movement) -> Json:
     merchant = charge.merchant_account or ""
     automatic = "<auto>" if movement.cause is Cause.CAPTURE else None
     gross_column = "Gross Credit (GC)" if movement.gross > 0 else "Gross Debit (GC)"
-    return _row(
-        _TYPES[movement.cause], merchant, movement.created, charge.currency, movement.net
-    ) | {
+    currency, _, fee, rate = movement.settled
+    return _row(_TYPES[movement.cause], merchant, movement.created, currency, movement.net) | {
         "Psp Reference": charge.id,
         "Merchant Reference": as_text(charge.reference),
         "Payment Method": brand(charge),
         "Modification Reference": movement.source_id,
         "Gross Currency": charge.currency,
         gross_column: major_units(abs(movement.gross), exponent),
-        "Exchange Rate": 1,
-        "Commission (NC)": major_units(movement.fee, exponent) if movement.fee else None,
+        "Exchange Rate": f"{rate.scaleb(exponent - EXPONENTS[currency]):f}" if rate else 1,
+        "Commission (NC)": major_units(fee, EXPONENTS[currency]) if fee else None,
         "Payment Method Variant": f"{brand(charge)}standardcredit",
         "Modification Merchant Reference": as_text(movement.reference) or automatic,
     }

@@ -58,9 +58,9 @@ class Account:
             Intent: objects.payment_intent,
             Charge: lambda charge: objects.charge(charge, self.intent_of(charge)),
             Refund: objects.refund,
-            Dispute: objects.dispute,
-            Movement: objects.balance_transaction,
-            PayoutTransaction: objects.balance_transaction,
+            Dispute: lambda dispute: objects.dispute(dispute, self.world.now()),
+            Movement: self._transaction,
+            PayoutTransaction: self._transaction,
             Payout: objects.payout,
             Event: objects.event,
             Endpoint: objects.webhook_endpoint,
@@ -77,13 +77,16 @@ class Account:
     def intent_of(self, charge: Charge) -> Intent:
         return self.intents[charge.intent_id or ""]
 
+    def _transaction(self, entry: Movement | PayoutTransaction) -> Json:
+        return objects.balance_transaction(entry, self.world.now())
+
     def post(self, movement: Movement) -> None:
         """Records a movement in the books as a balance transaction."""
         self.transactions.add(
             movement,
             ("source", movement.source_id),
             ("type", objects.TRANSACTION_KINDS[movement.cause][0]),
-            ("currency", movement.charge.currency.lower()),
+            ("currency", movement.settled.currency.lower()),
         )
 
     def emit(self, event_type: str, subject: Intent | Charge | Refund | Dispute | Payout) -> None:

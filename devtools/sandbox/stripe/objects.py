@@ -177,10 +177,10 @@ def refund(refund: Refund) -> Json:
     return document
 
 
-def dispute(dispute: Dispute) -> Json:
+def dispute(dispute: Dispute, now: float) -> Json:
     return _claim(dispute) | {
         "object": "dispute",
-        "balance_transactions": [balance_transaction(each) for each in dispute.movements],
+        "balance_transactions": [balance_transaction(each, now) for each in dispute.movements],
         "enhanced_eligibility_types": [],
         "evidence": {"enhanced_evidence": {}},
         "evidence_details": {
@@ -209,22 +209,14 @@ def _claim(claim: Refund | Dispute) -> Json:
     }
 
 
-def balance_transaction(entry: Movement | PayoutTransaction) -> Json:
+def balance_transaction(entry: Movement | PayoutTransaction, now: float) -> Json:
     if isinstance(entry, Movement):
-        currency, source, gross, fee = (
-            entry.charge.currency,
-            entry.source_id,
-            entry.gross,
-            entry.fee,
-        )
+        currency, gross, fee, rate = entry.settled
+        source, available_at = entry.source_id, entry.available_at
         kind, category = TRANSACTION_KINDS[entry.cause]
     else:
-        currency, source, gross, fee = (
-            entry.payout.currency,
-            entry.payout.id,
-            -entry.payout.amount,
-            0,
-        )
+        currency, gross, fee, rate = entry.payout.currency, -entry.payout.amount, 0, None
+        source, available_at = entry.payout.id, entry.created
         kind = category = "payout"
     fee_detail = {
         "amount": fee,
@@ -237,18 +229,18 @@ def balance_transaction(entry: Movement | PayoutTransaction) -> Json:
         "id": entry.id,
         "object": "balance_transaction",
         "amount": gross,
-        "available_on": int(entry.created),
+        "available_on": int(available_at),
         "balance_type": "payments",
         "created": int(entry.created),
         "currency": currency.lower(),
         "description": description(entry),
-        "exchange_rate": None,
+        "exchange_rate": rate and float(rate),
         "fee": fee,
         "fee_details": [fee_detail] if fee else [],
         "net": gross - fee,
         "reporting_category": category,
         "source": source,
-        "status": "available",
+        "status": "available" if int(available_at) <= now else "pending",
         "type": kind,
     }
 

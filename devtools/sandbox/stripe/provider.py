@@ -78,6 +78,8 @@ class StripeProvider(Provider):
 
     def _get(self, route: list[str], path: str, form: Json) -> Json | None:
         account = self._account
+        if route[1:2] in (["balance_transactions"], ["payouts"]):
+            self.limit_reports()
         match route:
             case ["v1", "payment_intents", "search"]:
                 return reads.search(account, forms.check(requests.Search, form))

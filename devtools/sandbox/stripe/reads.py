@@ -20,6 +20,9 @@ _NOT_FILTERS = set(requests.Listing.model_fields)
 
 def listing(account: Account, catalog: Catalog[Any], url: str, given: requests.Listing) -> Json:
     expand = check_expansions(catalog.noun, given.expand, listed=True)
+    payout = given.payout if isinstance(given, requests.ListTransactions) else None
+    if payout and account.payouts.get(payout) is None:
+        raise no_such("payout", payout, "payout")
     span = _narrow(catalog, _created_within(catalog, given.created), given)
     # With `ending_before`, the page holds the items nearest the cursor, so select oldest first.
     newest_first = given.ending_before is None
@@ -47,16 +50,18 @@ def search(account: Account, given: requests.Search) -> Json:
 
 
 def balance(account: Account) -> Json:
-    unsettled = account.books.unsettled or {"USD": 0}
+    available, pending = account.books.balances()
+    paid_out = (account.payouts[each].currency for each in account.payouts.positions)
+    currencies = dict.fromkeys([*paid_out, *available, *pending] or ["USD"])
 
     def funds(currency: str, amount: int) -> Json:
         return {"amount": amount, "currency": currency.lower(), "source_types": {"card": amount}}
 
     return {
         "object": "balance",
-        "available": [funds(currency, amount) for currency, amount in unsettled.items()],
+        "available": [funds(currency, available[currency]) for currency in currencies],
         "livemode": False,
-        "pending": [funds(currency, 0) for currency in unsettled],
+        "pending": [funds(currency, pending[currency]) for currency in currencies],
     }
 
 

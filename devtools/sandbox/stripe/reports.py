@@ -67,21 +67,24 @@ def settle(account: Account, report_format: str) -> str:
     if report_format == "balance_history":
         rows = _history(account, batch, payouts)
     else:
-        rows = (_itemized_row(each, payouts[each.charge.currency]) for each in batch)
-    return write_csv(COLUMNS[report_format], rows)
+        rows = (_itemized_row(each, payouts[each.settled.currency]) for each in batch)
+    columns = COLUMNS[report_format]
+    if report_format == "itemized" and any(each.converted for each in batch):
+        columns += ("customer_facing_amount", "customer_facing_currency")
+    return write_csv(columns, rows)
 
 
 def _pay_out(account: Account, batch: list[Movement]) -> dict[str, Payout]:
     world = account.world
     totals: Counter[str] = Counter()
     for movement in batch:
-        totals[movement.charge.currency] += movement.net
+        totals[movement.settled.currency] += movement.net
     payouts = {
         currency: Payout(world.new_id("po"), world.now(), currency, total, world.new_id("txn"))
         for currency, total in totals.items()
     }
     for movement in batch:
-        account.transactions.label(movement.id, ("payout", payouts[movement.charge.currency].id))
+        account.transactions.label(movement.id, ("payout", payouts[movement.settled.currency].id))
     for payout in payouts.values():
         account.payouts.add(payout)
         account.transactions.add(
@@ -98,15 +101,16 @@ def _pay_out(account: Account, batch: list[Movement]) -> dict[str, Payout]:
 
 def _itemized_row(movement: Movement, payout: Payout) -> Json:
     charge, exponent = movement.charge, EXPONENTS[payout.currency]
-    created = _time(movement.created, "seconds")
     return {
         "balance_transaction_id": movement.id,
-        "created": created,
-        "available_on": created,
-        "currency": charge.currency.lower(),
-        "gross": major_units(movement.gross, exponent),
-        "fee": major_units(movement.fee, exponent),
+        "created": _time(movement.created, "seconds"),
+        "available_on": _time(movement.available_at, "seconds"),
+        "currency": payout.currency.lower(),
+        "gross": major_units(movement.settled.gross, exponent),
+        "fee": major_units(movement.settled.fee, exponent),
         "net": major_units(movement.net, exponent),
+        "customer_facing_amount": major_units(movement.gross, EXPONENTS[charge.currency]),
+        "customer_facing_currency": charge.currency.lower(),
         "reporting_category": objects.TRANSACTION_KINDS[movement.cause][1],
         "description": objects.description(movement),
         "automatic_payout_id": payout.id,
@@ -126,16 +130,20 @@ def _history(account: Account, batch: list[Movement], payouts: dict[str, Payout]
         yield _history_row(account.transactions[payout.transaction_id], payout)
     for movement in reversed(batch):
         source = account.charges.get(movement.source_id) or account.refunds.get(movement.source_id)
-        row = _history_row(movement, payouts[movement.charge.currency])
-        row["Customer Facing Amount"] = row["Amount"]
-        row["Customer Facing Currency"] = row["Currency"]
+        row, currency = (
+            _history_row(movement, payouts[movement.settled.currency]),
+            movement.charge.currency,
+        )
+        row["Customer Facing Amount"] = major_units(movement.gross, EXPONENTS[currency])
+        row["Customer Facing Currency"] = currency.lower()
         for key in ("payment_id", "reference"):
             row[f"{key} (metadata)"] = as_text(source.metadata.get(key)) if source else None
         yield row
 
 
 def _history_row(entry: Movement | PayoutTransaction, payout: Payout) -> Json:
-    transaction, exponent = objects.balance_transaction(entry), EXPONENTS[payout.currency]
+    transaction = objects.balance_transaction(entry, payout.created)
+    exponent = EXPONENTS[payout.currency]
     return {
         "id": entry.id,
         "Type": transaction["type"],
@@ -145,7 +153,7 @@ def _history_row(entry: Movement | PayoutTransaction, payout: Payout) -> Json:
         "Net": major_units(transaction["net"], exponent),
         "Currency": transaction["currency"],
         "Created (UTC)": _time(entry.created, "minutes"),
-        "Available On (UTC)": _time(entry.created, "minutes"),
+        "Available On (UTC)": _time(transaction["available_on"], "minutes"),
         "Description": transaction["description"],
         "Transfer": payout.id,
         "Transfer Date (UTC)": _time(payout.created, "minutes"),
