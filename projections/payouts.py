@@ -17,10 +17,17 @@ from domain.payouts.batches import (
     PayoutsRemoved,
     batch_id,
 )
-from domain.payouts.beneficiaries import BeneficiaryChanged
+from domain.payouts.beneficiaries import (
+    BankDetailsFlagged,
+    Beneficiaries,
+    BeneficiaryChanged,
+    FlagCleared,
+)
+from domain.payouts.files import PayoutFile, payout_reference
 from domain.payouts.pay_runs import PayRun
 from domain.payouts.payout import (
     STATUS,
+    HoldReason,
     Payout,
     PayoutMarked,
     PayoutReply,
@@ -46,8 +53,13 @@ CREATE TABLE payouts (
     currency   text COLLATE "C" NOT NULL,
     stage      text NOT NULL,
     reason     text,
+    reference  text COLLATE "C" NOT NULL,
+    paid_to    text COLLATE "C",
+    sources    json NOT NULL,
     marks      json NOT NULL
 );
+CREATE INDEX ON payouts (reference);
+CREATE INDEX ON payouts (currency, batch) WHERE stage = 'batched';
 CREATE INDEX ON payouts (book, sequence);
 CREATE INDEX ON payouts (batch, id) WHERE batch IS NOT NULL;
 CREATE INDEX ON payouts (currency, id) WHERE stage = 'requested';
@@ -69,6 +81,8 @@ CREATE TABLE payout_batches (
     approved_by    text,
     file_digest    text,
     ticket         text,
+    bank_status    text,
+    file           json,
     lines          json NOT NULL
 );
 CREATE INDEX ON payout_batches (run) WHERE run IS NOT NULL;
@@ -111,6 +125,16 @@ CREATE TABLE beneficiary_changes (
     actor      text NOT NULL,
     PRIMARY KEY (book, currency, sequence)
 );
+
+CREATE TABLE flagged_details (
+    book       text COLLATE "C" NOT NULL,
+    digest     text COLLATE "C" NOT NULL,
+    payout_id  text COLLATE "C" NOT NULL,
+    cause      text NOT NULL,
+    code       text,
+    correction text,
+    PRIMARY KEY (book, digest)
+);
 """
 _PAYOUT_FIELDS = (
     "id",
@@ -122,6 +146,7 @@ _PAYOUT_FIELDS = (
     "reason",
     "corrections",
     "revision",
+    "paid_to",
 )
 
 
@@ -143,6 +168,8 @@ async def _project(batch: Batch) -> None:
         {
             "sequence": requested.get(payout.id, 0),
             "book": book_of(payout.id),
+            "reference": payout_reference(payout.id),
+            "sources": payout.sources,
             "marks": [mark.model_dump(exclude_none=True) for mark in payout.marks],
             **{name: getattr(payout, name) for name in _PAYOUT_FIELDS},
         }
@@ -158,6 +185,7 @@ async def _project(batch: Batch) -> None:
             "stage": each.stage,
             "total": each.total,
             "payouts": len(each.lines),
+            "file": each.file and each.file.model_dump(mode="json", exclude_none=True),
             "lines": [tuple(line) for line in each.lines],
         }
         for each in batch.changed(PayoutBatch).values()
@@ -185,6 +213,15 @@ async def _project(batch: Batch) -> None:
         for logged in batch.events(BeneficiaryChanged)
     ]
     await insert(batch, "beneficiary_changes", changes)
+
+    if logged_flags := batch.events(BankDetailsFlagged, FlagCleared):
+        books = {
+            logged.book: batch.changed(Beneficiaries)[logged.stream] for logged in logged_flags
+        }
+        query = "DELETE FROM flagged_details WHERE book = ANY(%s)"
+        await batch.connection.execute(query, [list(books)])
+        flags = [dict(x, book=book) for book, each in books.items() for x in each.flags.values()]
+        await insert(batch, "flagged_details", flags)
 
 
 MODEL = ReadModel(_SCHEMA, _project)
@@ -221,40 +258,57 @@ def proposal_document(proposal: OutcomeProposal) -> dict[str, Any]:
     }
 
 
-_PAYOUTS = """
-SELECT *,
-    (SELECT digest FROM beneficiary_changes WHERE book = p.book AND currency = p.currency
-     ORDER BY sequence DESC LIMIT 1) AS beneficiary,
+# Those of a batched payout are the details that it was batched with.
+_FLAGGED = """EXISTS (
+    SELECT FROM flagged_details AS f WHERE f.book = p.book
+    AND f.digest = CASE p.stage WHEN 'requested' THEN latest.beneficiary ELSE p.paid_to END)"""
+_PAYOUTS = f"""
+SELECT *, {_FLAGGED} AS flagged,
     (SELECT profile ->> 'payouts_enabled' = 'false' FROM merchants WHERE id = p.book) IS TRUE
         AS suspended
-FROM payouts AS p
+FROM payouts AS p LEFT JOIN LATERAL (
+    SELECT digest AS beneficiary FROM beneficiary_changes
+    WHERE book = p.book AND currency = p.currency ORDER BY sequence DESC LIMIT 1
+) AS latest ON true
 """
+
+
+def waits_for(row: Mapping[str, Any]) -> HoldReason | None:
+    """Why a batched payout would leave its batch and wait for another."""
+    if row["suspended"]:
+        return "payouts_suspended"
+    return "bank_details_flagged" if row["flagged"] else None
 
 
 async def with_holds(connect: Connect, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Adds `held_for` to rows of payouts. It depends on books that may be in other shards."""
     funds = await read_funds(connect, {row["book"] for row in rows if row["stage"] == "requested"})
     unsent: set[int] = set()
-    if numbers := [row["batch"] for row in rows if row["stage"] == "batched" and row["suspended"]]:
+    if numbers := [row["batch"] for row in rows if row["stage"] == "batched" and waits_for(row)]:
         async with connect(HOUSE) as connection:
             unsent = set(await unexported(connection, numbers))
 
     def held_for(row: dict[str, Any]) -> str | None:
         if row["stage"] == "requested":
             own = funds.of(row["book"], row["currency"])
-            return hold_reason(row["beneficiary"], own, suspended=row["suspended"])
-        waits = row["stage"] == "batched" and row["suspended"] and row["batch"] in unsent
-        return "payouts_suspended" if waits else None
+            return hold_reason(
+                row["beneficiary"], own, suspended=row["suspended"], flagged=row["flagged"]
+            )
+        return waits_for(row) if row["stage"] == "batched" and row["batch"] in unsent else None
 
     return [row | {"held_for": held_for(row)} for row in rows]
 
 
 def payout_from(row: dict[str, Any]) -> Payout:
-    marks = tuple(PayoutMarked(**mark) for mark in row["marks"])
-    return Payout(**{name: row[name] for name in _PAYOUT_FIELDS}, marks=marks)
+    marks = tuple(PayoutMarked.model_validate(mark) for mark in row["marks"])
+    return Payout(
+        **{name: row[name] for name in _PAYOUT_FIELDS}, marks=marks, sources=tuple(row["sources"])
+    )
 
 
-async def _rows(connection: AsyncConnection, query: str, *values: Any) -> list[dict[str, Any]]:
+async def select_rows(
+    connection: AsyncConnection, query: str, *values: Any
+) -> list[dict[str, Any]]:
     cursor = await connection.cursor(row_factory=dict_row).execute(query, values)
     return await cursor.fetchall()
 
@@ -268,13 +322,15 @@ async def payouts(
 
 async def in_batch(connection: AsyncConnection, batch: int) -> list[dict[str, Any]]:
     """A batch's payouts, including those that were later removed from it."""
-    return await _rows(connection, "SELECT * FROM payouts WHERE batch = %s ORDER BY id", batch)
+    return await select_rows(
+        connection, "SELECT * FROM payouts WHERE batch = %s ORDER BY id", batch
+    )
 
 
 async def stages_of(connection: AsyncConnection, ids: list[str]) -> list[dict[str, Any]]:
     """The stages that these payouts are in, for each batch."""
     query = "SELECT DISTINCT batch, stage FROM payouts WHERE id = ANY(%s)"
-    return await _rows(connection, query, ids)
+    return await select_rows(connection, query, ids)
 
 
 async def every_payout(
@@ -288,7 +344,7 @@ async def every_payout(
 
 
 async def payouts_by_id(connection: AsyncConnection, ids: list[str]) -> list[dict[str, Any]]:
-    return await _rows(connection, f"{_PAYOUTS} WHERE id = ANY(%s) ORDER BY id", ids)
+    return await select_rows(connection, f"{_PAYOUTS} WHERE id = ANY(%s) ORDER BY id", ids)
 
 
 async def waiting(
@@ -297,12 +353,12 @@ async def waiting(
     """Payouts that are not yet in a batch, ordered by currency and id, starting after `after`."""
     where = "stage = 'requested' AND (currency, id) > (%s, %s)"
     query = f"{_PAYOUTS} WHERE {where} ORDER BY currency, id LIMIT %s"
-    return await _rows(connection, query, *after, limit)
+    return await select_rows(connection, query, *after, limit)
 
 
 async def batched_after(connection: AsyncConnection, number: int) -> list[dict[str, Any]]:
     query = "SELECT id, batch FROM payouts WHERE batch > %s AND stage = 'batched' ORDER BY id"
-    return await _rows(connection, query, number)
+    return await select_rows(connection, query, number)
 
 
 async def removed_from_batches(
@@ -310,15 +366,17 @@ async def removed_from_batches(
 ) -> dict[str, dict[str, Any]]:
     """Each payout's latest removal from a batch, or its removal from this one."""
     if number is None:
-        rows = await _rows(connection, "SELECT * FROM struck_payouts ORDER BY batch")
+        rows = await select_rows(connection, "SELECT * FROM struck_payouts ORDER BY batch")
     else:
-        rows = await _rows(connection, "SELECT * FROM struck_payouts WHERE batch = %s", number)
+        rows = await select_rows(
+            connection, "SELECT * FROM struck_payouts WHERE batch = %s", number
+        )
     return {row["id"]: row for row in rows}
 
 
 async def unexported(connection: AsyncConnection, numbers: list[int]) -> list[int]:
     query = "SELECT number FROM payout_batches WHERE number = ANY(%s) AND file_digest IS NULL"
-    return [row["number"] for row in await _rows(connection, query, numbers)]
+    return [row["number"] for row in await select_rows(connection, query, numbers)]
 
 
 def _proposal_from(row: dict[str, Any]) -> OutcomeProposal:
@@ -327,19 +385,22 @@ def _proposal_from(row: dict[str, Any]) -> OutcomeProposal:
 
 
 async def proposal(connection: AsyncConnection, proposal_id: str) -> OutcomeProposal | None:
-    rows = await _rows(connection, "SELECT * FROM payout_proposals WHERE id = %s", proposal_id)
+    rows = await select_rows(
+        connection, "SELECT * FROM payout_proposals WHERE id = %s", proposal_id
+    )
     return _proposal_from(rows[0]) if rows else None
 
 
 async def open_proposals(connection: AsyncConnection) -> list[OutcomeProposal]:
     query = "SELECT * FROM payout_proposals WHERE status IN ('awaiting_approval', 'approved')"
-    found = map(_proposal_from, await _rows(connection, query))
+    found = map(_proposal_from, await select_rows(connection, query))
     return sorted(found, key=lambda each: -each.proposed.at)
 
 
 def batch_from(row: dict[str, Any]) -> PayoutBatch:
     batch = PayoutBatch._make(row[field] for field in PayoutBatch._fields)
-    return batch._replace(lines=tuple(map(BatchLine._make, row["lines"])))
+    file = row["file"] and PayoutFile.model_validate(row["file"], strict=False)
+    return batch._replace(file=file, lines=tuple(map(BatchLine._make, row["lines"])))
 
 
 async def batches(connection: AsyncConnection, page: PageRequest, only: int | None = None) -> Page:
@@ -350,7 +411,7 @@ async def batches(connection: AsyncConnection, page: PageRequest, only: int | No
 async def undelivered(connection: AsyncConnection) -> list[int]:
     where = "NOT delivered AND stage NOT IN ('drafted', 'empty')"
     query = f"SELECT number FROM payout_batches WHERE {where} ORDER BY number"
-    return [row["number"] for row in await _rows(connection, query)]
+    return [row["number"] for row in await select_rows(connection, query)]
 
 
 async def beneficiaries(connection: AsyncConnection, book: str) -> list[dict[str, Any]]:
@@ -359,7 +420,7 @@ async def beneficiaries(connection: AsyncConnection, book: str) -> list[dict[str
         "SELECT DISTINCT ON (currency) * FROM beneficiary_changes WHERE book = %s"
         " ORDER BY currency, sequence DESC"
     )
-    return [row for row in await _rows(connection, latest, book) if row["digest"]]
+    return [row for row in await select_rows(connection, latest, book) if row["digest"]]
 
 
 async def approved_before(connection: AsyncConnection, batch: PayoutBatch) -> list[int]:
@@ -367,7 +428,9 @@ async def approved_before(connection: AsyncConnection, batch: PayoutBatch) -> li
         "SELECT number FROM payout_batches"
         " WHERE approved_by IS NOT NULL AND currency = %s AND number < %s"
     )
-    return [row["number"] for row in await _rows(connection, query, batch.currency, batch.number)]
+    return [
+        row["number"] for row in await select_rows(connection, query, batch.currency, batch.number)
+    ]
 
 
 async def latest_in_batches(
@@ -384,7 +447,7 @@ async def latest_in_batches(
 
 async def needing_approval(connection: AsyncConnection, currency: str) -> list[int]:
     query = "SELECT number FROM payout_batches WHERE needs_approval AND currency = %s"
-    return [row["number"] for row in await _rows(connection, query, currency)]
+    return [row["number"] for row in await select_rows(connection, query, currency)]
 
 
 async def totals_outside(
@@ -406,13 +469,13 @@ async def totals_outside(
 
 async def lines_of(connection: AsyncConnection, numbers: set[int]) -> list[BatchLine]:
     query = "SELECT * FROM payout_batches WHERE number = ANY(%s)"
-    rows = await _rows(connection, query, list(numbers))
+    rows = await select_rows(connection, query, list(numbers))
     return [line for row in rows for line in batch_from(row).lines]
 
 
 async def changes_for(connection: AsyncConnection, batch: PayoutBatch) -> list[dict[str, Any]]:
     """Every change to the details of a batch's merchants in its currency, oldest first."""
-    return await _rows(
+    return await select_rows(
         connection,
         "SELECT * FROM beneficiary_changes WHERE book = ANY(%s) AND currency = %s"
         " ORDER BY sequence",

@@ -33,7 +33,16 @@ from infra.providers.stripe import adapter as stripe
 from infra.providers.stripe import finder
 from infra.regions import copiers, home, promotion, replica, shard_state
 from operations.recovery import confirmation, lost_charges
-from projections import funds, journal, merchants, periods, reserves, settlement_queries, transfers
+from projections import (
+    funds,
+    journal,
+    merchants,
+    payout_files,
+    periods,
+    reserves,
+    settlement_queries,
+    transfers,
+)
 from projections import payouts as projected_payouts
 from reconciliation.importing import gaps, importer
 from service import finance
@@ -98,6 +107,8 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         "changes_for",
     ):
         yield projected_payouts, name, getattr(payouts, name)
+    for name in ("by_reference", "exported", "unanswered", "sharing_traces"):
+        yield payout_files, name, getattr(payouts, name)
     yield snapshot, "_begin_snapshot", closes.begin_snapshot
     yield periods, "copy_closes", _nothing
     for stand_ins, owner, names in _MARKETPLACE_QUERIES:

@@ -14,6 +14,7 @@ from domain.core.ids import HOUSE, book_of, derive_id
 from domain.core.refusals import conflict, invalid, not_found
 from domain.ledger.funds import MerchantFunds
 from domain.operations.approvals import Approval, Thresholds, signer
+from domain.payouts.files import PayoutFile
 from domain.payouts.payout import Reason
 
 MAX_BATCH_LINES = 1_000
@@ -22,6 +23,7 @@ MAX_BATCH_LINES = 1_000
 MAX_BATCH_NUMBER = 999_999_999
 
 BatchStage = Literal["drafted", "awaiting_approval", "ready", "exported", "empty"]
+BankStatus = Literal["pending", "accepted", "partly_accepted", "rejected", "duplicate"]
 
 
 class BatchLine(NamedTuple):
@@ -46,6 +48,14 @@ class PayoutBatch(NamedTuple):
     run: int | None = None
     """The pay run that made it, if any."""
     awaits_run: bool = False
+    file: PayoutFile | None = None
+    """None until it is exported, and if no bank account was configured for its currency."""
+    bank_status: BankStatus | None = None
+    """What the bank's status reports say of its file. Accepted does not mean paid."""
+
+    @property
+    def bank_account(self) -> str | None:
+        return self.file.account if self.file else None
 
     @property
     def total(self) -> int:
@@ -154,12 +164,13 @@ class BatchExported(Change[PayoutBatch]):
     ticket: str
     """A random token of the run that exported the batch. Only that run may hand over the file."""
     by: str
+    file: PayoutFile | None = None
 
     def claim(self, stream: str) -> str:
         return f"batch_exported:{stream}"
 
     def apply(self, batch: PayoutBatch) -> PayoutBatch:
-        return batch._replace(file_digest=self.file_digest, ticket=self.ticket)
+        return batch._replace(file_digest=self.file_digest, ticket=self.ticket, file=self.file)
 
 
 class BatchDelivered(Change[PayoutBatch]):
@@ -169,6 +180,15 @@ class BatchDelivered(Change[PayoutBatch]):
 
     def apply(self, batch: PayoutBatch) -> PayoutBatch:
         return batch._replace(delivered=True)
+
+
+class BatchAnswered(Change[PayoutBatch]):
+    topic = "payout_batch.answered.v1"
+
+    status: BankStatus
+
+    def apply(self, batch: PayoutBatch) -> PayoutBatch:
+        return batch._replace(bank_status=self.status)
 
 
 def batch_id(number: int) -> str:
@@ -309,6 +329,7 @@ class ExportBatch(_OnBatch):
     file_digest: str
     ticket: str
     by: str
+    file: PayoutFile | None = None
 
     def decide(self, decision: Decision) -> PayoutBatch:
         batch, by = self.batch(decision), signer(self.by, self.actor)
@@ -321,7 +342,9 @@ class ExportBatch(_OnBatch):
             raise conflict("batch_changed", f"Batch {batch.number} has just changed. Try again.")
         if batch.file_digest:
             return batch
-        exported = BatchExported(file_digest=self.file_digest, ticket=self.ticket, by=by)
+        exported = BatchExported(
+            file_digest=self.file_digest, ticket=self.ticket, by=by, file=self.file
+        )
         return self.record(decision, exported)
 
 

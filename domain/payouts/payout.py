@@ -17,14 +17,16 @@ from domain.ledger.journal import balance_id, post
 from domain.ledger.payout_rules import Outcome
 from domain.merchants.merchant import Merchant, MerchantProfile
 from domain.operations.approvals import person, signer
-from domain.payouts.beneficiaries import beneficiaries_id, current_beneficiary
+from domain.payouts.beneficiaries import beneficiaries_id, current_beneficiary, is_flagged
 
 PAYOUT = "pyo"
 
 NewOutcome = Literal[Outcome, "pending"]
 """`pending` is only for a correction, where the bank turns out not to have answered yet."""
 Stage = Literal["requested", "batched", Outcome]
-HoldReason = Literal["payouts_suspended", "no_beneficiary", "negative_balance"]
+HoldReason = Literal[
+    "payouts_suspended", "no_beneficiary", "bank_details_flagged", "negative_balance"
+]
 # Reasons are codes, because a bank's own text often quotes the account number.
 Reason = Literal[
     "account_closed",
@@ -34,6 +36,8 @@ Reason = Literal[
     "canceled",
     "other",
     "insufficient_funds",
+    "unsupported_bank_details",
+    "amount_too_large",
 ]
 
 _BANKS_REASONS = ("account_closed", "invalid_account", "refused_by_bank", "other")
@@ -66,6 +70,10 @@ class Payout(NamedTuple):
     batches_left: int = 0
     approved_for: str | None = None
     """The bank details for which an approver passed it, in a batch that it has left."""
+    paid_to: str | None = None
+    """The bank details that it joined its batch with."""
+    sources: tuple[str, ...] = ()
+    """The bank's entries and answers that gave it an outcome, even if a person corrected that."""
 
 
 class PayoutRequested(Opening[Payout]):
@@ -90,7 +98,12 @@ class PayoutBatched(Change[Payout]):
         return f"payout_batched:{stream}" + (f":{self.batches_left}" if self.batches_left else "")
 
     def apply(self, payout: Payout) -> Payout:
-        return payout._replace(stage="batched", batch=self.batch, last_batch_considered=self.batch)
+        return payout._replace(
+            stage="batched",
+            batch=self.batch,
+            last_batch_considered=self.batch,
+            paid_to=self.beneficiary,
+        )
 
 
 class PayoutUnbatched(Change[Payout]):
@@ -134,6 +147,9 @@ class PayoutMarked(Change[Payout]):
     reason: Reason | None = None
     by: str | None = None
     approved_by: str | None = None
+    source: str | None = None
+    """The statement's entry or the bank's answer that says so, unless a person did."""
+    bank_account: str | None = None
 
     @property
     def facts(self) -> tuple[Outcome, Instant, Reason | None]:
@@ -141,8 +157,9 @@ class PayoutMarked(Change[Payout]):
 
     def apply(self, payout: Payout) -> Payout:
         marks, revision = (*payout.marks, self), payout.revision + 1
+        sources = (*payout.sources, self.source) if self.source else payout.sources
         return payout._replace(
-            stage=self.outcome, reason=self.reason, marks=marks, revision=revision
+            stage=self.outcome, reason=self.reason, marks=marks, revision=revision, sources=sources
         )
 
 
@@ -153,10 +170,13 @@ class OutcomeReversed(Change[Payout]):
 
     by: str | None = None
     approved_by: str | None = None
+    source: str | None = None
+    """The statement's entry whose import is reversed. It may then be imported again."""
 
     def apply(self, payout: Payout) -> Payout:
         return payout._replace(
             stage="batched",
+            sources=tuple(each for each in payout.sources if each != self.source),
             reason=None,
             marks=(),
             corrections=payout.corrections + 1,
@@ -187,12 +207,16 @@ def book_outcome(decision: Decision, payout_id: str, event: PayoutMarked | Outco
         post(decision, book_of(payout_id), source, entry, effective_at=at)
 
 
-def hold_reason(beneficiary: str | None, funds: Funds, *, suspended: bool) -> HoldReason | None:
+def hold_reason(
+    beneficiary: str | None, funds: Funds, *, suspended: bool, flagged: bool
+) -> HoldReason | None:
     """Say why a payout cannot be batched now, if it cannot. Its amount is already reserved."""
     if suspended:
         return "payouts_suspended"
     if beneficiary is None:
         return "no_beneficiary"
+    if flagged:
+        return "bank_details_flagged"
     return "negative_balance" if funds.shortfall else None
 
 
@@ -241,7 +265,8 @@ class _OnPayout(Command[Result]):
         beneficiary = current_beneficiary(decision, self.book, payout.currency)
         suspended = self.terms(decision).payouts_enabled is False
         funds = self.funds(decision, payout.currency)
-        held_for = hold_reason(beneficiary, funds, suspended=suspended)
+        flagged = is_flagged(decision, self.book, beneficiary)
+        held_for = hold_reason(beneficiary, funds, suspended=suspended, flagged=flagged)
         return PayoutReply(payout, held_for, replayed)
 
 
@@ -356,6 +381,8 @@ class MarkPayout(_OnPayout[PayoutReply]):
     revision: int | None = None
     """The payout's revision when the need for approval was checked. It must still be the same."""
     approved_by: str | None = None
+    bank_account: str | None = None
+    """The account that its file was written for."""
 
     def decide(self, decision: Decision) -> PayoutReply:
         # Anybody may finish a removal from a batch or an approved proposal, in its author's name.
@@ -423,5 +450,9 @@ class MarkPayout(_OnPayout[PayoutReply]):
     def _marked(self, outcome: Outcome, at: Instant) -> PayoutMarked:
         reason = None if outcome == "paid" else self.reason or "other"
         return PayoutMarked(
-            outcome=outcome, effective_at=at, reason=reason, approved_by=self.approved_by
+            outcome=outcome,
+            effective_at=at,
+            reason=reason,
+            approved_by=self.approved_by,
+            bank_account=self.bank_account,
         )

@@ -10,10 +10,9 @@ from domain.ledger.journal import balance_id, post
 from domain.merchants.merchant import Merchant
 from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch, batch_id
+from domain.payouts.beneficiaries import UNKNOWN as UNKNOWN
+from domain.payouts.files import PayoutFile
 from domain.payouts.payout import Payout, PayoutRequested, PayoutUnbatched, join_batch
-
-UNKNOWN = "unknown"
-"""Takes the place of what a bank file does not contain: its author, ticket and keyed hashes."""
 
 
 class LostBatch(NamedTuple):
@@ -26,6 +25,7 @@ class LostBatch(NamedTuple):
     file_digest: str = UNKNOWN
     ticket: str = UNKNOWN
     delivered: bool = True
+    file: PayoutFile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class RecoverBatch(Command[bool]):
         if withheld := tuple(x.payout_id for x in batch.lines if x.payout_id not in filed):
             decision.record(stream, batches.PayoutsRemoved(payout_ids=withheld, by=lost.by))
         exported = batches.BatchExported(
-            file_digest=lost.file_digest, ticket=lost.ticket, by=lost.by
+            file_digest=lost.file_digest, ticket=lost.ticket, by=lost.by, file=lost.file
         )
         decision.record(stream, exported)
         if lost.delivered:

@@ -239,6 +239,7 @@ class OutcomeService:
                 exported=file is not None,
                 revision=revision,
                 approved_by=approved_by,
+                bank_account=file.bank_account if file else None,
                 **marking._asdict(),
             )
             entries, after = [], payout

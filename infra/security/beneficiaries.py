@@ -2,49 +2,18 @@
 
 import hmac
 import re
-from collections.abc import Callable, Collection
-from typing import Annotated, Self
+from collections.abc import Collection
+from typing import Annotated, Literal, Self
 
 import orjson
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
-from stdnum import bic as bics
-from stdnum import iban as ibans
-from stdnum.exceptions import InvalidChecksum, ValidationError
-from stdnum.us import rtn
 
 from domain.core.refusals import conflict
+from infra import bank_numbers
 from infra.event_store.shard import Shard
 from infra.postgres.database import Database
 from infra.security.keyring import KeyringSealer
 from infra.settings.installation import Installation
-
-_ACCOUNT_NUMBER = re.compile(r"[0-9A-Z]{4,34}")
-_SORT_CODE = re.compile(r"[0-9]{6}")
-
-
-def _checked_by(validate: Callable[[str], str], what: str) -> AfterValidator:
-    def check(text: str) -> str:
-        try:
-            number = validate(text)
-        except InvalidChecksum:
-            raise ValueError(f"is not {what}: its check digits do not match") from None
-        except (ValidationError, ValueError):
-            raise ValueError(f"is not {what}") from None
-        if not (number.isascii() and number.isalnum()):
-            raise ValueError(f"is not {what}")
-        return number
-
-    return AfterValidator(check)
-
-
-def _shaped_like(pattern: re.Pattern[str]) -> Callable[[str], str]:
-    def validate(text: str) -> str:
-        number = re.sub(r"[\s-]", "", text).upper()
-        if not pattern.fullmatch(number):
-            raise ValueError
-        return number
-
-    return validate
 
 
 def _holder(name: str) -> str:
@@ -58,23 +27,23 @@ def _holder(name: str) -> str:
     return tidy
 
 
-_Number = Annotated[str, Field(max_length=64)]
-
-
 class BankDetails(BaseModel):
     """An `iban`, or an `account_number` with a `routing_number`, `sort_code` or `bic`."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", hide_input_in_errors=True)
 
     name: Annotated[str, Field(max_length=70), AfterValidator(_holder)]
-    iban: Annotated[_Number, _checked_by(ibans.validate, "an IBAN")] | None = None
-    bic: Annotated[_Number, _checked_by(bics.validate, "a BIC")] | None = None
-    account_number: (
-        Annotated[_Number, _checked_by(_shaped_like(_ACCOUNT_NUMBER), "4 to 34 letters or digits")]
-        | None
-    ) = None
-    routing_number: Annotated[_Number, _checked_by(rtn.validate, "an ABA number")] | None = None
-    sort_code: Annotated[_Number, _checked_by(_shaped_like(_SORT_CODE), "six digits")] | None = None
+    iban: bank_numbers.Iban | None = None
+    bic: bank_numbers.Bic | None = None
+    account_number: bank_numbers.AccountNumber | None = None
+    routing_number: bank_numbers.RoutingNumber | None = None
+    sort_code: bank_numbers.SortCode | None = None
+    account_type: Literal["checking", "savings"] | None = None
+    holder_type: Literal["company", "individual"] | None = None
+    street: bank_numbers.Line | None = None
+    postcode: bank_numbers.Postcode | None = None
+    town: bank_numbers.Town | None = None
+    country: bank_numbers.Country | None = None
 
     @model_validator(mode="after")
     def _names_one_account(self) -> Self:
@@ -86,6 +55,8 @@ class BankDetails(BaseModel):
             raise ValueError(
                 "give an iban, or an account_number with a routing_number, sort_code or bic"
             )
+        rest = self.street or self.postcode
+        bank_numbers.check_address(town=self.town, country=self.country, rest=rest)
         return self
 
     @property

@@ -4,6 +4,7 @@ from pydantic import Field
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from domain.core.policy import Policy
+from infra.settings.bank_accounts import BankAccounts
 from infra.settings.base import Secret, in_domain_units
 from infra.settings.database import DatabaseSettings
 from infra.settings.finance import FinanceSettings
@@ -35,6 +36,7 @@ class Settings(BaseSettings):
     sandbox_url: str | None = None
     database: DatabaseSettings = DatabaseSettings()
     providers: Providers = {}
+    bank_accounts: BankAccounts = {}
     payments: PaymentSettings = PaymentSettings()
     routing: RoutingSettings = RoutingSettings()
     card_networks: NetworkSettings = NetworkSettings()

@@ -12,6 +12,7 @@ from domain.core.ids import book_of
 from domain.merchants.merchant import Merchant
 from domain.payouts.batches import PayoutBatch, PayoutsHeld, PayoutsRemoved, batch_id
 from domain.payouts.beneficiaries import Beneficiaries, beneficiaries_id
+from domain.payouts.files import payout_reference
 from domain.payouts.payout import Payout
 from infra.event_store.mapper import decode
 from infra.security.beneficiaries import BankDetails
@@ -42,9 +43,9 @@ def _payouts(database: Database) -> list[dict[str, Any]]:
         digest = known and known.digests.get(payout.currency)
         merchant = database.models.find(book, Merchant)
         suspended = merchant is not None and merchant.profile.payouts_enabled is False
-        rows.append(
-            payout._asdict() | {"book": book, "beneficiary": digest, "suspended": suspended}
-        )
+        paid_to = digest if payout.stage == "requested" else payout.paid_to
+        holds = {"suspended": suspended, "flagged": known is not None and paid_to in known.flags}
+        rows.append(payout._asdict() | {"book": book, "beneficiary": digest} | holds)
     return rows
 
 
@@ -65,6 +66,24 @@ async def batches(database: Database, page: PageRequest, only: int | None = None
     found = [x for x in database.models.all(PayoutBatch) if only in (None, x.number)]
     found.sort(key=lambda batch: -batch.number)
     return Page([batch._asdict() for batch in found[: page.limit]], None)
+
+
+async def by_reference(database: Database, references: list[str]) -> list[dict[str, Any]]:
+    return [row for row in _payouts(database) if payout_reference(row["id"]) in references]
+
+
+async def exported(database: Database, numbers: list[int]) -> list[dict[str, Any]]:
+    found = (x for x in database.models.all(PayoutBatch) if x.number in numbers and x.file_digest)
+    return [batch._asdict() for batch in sorted(found, key=lambda batch: batch.number)]
+
+
+async def unanswered(database: Database, currency: str) -> list[int]:
+    rows = (x for x in _payouts(database) if (x["stage"], x["currency"]) == ("batched", currency))
+    return sorted({row["batch"] for row in rows})
+
+
+async def sharing_traces(database: Database, first: int) -> list[int]:
+    return [first]
 
 
 async def batch_stages(database: Database) -> dict[int, str]:
