@@ -10,6 +10,7 @@ from domain.merchants.merchant import Merchant
 from domain.operations.approvals import Thresholds
 from domain.operations.cases import Case, Resolution
 from domain.payments.lost_shares import REFUND_SHARES_UNKNOWN, SHARES_UNKNOWN
+from domain.payments.providers import read_reference
 from domain.payments.share_events import division_of
 from domain.payments.state import PaymentState, operation_status
 from domain.settlement.cases import ProposeResolution
@@ -35,7 +36,7 @@ def chores(site: Site, calls: Sequence[Call]) -> Iterator[ProposeResolution]:
             elif operation_status(state.attempt(case.opened.subject)) == "failed":
                 splits = ()
             else:
-                splits = _splits(site, requests[case.opened.subject])
+                splits = _splits(site, requests.get(case.opened.subject, {}))
                 splits = () if _is_taken_by_others(state, splits) else splits
             yield ProposeResolution(
                 case_id=case.id,
@@ -62,7 +63,7 @@ def _shares(site: Site, state: PaymentState, requests: dict[str, Json]) -> tuple
     """The provider's dashboard shows which request made the capture."""
     payment, approval = state.payment, state.attempt(state.payment.approval or "")
     charge = site.providers.by_name[approval.provider].find_charge(approval.provider_ref or "")
-    reference = charge.capture.reference if charge and charge.capture else None
+    reference, _ = read_reference(charge.capture.reference if charge and charge.capture else None)
     asked = requests.get(reference or payment.captured_by or "", {})
     asked = asked if "splits" in asked else requests[payment.id]
     return scaled(_splits(site, asked), asked.get("amount", payment.captured), payment.captured)

@@ -13,6 +13,7 @@ from domain.operations.cases import Case, Resolution
 from domain.payments.attempt import Attempt
 from domain.payments.operators import RedriveDeadLetter, ResolveUnknownOutcome
 from domain.payments.payment import Payment
+from domain.payments.providers import read_reference
 from domain.settlement.cases import ProposeResolution
 
 _STORED_ERRORS = tuple(
@@ -89,8 +90,8 @@ def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
         return (is_mute or site.scene.plan.has_loss) and not site.providers.letters_owed
     # Lookups find nothing, and the key is too old to be sent again or has a 500 kept for it.
     is_spent = (attempt.due_at or 0) > clock() + HOUR
-    # So is a key that a lost log had used for another amount.
-    is_spent |= attempt.code == "idempotency_error"
+    # So is an authorization's key that a lost log had used for another amount.
+    is_spent |= attempt.code == "idempotency_error" and attempt.action == "authorize"
     is_stored = attempt.answer is not None and bool(attempt.answer.error_is_stored)
     # A capture or a void then goes under a new key, and needs nobody.
     return (
@@ -113,7 +114,7 @@ def _from_the_dashboard(provider: Provider, attempt: Attempt) -> ResolveUnknownO
         found = [(None, 0)]
     elif charge and attempt.action == "capture" and charge.capture:
         # After a loss, the dashboard may show an earlier capture under another reference.
-        is_own = charge.capture.reference in (None, reference)
+        is_own = read_reference(charge.capture.reference)[0] in (None, reference)
         # A retry may have given it a second id.
         ref = attempt.provider_ref or charge.intent_id or charge.capture.source_id
         found = [(ref, 0)] if is_own else []

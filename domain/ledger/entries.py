@@ -24,7 +24,7 @@ EntryKind = Literal[
     "shares_sent", "shares_returned", "share", "share_reversed",
     "share_refund", "share_refund_released", "share_chargeback", "share_chargeback_reversed",
     "share_voided", "held_for_sellers", "held_for_sellers_released",
-    "refund_divided", "fee_corrected",
+    "refund_covered", "refund_divided", "fee_corrected",
     "transfer_sent", "transfer_received",
     "platform_credit", "platform_credit_reversed", "platform_debit", "platform_debit_reversed",
 ]  # fmt: skip

@@ -77,6 +77,11 @@ def refund_fee_reversed(currency: str, *, amount: int, funds: Account) -> Entry:
     return Entry("refund_fee_reversed", move(amount, currency, debit=funds, credit=PLATFORM_FEES))
 
 
+def refund_covered(currency: str, *, amount: int, funds: Account) -> Entry:
+    """A surplus charge pays for a refund that the merchant bore. Negative if that charge fails."""
+    return Entry("refund_covered", move(amount, currency, debit=SUSPENSE, credit=funds))
+
+
 def chargeback(provider: str, currency: str, *, amount: int, funds: Account) -> Entry:
     """`amount` is negative when the provider gives the money back."""
     kind: EntryKind = "chargeback" if amount > 0 else "chargeback_reversed"

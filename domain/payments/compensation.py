@@ -79,9 +79,9 @@ def _reopen(context: PaymentContext, case: Case, summary: str) -> None:
 
 
 def _take_back_excess(context: PaymentContext, case: Case) -> None:
-    """Take back compensation for a refund that was returned, even if funds are short."""
+    """Take back compensation for a refund that was returned or covered, even if funds are short."""
     payment = context.payment
-    excess = compensated(payment, case) - payment.refunded - payment.refunding
+    excess = compensated(payment, case) - payment.refunds + payment.refunds_covered
     borne: Counter[Account] = Counter()
     for each in compensations_for(payment, case):
         if each.account:

@@ -83,6 +83,11 @@ class PaymentContext:
     def platform(self) -> Platform:
         return self.decision.get(PLATFORM_ID, Platform)
 
+    @property
+    def source(self) -> str:
+        """The source of an entry that belongs to the payment's latest event."""
+        return f"{self.payment.id}@{self.decision.version(self.payment.id)}"
+
     def record(self, event: Change[Payment]) -> None:
         self.state = PaymentState(self.decision.record(self.payment.id, event), self.state.attempts)
 

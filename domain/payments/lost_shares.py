@@ -26,15 +26,14 @@ from domain.payments.lost_shares_events import (
     ShareEvidence,
     ShareEvidenceOpened,
 )
-from domain.payments.operations import fee_share_of
+from domain.payments.operations import dashboard_operation_id, fee_share_of
 from domain.payments.payment import LostShares, Payment
 from domain.payments.share_events import division_of
 from domain.payments.shares import (
     follow_chargebacks,
     follow_settlement,
-    return_parts,
+    reassign_refund,
     send_shares,
-    take_parts,
 )
 from domain.transfers.division import OWN
 from domain.transfers.splits import Split, scaled
@@ -159,11 +158,7 @@ def _hold(context: PaymentContext, lost: LostShares, amount: int) -> None:
         entry = transfer_rules.held_for_sellers(
             payment.request.currency, amount=change, funds=payment.funds
         )
-        context.post(_source(context), entry)
-
-
-def _source(context: PaymentContext) -> str:
-    return f"{context.payment.id}@{context.decision.version(context.payment.id)}"
+        context.post(context.source, entry)
 
 
 def _update_case(context: PaymentContext, found: Sequence[Split]) -> None:
@@ -221,8 +216,13 @@ def split_late(context: PaymentContext, splits: Sequence[Split], why: str) -> No
             follow_settlement(context, context.effective_at)
         divided = 0
         for refund in _refunds(context):
-            _take(context, refund, division_of(context.payment).pro_rata(refund.amount, divided))
+            reassign_refund(
+                context, refund, division_of(context.payment).pro_rata(refund.amount, divided)
+            )
             divided += refund.amount
+            # It may have come back before anything had shown its payment to be split.
+            if _was_lost(refund):
+                _open_refund_case(context, refund)
         follow_chargebacks(context)
         _correct_fee(context, min(rest, pricing.fee(rest, currency) + extra))
     _review_refunds(context)
@@ -238,18 +238,11 @@ def _refunds(context: PaymentContext) -> list[Attempt]:
     ]
 
 
-def _take(context: PaymentContext, refund: Attempt, parts: dict[str, int]) -> None:
-    """Have these sellers pay a refund that is booked already. The merchant pays the rest."""
-    before = sum(division_of(context.payment).counted_for(refund.id).values())
-    if before:
-        return_parts(context, refund.id)
-    take_parts(context, refund.id, parts, may_refuse=False)
-    entry = transfer_rules.refund_divided(
-        refund.instruction.currency,
-        amount=sum(parts.values()) - before,
-        funds=context.payment.funds,
-    )
-    context.post(_source(context), entry)
+def _was_lost(refund: Attempt) -> bool:
+    """Whether it came back under our own id, which one from a provider's dashboard never has."""
+    first = refund.earlier[0] if refund.earlier else refund
+    theirs = dashboard_operation_id(refund, "refund", first.provider_ref)
+    return refund.made_elsewhere and refund.id != theirs
 
 
 def review_excess_refunds(context: PaymentContext) -> None:
@@ -268,7 +261,7 @@ def review_excess_refunds(context: PaymentContext) -> None:
         del room[OWN]
         if (amount := min(excess, refund.amount - sum(parts.values()), sum(room.values()))) > 0:
             wanted = Counter(parts) + Counter(apportion(amount, room))
-            _take(context, refund, dict(wanted))
+            reassign_refund(context, refund, dict(wanted))
 
 
 def _correct_fee(context: PaymentContext, fee: int) -> None:
@@ -280,19 +273,23 @@ def _correct_fee(context: PaymentContext, fee: int) -> None:
     entry = transfer_rules.fee_corrected(
         before.request.currency, amount=before.fee - fee + more, funds=before.funds
     )
-    context.post(_source(context), entry)
+    context.post(context.source, entry)
 
 
 def note_lost_refund(context: PaymentContext, refund: Attempt) -> None:
     is_active = any(each.id == refund.id for each in _refunds(context))
     if is_active and (context.payment.division or context.payment.lost_shares):
-        summary = (
-            f"A refund of {format_money(refund.amount, refund.instruction.currency)} came back "
-            "from its provider after a loss of data, without its splits. Until they are given, it "
-            "is taken from the shares pro rata."
-        )
-        _open_case(context, REFUND_SHARES_UNKNOWN, refund.id, summary, refund.amount)
+        _open_refund_case(context, refund)
         _review_refunds(context)
+
+
+def _open_refund_case(context: PaymentContext, refund: Attempt) -> None:
+    summary = (
+        f"A refund of {format_money(refund.amount, refund.instruction.currency)} came back "
+        "from its provider after a loss of data, without its splits. Until they are given, it "
+        "is taken from the shares pro rata."
+    )
+    _open_case(context, REFUND_SHARES_UNKNOWN, refund.id, summary, refund.amount)
 
 
 def refund_repeated(context: PaymentContext, refund: Attempt, splits: Sequence[Split]) -> None:
@@ -368,9 +365,9 @@ def divide_refunds(context: PaymentContext, named: dict[str, dict[str, int]]) ->
     changed = [each for each, parts in wanted.items() if parts != division.counted_for(each)]
     # All go back first, so that no share is below zero between two of them.
     for refund_id in changed[1:]:
-        _take(context, refunds[refund_id], {})
+        reassign_refund(context, refunds[refund_id], {})
     for refund_id in changed:
-        _take(context, refunds[refund_id], wanted[refund_id])
+        reassign_refund(context, refunds[refund_id], wanted[refund_id])
     for refund_id, parts in named.items():
         _add(context.decision, payment.id, RefundRepeated(refund_id=refund_id, parts=parts))
     _correct_fee(context, payment.fee)

@@ -1,6 +1,6 @@
 """Captures, voids and refunds: durable instructions to the provider that approved the payment."""
 
-from domain.core.ids import derive_id
+from domain.core.ids import book_of, derive_id
 from domain.core.money import share
 from domain.ledger import payment_rules
 from domain.ledger.funds import funds_of
@@ -43,7 +43,7 @@ def open_operation(
     parts = refund_parts(context.payment, amount, splits) if merchants_refund else {}
     own = amount - sum(parts.values())
     fee_share = fee_share_of(context, own) if merchants_refund else 0
-    original = authorization.instruction
+    original, requested_splits = authorization.instruction, context.payment.request.splits
     opened = OperationOpened(
         provider=authorization.provider,
         instruction=Instruction(
@@ -56,6 +56,9 @@ def open_operation(
             account=original.account,
             approval_ref=authorization.provider_ref,
             split=len(splits) if splits and action == "capture" else None,
+            payment_split=len(requested_splits)
+            if requested_splits and action == "capture"
+            else None,
         ),
         at=context.now,
         approval=authorization.id,
@@ -82,6 +85,11 @@ def open_operation(
     )
     context.post(operation_id, entry)
     return operation
+
+
+def dashboard_operation_id(on: Attempt, action: Action, provider_ref: str | None) -> str:
+    """Our id for an operation that was made in its provider's dashboard."""
+    return derive_id(action[:3], book_of(on.id), f"{on.provider}:{action}:{provider_ref}")
 
 
 def fee_share_of(context: PaymentContext, change: int) -> int:

@@ -108,6 +108,8 @@ class Payment(NamedTuple):
     division: Division | None = None
     """Set once it is captured with splits. `fee` is then only the fee on the rest."""
     lost_shares: LostShares | None = None
+    refunds_covered: int = 0
+    """The part of `refunded` that a capture has paid for, which came after the payment ended."""
 
     @property
     def is_held(self) -> bool:
@@ -173,7 +175,7 @@ class Payment(NamedTuple):
             given_back -= division.refunded + sum(map(division.charged_back, division.parts))
         if self.lost_shares:
             earned -= self.lost_shares.held
-        return earned - given_back + self.drawn_from_available
+        return earned - given_back + self.drawn_from_available + self.refunds_covered
 
 
 class PaymentRequested(Opening[Payment]):

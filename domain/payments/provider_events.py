@@ -21,7 +21,7 @@ from domain.payments.attempt import (
 from domain.payments.context import PaymentContext
 from domain.payments.disputes import apply_dispute_event, require_capture
 from domain.payments.lost_shares import note_lost_capture, note_lost_refund
-from domain.payments.operations import open_operation
+from domain.payments.operations import dashboard_operation_id, open_operation
 from domain.payments.payment import AttemptAdded, Payment
 from domain.payments.provider_ids import (
     correct_provider_ref,
@@ -257,13 +257,14 @@ def _apply_operation_event(
             if response.outcome == "approved" and source == "webhook":
                 _require_refundable(context, authorization, event.amount)
             give_up_displaced_retries(context, authorization, event.amount)
-        key = f"{authorization.provider}:{event.action}:{response.provider_ref}"
-        operation_id: str | None = lost_id or derive_id(event.action[:3], context.book, key)
+        operation_id: str | None = lost_id or dashboard_operation_id(
+            authorization, event.action, response.provider_ref
+        )
         if event.action == "capture" and context.is_surplus(authorization):
             # The merchant gets none of this money, so the id must not look like one of its own.
             operation_id = None
         if event.action == "capture" and lost_id:
-            note_lost_capture(context, None)
+            note_lost_capture(context, event.marks.capture if event.marks else None)
         operation = open_operation(
             context,
             authorization,

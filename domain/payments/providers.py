@@ -4,6 +4,7 @@ Amounts here are ISO 4217 minor units and currencies are upper case; adapters co
 These values are stored in events, so they hold only tokens and codes, never a provider's free text.
 """
 
+import re
 from typing import Literal
 
 from domain.core.values import Instant, Value
@@ -30,6 +31,11 @@ CARD_GONE = "vault_unknown_token"
 # Codes for a send that was not made because its checkout details could not be read.
 DETAILS_UNAVAILABLE = "checkout_details_unavailable"
 DETAILS_GONE = "checkout_details_gone"
+
+KEY_TAKEN = "idempotency_error"
+"""The code for a send that was refused because another request has used its idempotency key."""
+
+_MARKED = re.compile(r"((?:pay|att|cap)_[0-9a-f]{32}.*)-s([0-9]{1,3})_([0-9]{1,3})")
 
 REVISION = 2
 """Raise it when an adapter changes the request that it builds for an authorization."""
@@ -83,6 +89,15 @@ class Instruction(Value):
     """Our id of the payment's order, encrypted by `mask_order`. It comes back after a loss."""
     split: int | None = None
     """The number of its splits. The provider keeps it, so a loss cannot make the payment plain."""
+    payment_split: int | None = None
+    """For a capture: the number of splits in its payment's request."""
+
+    @property
+    def marked_reference(self) -> str:
+        """For a provider whose settlement files repeat our reference, but not our metadata."""
+        if self.action != "capture" or not (self.split or self.payment_split):
+            return self.reference
+        return f"{self.reference}-s{self.payment_split or 0}_{self.split or 0}"
 
 
 Outcome = Literal[
@@ -167,6 +182,13 @@ class SplitMarks(Value):
     capture: int
 
 
+def read_reference(reference: str | None) -> tuple[str | None, SplitMarks | None]:
+    """The attempt's id in a `marked_reference`, and its marks if it has any."""
+    if match := _MARKED.fullmatch(reference or ""):
+        return match[1], SplitMarks(request=int(match[2]), capture=int(match[3]))
+    return reference, None
+
+
 class AttemptEvent(Value):
     """A provider's event about an authorization, capture, void or refund."""
 
@@ -183,7 +205,7 @@ class AttemptEvent(Value):
     order: str | None = None
     """For an authorization: `Instruction.order`, where the provider repeats it."""
     marks: SplitMarks | None = None
-    """For an authorization, unless the provider cannot say."""
+    """For an authorization or a capture, unless the provider cannot say."""
 
 
 DisputeStatus = Literal["inquiry", "open", "under_review", "won", "lost"]

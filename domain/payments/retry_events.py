@@ -88,3 +88,14 @@ class RefundReopened(Change[Payment]):
             refunding=payment.refunding + self.amount,
             fee_returned=payment.fee_returned + self.fee_share,
         )
+
+
+class RefundsCovered(Change[Payment]):
+    """A late retry of its capture pays for refunds that had no capture. Negative if that fails."""
+
+    topic = "payment.refunds_covered.v1"
+
+    amount: int
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(refunds_covered=payment.refunds_covered + self.amount)

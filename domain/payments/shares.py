@@ -133,6 +133,20 @@ def return_parts(context: PaymentContext, refund_id: str) -> None:
     follow_chargebacks(context)
 
 
+def reassign_refund(context: PaymentContext, refund: Attempt, parts: Mapping[str, int]) -> None:
+    """Have these sellers pay a refund that is booked already. The merchant pays the rest."""
+    before = sum(division_of(context.payment).counted_for(refund.id).values())
+    if before:
+        return_parts(context, refund.id)
+    take_parts(context, refund.id, parts, may_refuse=False)
+    entry = transfer_rules.refund_divided(
+        refund.instruction.currency,
+        amount=sum(parts.values()) - before,
+        funds=context.payment.funds,
+    )
+    context.post(context.source, entry)
+
+
 def share_deliveries(payment: Payment, sellers: Iterable[str]) -> list[ShareDelivery]:
     parts = division_of(payment).parts
     return [

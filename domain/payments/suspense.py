@@ -9,10 +9,14 @@ from dataclasses import dataclass
 
 from domain.core.decision import Command, Decision
 from domain.core.money import format_money
+from domain.ledger import payment_rules
 from domain.operations.cases import Case, CaseOpened, case_id, close_case, raise_case
 from domain.payments.attempt import Attempt, SuspenseCleared
 from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.payment import Payment
+from domain.payments.retry_events import RefundsCovered
+from domain.payments.share_events import division_of
+from domain.payments.shares import reassign_refund
 from domain.payments.state import is_surplus_charge
 from domain.settlement.items import items_of
 
@@ -25,7 +29,6 @@ SURPLUS_CASES = (*UNDO_CASES, REFUNDED_WITHOUT_CAPTURE)
 
 def held_in_suspense(context: PaymentContext, authorization: Attempt) -> int:
     """Positive if it is the shopper's money, and negative if more went back than came in."""
-    items = (item for item in items_of(context.state) if item.approval == authorization.id)
     charged_back = (
         movement.amount
         for dispute in context.payment.disputes
@@ -33,8 +36,15 @@ def held_in_suspense(context: PaymentContext, authorization: Attempt) -> int:
         for movement in dispute.movements
         if movement.surplus
     )
+    covered = context.payment.refunds_covered if authorization.id == context.payment.approval else 0
+    return _unspent(context, authorization) - sum(charged_back) - covered
+
+
+def _unspent(context: PaymentContext, authorization: Attempt) -> int:
+    """Its surplus charge, less the refunds of that and what its cases have cleared."""
+    items = (item for item in items_of(context.state) if item.approval == authorization.id)
     charged = sum(item.amount for item in items if item.kind.startswith("surplus"))
-    return charged - sum(charged_back) - sum(amount for _, amount in authorization.cleared)
+    return charged - sum(amount for _, amount in authorization.cleared)
 
 
 def is_being_undone(context: PaymentContext, authorization: Attempt) -> bool:
@@ -43,9 +53,41 @@ def is_being_undone(context: PaymentContext, authorization: Attempt) -> bool:
 
 def review_suspense(context: PaymentContext) -> None:
     """Open a case for any unexplained balance, such as a chargeback of a refunded surplus."""
+    if context.payment.reversed_capture and context.payment.ending:
+        _cover_refunds(context)
     for attempt in context.state.attempts:
         if attempt.cleared or is_surplus_charge(context.payment, attempt):
             _review(context, attempt)
+
+
+def _cover_refunds(context: PaymentContext) -> None:
+    """Pay back whoever bore the refunds of a failed capture, once its provider has retried it.
+
+    The retry came too late and is a surplus, but the shopper has had those refunds out of it.
+    """
+    payment = context.payment
+    authorization = context.state.attempt(payment.approval or "")
+    is_charged = is_surplus_charge(payment, authorization) and authorization.status == "approved"
+    covered = max(0, min(payment.refunded, _unspent(context, authorization))) if is_charged else 0
+    if not (change := covered - payment.refunds_covered):
+        return
+    context.record(RefundsCovered(amount=change))
+    entry = payment_rules.refund_covered(
+        payment.request.currency, amount=change, funds=payment.funds
+    )
+    context.post(context.source, entry)
+    is_whole = covered == payment.refunded
+    for refund_id, parts in division_of(payment).refunds.items():
+        refund = context.state.attempt(refund_id)
+        if refund.status == "approved" and parts.is_counted == is_whole:
+            reassign_refund(context, refund, {} if is_whole else parts.amounts)
+    capture = context.state.attempt(payment.captured_by or "")
+    if is_whole:
+        stream = case_id(context.book, REFUNDED_WITHOUT_CAPTURE, capture.id)
+        close_case(context.decision, stream, "resolved", "The provider captured it again.")
+    elif change < 0:
+        summary = "The late capture that had paid for its refund has failed too."
+        context.open_case(REFUNDED_WITHOUT_CAPTURE, capture, summary, reopen=True)
 
 
 def _review(context: PaymentContext, authorization: Attempt) -> None:

@@ -23,6 +23,7 @@ from domain.payments.providers import (
     CARD_GONE,
     CVC_GONE,
     DETAILS_GONE,
+    KEY_TAKEN,
     NOT_CONFIRMED,
     ProviderResponse,
 )
@@ -147,6 +148,10 @@ def nothing_found(
         if not _can_take_new_key(context, attempt, terms, response):
             return
         key = f"{attempt.id}-k{attempt.sends + 1}"
+    elif attempt.code == KEY_TAKEN and attempt.approval and response.outcome == "absent":
+        # A lost log used its key on another charge of the payment. The new key is the same for
+        # every send on this charge, so the provider still runs only one of them.
+        key = attempt.instruction.key or f"{attempt.id}-{attempt.instruction.approval_ref}"
     if _take_resend_permit(context, attempt.provider):
         # Lookups keep their own schedule, since the resend may hang as the first send did.
         send = context.new_send(terms)

@@ -31,6 +31,7 @@ from domain.payments.providers import (
     DisputeMovement,
     DisputeStatus,
     ProviderResponse,
+    read_reference,
 )
 from domain.payments.responses import apply_response
 from domain.payments.results import capture_reversed, surplus_reversed
@@ -74,11 +75,12 @@ def _approval(match: Match, provider_ref: str | None, captured: int) -> Provider
 
 
 def _apply_event(match: Match, action: Action, response: ProviderResponse, amount: int) -> None:
-    named = match.line.operation_reference or ""
+    named, marks = read_reference(match.line.operation_reference)
     event = AttemptEvent(
         action=action,
         answer=response,
-        reference=named if is_id(named, action[:3]) else None,
+        reference=named if is_id(named or "", action[:3]) else None,
+        marks=marks,
         approval_ref=response.provider_ref if action == "authorize" else None,
         amount=amount,
         currency=match.currency,
@@ -104,7 +106,7 @@ def _apply_capture(match: Match) -> None:
 def _apply_first_capture(match: Match) -> None:
     context, line, authorization = match.context, match.line, match.authorization
     capture, earlier = context.state.open_capture, retries.capture_of(context, authorization)
-    named = line.operation_reference
+    named, marks = read_reference(line.operation_reference)
     # A capture that the log has lost is not the one that we have sent since.
     is_lost = is_id(named or "", "cap") and named not in context.payment.attempts
     if capture and capture.approval == authorization.id and not is_lost:
@@ -124,7 +126,7 @@ def _apply_first_capture(match: Match) -> None:
         if is_id(named or "", "cap"):
             amount = min(_size(match, 1), amount)
         response = _approval(match, ref, amount)
-        apply_authorization_response(context, authorization, response, "settlement", named)
+        apply_authorization_response(context, authorization, response, "settlement", named, marks)
 
 
 def _apply_uncaptured_amount(match: Match) -> None:

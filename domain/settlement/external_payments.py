@@ -16,9 +16,9 @@ from domain.merchants.pricing import Pricing
 from domain.payments.advance import advance
 from domain.payments.attempt import Attempt, AttemptApproved
 from domain.payments.context import PaymentContext, payment_streams
-from domain.payments.lost_shares import note_lost_request
+from domain.payments.lost_shares import note_lost_capture, note_lost_request
 from domain.payments.payment import AttemptAdded, ItemsSettled, Payment, PaymentRequested
-from domain.payments.providers import Instruction, ProviderResponse
+from domain.payments.providers import Instruction, ProviderResponse, read_reference
 from domain.payments.request import PaymentRequest
 from domain.payments.responses import apply_response
 from domain.routing.platform import PLATFORM_ID
@@ -131,7 +131,9 @@ class AdoptPayment(Command[None]):
         count = (line.reference or "").removeprefix(prefix)
         attempt_id = prefix + (count if count.isdecimal() and len(count) <= 3 else "1")
         context, attempt = _create_payment(decision, attempt_id, provider, line.approval_ref, asked)
-        note_lost_request(context, None)
+        _, marks = read_reference(line.operation_reference)
+        note_lost_request(context, marks.request if marks else None)
+        note_lost_capture(context, marks.capture if marks else 0)
         answer = ProviderResponse(
             outcome="approved",
             provider_ref=line.approval_ref,

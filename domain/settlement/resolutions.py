@@ -287,7 +287,7 @@ class _Planner:
         if payment.returned_refunds and case.closings > (not case.is_open) and not is_on_record:
             # An earlier release closed the case, and what it paid the merchant may be owed back.
             return self._for_merchant(context, -payment.request.amount, payment.refunded)
-        loss = payment.refunded - max(0, compensated(payment, case))
+        loss = payment.refunded - payment.refunds_covered - max(0, compensated(payment, case))
         if payment.captured or loss <= 0:
             raise _unfit("The merchant has lost nothing by it, so it can only be dismissed.")
         return self._for_merchant(context, 1, loss)

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from domain.core.values import DAY, MINUTE, Instant
 from domain.payments.provider_events import UNRECORDED, undone_by
-from domain.payments.providers import AttemptEvent, ProviderEvent, ProviderResponse
+from domain.payments.providers import AttemptEvent, ProviderEvent, ProviderResponse, read_reference
 from domain.recovery.losses import RecoverCharge, names_an_authorization
 from domain.routing.traffic import Priority
 from domain.settlement.allocation import ReadLines
@@ -261,6 +261,7 @@ def _recovery_from_line(line: Line, provider: str) -> RecoverCharge | None:
     answer = ProviderResponse(
         outcome="approved", provider_ref=line.approval_ref, aliases=line.aliases, captured=amount
     )
+    capture_reference, marks = read_reference(line.operation_reference)
     return RecoverCharge(
         attempt_id=line.reference or "",
         provider=provider,
@@ -268,5 +269,6 @@ def _recovery_from_line(line: Line, provider: str) -> RecoverCharge | None:
         amount=amount,
         currency=line.presentment_currency or line.currency,
         source="settlement",
-        capture_reference=line.operation_reference,
+        capture_reference=capture_reference,
+        marks=marks,
     )

@@ -54,6 +54,7 @@ def payment_entries():
     yield rules.refund("P", **amount, fee_share=3)
     yield rules.refund_released(**amount, fee_share=3, fee_kept=3, funds="FUNDS", to_available=10)
     yield rules.refund_fee_reversed(**amount, funds="FUNDS")
+    yield rules.refund_covered(**amount, funds="FUNDS")
     yield rules.chargeback("P", **amount, funds="FUNDS")
     yield rules.chargeback("P", "USD", amount=-100, funds="FUNDS")
     yield rules.dispute_fee(**amount)

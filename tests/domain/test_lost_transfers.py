@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,10 +20,14 @@ from domain.transfers.commands import MakeTransfer
 from domain.transfers.transfer import TransferTerms, transfer_id
 from finance.audit.transit import Record, problem_of, source_of
 from infra.event_store.mapper import encode
+from infra.providers.adyen.requests import request
+from operations.recovery.lost_charges import _recovery_from_line
 from operations.recovery.lost_transfers import recover_transfers
+from orchestration.providers import Call
 from tests.domain.marketplace import FAR, FARTHER, NEAR, SELLERS, Marketplace, splits
 from tests.domain.support import refused
 from tests.memory import SHOP
+from tests.reconciliation.memory import line
 
 TERMS = {"pricing": Pricing(rate_ppm=100_000), "reserve": RollingReserve(rate_ppm=100_000, days=90)}
 PARTS = (NEAR, 3_000), (FAR, 5_000, 7), (FARTHER, 1_000)
@@ -415,6 +420,43 @@ def test_a_refund_that_came_back_before_its_payment_was_known_to_be_split_gets_i
 
     assert books.worth() == due
     books.check_recovered()
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_such_a_refund_has_a_case_unless_it_was_made_at_the_provider(books, is_ours):
+    cut = len(books.log)
+    payment = books.sale(*PARTS)
+    refund = books.paid_refund(payment, "r", 2_000, (NEAR, 2_000))
+    due = books.worth()
+    books.lose(dict.fromkeys(range(3), cut))
+    books.comes_back(payment, marks=None)
+    books.refund_comes_back(payment, refund if is_ours else None, 2_000)
+
+    books.sale(*PARTS)
+
+    assert books.open_cases() == ["refund_shares_unknown"] * is_ours
+    if is_ours:
+        books.remedy("split", splits=splits((NEAR, 2_000)))
+        books.deliver(payment)
+        assert books.worth() == due
+
+
+@pytest.mark.parametrize("on", ["the request", "the capture"])
+def test_a_captures_reference_shows_that_its_lost_payment_was_split(books, on):
+    cut = len(books.log)
+    payment = books.take(10_000, *(PARTS if on == "the request" else ()), capture="manual")
+    books.answer("approved", provider_ref="psp")
+    capture = books.split_capture(payment, 10_000, *(PARTS if on == "the capture" else ()))
+    sent = orjson.loads(
+        request(Call(books.errands[0].attempt.instruction, 1, 0, 0), "", live=True).body
+    )
+    books.lose(dict.fromkeys(range(3), cut))
+
+    names = {"reference": f"{payment}-a-1", "operation_reference": sent["reference"]}
+    books.do(_recovery_from_line(line("capture", 10_000, approval_ref="psp", **names), "a"))
+
+    assert (books.worth(), books.state(payment).captured_by) == ([0, 0, 0, 0], capture)
+    assert "among 3 sellers" in books.case("shares_unknown").opened.summary
 
 
 def test_a_plain_payment_is_held_only_if_its_provider_cannot_say_and_its_merchant_splits(books):

@@ -62,6 +62,22 @@ def test_an_error_on_a_resend_leaves_it_unknown(books, outcome):
     assert (history(books, payment), calls(books)) == ([("a", "unknown")], [])
 
 
+@pytest.mark.parametrize("action", ["capture", "refund"])
+def test_an_operation_whose_key_another_charge_has_used_gets_one_key_of_its_own(books, action):
+    payment = books.pay(capture="manual")
+    books.answer("approved", provider_ref="second", captured=10_000 * (action == "refund"))
+    operation, keys = getattr(books, action)(payment, 500), []
+    books.answer("unknown", code="idempotency_error")
+    while len(keys) < 2:
+        until_a_call(books, payment)
+        if books.errands[0].kind == "look_up":
+            books.answer("absent")
+        else:
+            # A crash loses the answer.
+            keys.append(books.errands.pop().attempt.instruction.key)
+    assert keys == [f"{operation}-second"] * 2
+
+
 def test_a_decline_on_a_resend_is_the_result(books):
     payment = books.pay(via="c")
     time_out(books)

@@ -43,14 +43,14 @@ def test_a_further_refund_reopens_the_case_for_no_more_than_its_own_amount():
     assert books.balance() == (0, 0, 0)
 
 
-def test_a_late_capture_returns_what_was_not_refunded_and_can_repay_the_write_off():
+def test_a_late_capture_returns_what_was_not_refunded_and_repays_the_write_off():
     books = SettlingBooks()
     payment = books.state(failed_after_a_refund(books)).payment_id
     books.remedy("write_off", UNFUNDED, amount=3_000)
     books.report(books.state(payment).captured_by, "approved", provider_ref="cap", retried=True)
     assert books.answer("approved", provider_ref="re_2").attempt.amount == 17_000
-    books.remedy("write_off", "suspense_balance")
     assert (books.total(WRITE_OFFS), books.total(SUSPENSE), books.balance()) == (0, 0, (0, 0, 0))
+    assert books.open_cases() == []
 
 
 def test_a_write_off_by_an_earlier_release_is_reopened_when_its_refund_comes_back():

@@ -115,7 +115,8 @@ def _owed(evidence: Evidence, name: str, total: Counter[str]) -> Iterator[Violat
     for share in shares.shares_of(evidence, name):
         total[share.currency] += share.earned(merchant)
     for payment in merchant.payments:
-        if payment["amount_refunded"] > payment["amount_captured"]:
+        is_covered = shares.is_refunded_from_a_late_capture(evidence, payment)
+        if payment["amount_refunded"] > payment["amount_captured"] and not is_covered:
             yield Violation("P3", f"more of {payment['id']} is refunded than was captured")
     for payout in merchant.payouts:
         total[payout["currency"]] -= payout["amount"] * (payout["status"] == "succeeded")

@@ -52,9 +52,23 @@ def _payments(evidence: Evidence) -> list[tuple[str, Json]]:
     return [(name, x) for name, merchant in evidence.merchants.items() for x in merchant.payments]
 
 
+def is_refunded_from_a_late_capture(evidence: Evidence, payment: Json) -> bool:
+    """It was given up, and its provider then captured it. Its refunds cost no merchant anything."""
+    if payment["amount_captured"] or not payment["amount_refunded"]:
+        return False
+    return any(
+        charge["payment_id"] == payment["id"]
+        and charge["captured"] >= charge["refunded"] >= payment["amount_refunded"]
+        for books in evidence.providers.values()
+        for charge in books.charges
+    )
+
+
 def _divided(evidence: Evidence, owner: str, payment: Json) -> dict[str, Share]:
     """The totals are those that the providers' books confirm. What no seller has is the owner's."""
     about, shares = (payment["id"], payment["currency"]), {}
+    if is_refunded_from_a_late_capture(evidence, payment):
+        payment = {**payment, "refunds": (), "amount_refunded": 0}
     done = (each for each in payment["refunds"] if each["status"] == "succeeded")
     refunded: Counter[str] = sum(map(amounts_in, done), Counter())
     for split in payment.get("splits", ()):

@@ -14,6 +14,7 @@ from domain.payments.providers import (
     DisputeStatus,
     ProviderEvent,
     ProviderResponse,
+    read_reference,
 )
 from infra.providers.adyen import responses
 from infra.providers.adyen.declines import code_for
@@ -95,11 +96,14 @@ def _attempts(item: Item) -> tuple[AttemptEvent, ...]:
     succeeded = item.success == "true"
     amount = UNITS.from_wire(item.amount.value, item.amount.currency)
 
+    reference, marks = read_reference(item.merchant_reference)
+
     def report(action: Action, response: ProviderResponse, payment: str | None) -> AttemptEvent:
         return AttemptEvent(
             action=action,
             answer=response,
-            reference=item.merchant_reference,
+            reference=reference,
+            marks=marks,
             approval_ref=payment,
             amount=amount,
             currency=item.amount.currency,

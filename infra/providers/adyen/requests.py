@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 def request(call: Call, account: str, *, live: bool) -> Request:
     instruction = call.instruction
-    body: dict[str, Any] = {"merchantAccount": account, "reference": instruction.reference}
+    body: dict[str, Any] = {"merchantAccount": account, "reference": instruction.marked_reference}
     if instruction.action != "void":
         value = UNITS.to_wire(instruction.amount, instruction.currency)
         body["amount"] = {"value": value, "currency": instruction.currency}

@@ -9,7 +9,13 @@ from pydantic import ValidationError
 
 from domain.core.values import HOUR, SECOND, Instant
 from domain.payments.provider_events import undone_by
-from domain.payments.providers import AttemptEvent, Instruction, ProviderEvent, ProviderResponse
+from domain.payments.providers import (
+    KEY_TAKEN,
+    AttemptEvent,
+    Instruction,
+    ProviderEvent,
+    ProviderResponse,
+)
 from infra.providers import findings
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
@@ -205,7 +211,7 @@ class Stripe:
         code = error.code or f"http_{reply.status}"
         if error.type == "idempotency_error":
             # The key has been used, so the first send may have run.
-            return unknown(error.code or "idempotency_error")
+            return unknown(error.code or KEY_TAKEN)
         if reply.status in (401, 403):
             return auth_failure(reply.status, code)
         if reply.status == 429 or (reply.status, code) == (400, "rate_limit"):
