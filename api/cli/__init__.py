@@ -14,6 +14,7 @@ from api.cli.home_only import guard_commands
 COMMANDS = {
     "audit": "audit",
     "backup": "backup",
+    "bank": "bank",
     "restore": "backup",
     "restored": "backup",
     "cases": "cases",

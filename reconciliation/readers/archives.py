@@ -6,7 +6,7 @@ archive states cannot be trusted.
 
 import io
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO, cast
 from xml.parsers import expat
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
@@ -22,6 +22,8 @@ MAX_LOADED_WHOLE = 8 * MEBIBYTE
 MAX_ITEMS = 2**21
 MAX_NODES = 500_000
 MAX_DEPTH = 64
+# With any other method, zipfile unpacks a block in full before it looks at the size.
+METHODS = (ZIP_STORED, ZIP_DEFLATED)
 NAMESPACE = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 
 _MAX_BETWEEN_TAGS = MEBIBYTE
@@ -30,8 +32,8 @@ _TOO_LARGE = "a part of it is too large to load; use CSV"
 _TOO_MANY_PARTS = f"the archive has more than {MAX_PARTS:,} parts"
 
 
-class WorkbookError(Exception):
-    """Why a workbook is refused, raised where its path is not known."""
+class ArchiveError(Exception):
+    """Why an archive or a workbook is refused, raised where its path is not known."""
 
 
 class _ShortReads(io.BufferedReader):
@@ -39,26 +41,30 @@ class _ShortReads(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > MAX_PARTS * 1024:
-            raise WorkbookError(_TOO_MANY_PARTS)
+            raise ArchiveError(_TOO_MANY_PARTS)
         return super().read(size)
+
+
+def open_zip(file: io.FileIO) -> ZipFile:
+    archive = ZipFile(_ShortReads(file))
+    if len(archive.infolist()) > MAX_PARTS:
+        raise ArchiveError(_TOO_MANY_PARTS)
+    return archive
 
 
 class Archive:
     def __init__(self, file: io.FileIO, size: int) -> None:
-        self.file: BinaryIO = _ShortReads(file)
+        self._zip = open_zip(file)
+        self.file = cast(BinaryIO, self._zip.fp)
         self.allowance = MAX_LOADED_WHOLE + MAX_COMPRESSION * size
-        self._zip = ZipFile(self.file)
         parts = self._zip.infolist()
-        if len(parts) > MAX_PARTS:
-            raise WorkbookError(_TOO_MANY_PARTS)
         if "[Content_Types].xml" not in self.namelist():
-            raise WorkbookError("it is a ZIP archive and not an XLSX workbook; unpack it first")
-        # With any other method, zipfile unpacks a block in full before it looks at the size.
-        if any(part.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for part in parts):
-            raise WorkbookError("it is packed as no spreadsheet would; save it again")
+            raise ArchiveError("it is a ZIP archive and not an XLSX workbook; unpack it first")
+        if any(part.compress_type not in METHODS for part in parts):
+            raise ArchiveError("it is packed as no spreadsheet would; save it again")
         limit = min(MAX_UNPACKED, self.allowance)
         if sum(part.file_size for part in parts) > limit:
-            raise WorkbookError(f"it unpacks to more than {limit // MEBIBYTE} MiB; use CSV")
+            raise ArchiveError(f"it unpacks to more than {limit // MEBIBYTE} MiB; use CSV")
 
     def namelist(self) -> list[str]:
         return self._zip.namelist()
@@ -77,7 +83,7 @@ class Archive:
 
     def _part(self, name: str, item: str | None, limit: int) -> io.RawIOBase:
         if self._zip.getinfo(name).file_size > limit:
-            raise WorkbookError(_TOO_LARGE)
+            raise ArchiveError(_TOO_LARGE)
         return _WatchedPart(self._zip.open(name), _Watch(item).feed)
 
 
@@ -121,12 +127,12 @@ class _Watch:
             or self._nodes > MAX_NODES
             or self._items > MAX_ITEMS
         ):
-            raise WorkbookError(_TOO_LARGE)
+            raise ArchiveError(_TOO_LARGE)
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise WorkbookError(f"its XML is nested more than {MAX_DEPTH} deep")
+            raise ArchiveError(f"its XML is nested more than {MAX_DEPTH} deep")
         if name == self._item and not self._item_depth:
             self._item_depth, self._nodes_outside = self._depth, self._nodes
             self._items += 1
@@ -140,4 +146,4 @@ class _Watch:
         self._depth -= 1
 
     def _refuse_dtd(self, *_: object) -> None:
-        raise WorkbookError("it has a DTD, which no spreadsheet writes")
+        raise ArchiveError("it has a DTD, which no spreadsheet writes")

@@ -13,7 +13,7 @@ from math import isfinite
 from pathlib import Path
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
-from reconciliation.readers.archives import MEBIBYTE, NAMESPACE, Archive, WorkbookError
+from reconciliation.readers.archives import MEBIBYTE, NAMESPACE, Archive, ArchiveError
 from reconciliation.readers.errors import SettlementFileError
 from reconciliation.readers.layouts import MAX_COLUMNS, MAX_HEADER_LINE, HeaderSearch
 from reconciliation.readers.numbers import NumericCell, without_noise
@@ -62,7 +62,7 @@ class WorkbookSource:
                 yield _Workbook(Archive(file, self._path.stat().st_size))
             except SettlementFileError:
                 raise
-            except WorkbookError as error:
+            except ArchiveError as error:
                 raise SettlementFileError(self._path, None, str(error)) from None
             except Exception as error:
                 # openpyxl has no exception of its own for damage: it lets through what is raised.
@@ -88,9 +88,9 @@ class _Workbook:
             link.target for _, link in reader.parser.find_sheets() if "chartsheet" not in link.Type
         ]
         if len(self.sheets) > MAX_SHEETS:
-            raise WorkbookError(f"it has more than {MAX_SHEETS} sheets")
+            raise ArchiveError(f"it has more than {MAX_SHEETS} sheets")
         if len(set(self.sheets)) < len(self.sheets):
-            raise WorkbookError("it is damaged: it lists a sheet twice")
+            raise ArchiveError("it is damaged: it lists a sheet twice")
         reader.read_strings()
         # Only its style tells a date from a number.
         styles = archive.read(_STYLES) if _STYLES in archive.namelist() else b"<styleSheet/>"
@@ -104,9 +104,9 @@ class _Workbook:
                     continue
                 number = int(float(row.get("r", last + 1)))
                 if number > MAX_SHEET_ROWS:
-                    raise WorkbookError(f"a sheet has more than {MAX_SHEET_ROWS:,} rows")
+                    raise ArchiveError(f"a sheet has more than {MAX_SHEET_ROWS:,} rows")
                 if number <= last:
-                    raise WorkbookError(f"it is damaged: the row after {last} is out of order")
+                    raise ArchiveError(f"it is damaged: the row after {last} is out of order")
                 last, cells = number, list(self._values(row))
                 row.clear()
                 if cells:
@@ -141,7 +141,7 @@ class _Workbook:
     def _texts(self, number: int, cells: list[tuple[int, object]], width: int) -> list[str]:
         values = dict(cells)
         if len(values) < len(cells):
-            raise WorkbookError(f"it is damaged: row {number} has a cell twice")
+            raise ArchiveError(f"it is damaged: row {number} has a cell twice")
         texts = [""] * width
         for column, value in values.items():
             if value is not None and column <= width:
@@ -149,7 +149,7 @@ class _Workbook:
                 self._characters += len(value) if type(value) is str else 0
         # A shared string is stored once, however many cells show it.
         if self._characters > (limit := self.archive.allowance):
-            raise WorkbookError(f"it unpacks to more than {limit // MEBIBYTE} MiB; use CSV")
+            raise ArchiveError(f"it unpacks to more than {limit // MEBIBYTE} MiB; use CSV")
         return texts
 
 
