@@ -1,22 +1,21 @@
 """Transfers as people and programs make them. This gathers what one book cannot know by itself."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
-from domain.core.ids import is_id, shard_number
+from domain.core.ids import is_id
 from domain.core.refusals import key_reused, not_found
 from domain.operations.approvals import Thresholds
-from domain.recovery.transfers import ReadArrival, RestoreDepartures
-from domain.transfers.commands import CountCredit, MakeTransfer, TransferReply
+from domain.recovery.transfers import RestoreDepartures
+from domain.transfers.commands import CountCredit, MakeTransfer, TransferReply, UseTransferKey
 from domain.transfers.sellers import known_seller
 from domain.transfers.transfer import PLATFORM, TRANSFER, TransferTerms, delivery_of, transfer_id
 from infra.event_store.routing import for_shard_of
 from infra.projector.reads import Reads, page_of_all
+from infra.regions.freeze import unchecked_loss
 from infra.security.approvals import origins
 from infra.security.sealed_text import TextSealer
 from orchestration.ports import CommandBus, UnavailableError
@@ -24,8 +23,6 @@ from orchestration.transfers import deliver, deliver_from, read_merchants
 from projections import transfers
 from projections.funds import read_funds
 from projections.paging import Page, PageRequest
-
-_KEYS_IN_USE: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class TransferService:
             recipient=merchants.get(terms.recipient),
             dry_run=dry_run,
         )
-        return await self._submit_in_turn(key, command, description)
+        return await self._submit(command, description)
 
     async def reverse(
         self,
@@ -97,36 +94,29 @@ class TransferService:
             is_rest=amount is None,
             dry_run=dry_run,
         )
-        return await self._submit_in_turn(key, command, description)
-
-    async def _submit_in_turn(
-        self, key: str, command: MakeTransfer, description: str | None
-    ) -> TransferReply:
-        """A key's use in another book is seen only once that is committed, so its requests wait."""
-        async with _KEYS_IN_USE.setdefault(key, asyncio.Lock()):
-            return await self._submit(command, description)
+        return await self._submit(command, description)
 
     async def _submit(self, command: MakeTransfer, description: str | None) -> TransferReply:
         own_id, terms = command.transfer_id, command.terms
         used = []
+        # After a loss, another book may have a key that the house book has forgotten.
         for reads in self.shards:
-            # A true repeat is recognised in its own book, so another shard's outage may pass.
             with suppress(UnavailableError):
                 used += await reads.query(transfers.with_same_key, own_id)
         if used and own_id not in used:
             raise key_reused()
-        if terms.is_between_merchants and not used and not command.dry_run:
-            await self._restore_if_lost(own_id, terms.recipient)
+        if not (used or command.dry_run):
+            await self._restore_if_lost(own_id)
         if not command.dry_run:
             sealed = await self.texts.seal(own_id, description, "description")
             command = replace(command, terms=terms.model_copy(update={"description": sealed}))
-        if terms.sender == PLATFORM:
-            command = await self._counted(command)
-        else:
-            funds = await read_funds(
+        if terms.sender != PLATFORM:
+            books = await read_funds(
                 lambda book: for_shard_of(book, self.shards).fresh(), [terms.book]
             )
-            command = replace(command, other_debts=funds.of(terms.book, terms.currency).other_debts)
+            funds = books.of(terms.book, terms.currency, paying=terms.recipient)
+            command = replace(command, other_debts=funds.other_debts)
+        command = await self._admitted(command)
         reply = await self.bus.submit(command)
         if reply.transfer.status == "pending" and not command.dry_run:
             # It has departed, so the request has succeeded even if a worker must deliver it.
@@ -136,17 +126,25 @@ class TransferService:
                 return reply._replace(transfer=transfer)
         return reply
 
-    async def _restore_if_lost(self, own_id: str, recipient: str) -> None:
-        """After a loss, a repeat may come before recovery has booked the transfer's departure."""
-        if shard_number(own_id) != shard_number(recipient):
-            arrival = await self.bus.submit(ReadArrival(transfer_id=own_id, recipient=recipient))
-            if arrival:
-                await self.bus.submit(RestoreDepartures(arrivals=(arrival,)))
+    async def _restore_if_lost(self, own_id: str) -> None:
+        """After a loss, a key may be sent again before recovery has booked its departure.
 
-    async def _counted(self, command: MakeTransfer) -> MakeTransfer:
-        """A dry run comes first, so that neither a refusal nor a repeat uses up the day's limit."""
+        Every shard must answer, since the lost request may have named another recipient.
+        """
+        if await for_shard_of(own_id, self.shards).query(unchecked_loss):
+            for reads in self.shards:
+                if arrival := await reads.query(transfers.arrival, own_id):
+                    await self.bus.submit(RestoreDepartures(arrivals=(arrival,)))
+
+    async def _admitted(self, command: MakeTransfer) -> MakeTransfer:
+        """A dry run comes first, so that a refusal uses up neither the key nor the day's limit."""
         planned, replayed = await self.bus.submit(replace(command, dry_run=True))
         if replayed:
+            return command
+        await self.bus.submit(
+            UseTransferKey(actor=command.actor, transfer_id=planned.id, dry_run=command.dry_run)
+        )
+        if planned.terms.sender != PLATFORM:
             return command
         credentials = await self.shards[0].query(origins, command.actor)
         count = CountCredit(

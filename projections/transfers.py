@@ -7,7 +7,7 @@ from psycopg import AsyncConnection
 from domain.core.values import rfc3339
 from domain.payments.payment import Payment
 from domain.transfers.delivery import due_shards
-from domain.transfers.transfer import Transfer, TransferStatus
+from domain.transfers.transfer import Transfer, TransferDelivery, TransferStatus
 from projections.model import Batch, ReadModel, insert, upsert
 from projections.paging import Page, PageRequest, fetch_page
 
@@ -118,6 +118,14 @@ async def with_same_key(connection: AsyncConnection, transfer_id: str) -> list[s
     query = "SELECT id FROM transfers WHERE substr(id, 17) = %s"
     cursor = await connection.execute(query, [transfer_id[16:]])
     return [found for (found,) in await cursor.fetchall()]
+
+
+async def arrival(connection: AsyncConnection, transfer_id: str) -> TransferDelivery | None:
+    """The transfer's arrival in any book of this shard, which the log finds by its claim."""
+    query = "SELECT state FROM events WHERE claim = %s"
+    cursor = await connection.execute(query, [f"arrival:{transfer_id}"])
+    found = (TransferDelivery.model_validate_json(state) for (state,) in await cursor.fetchall())
+    return next(found, None)
 
 
 async def transfers(

@@ -21,7 +21,6 @@ from devtools.simulation.scheduler import clock, here
 from devtools.simulation.stores import closes, marketplace, payouts, queries
 from devtools.simulation.stores.database import Database
 from devtools.simulation.stores.leases import MemoryLease, MemoryLeases
-from finance import transfers as transfer_service_of
 from finance.payouts import service as payout_service_of
 from finance.reports import snapshot
 from infra import clock as system_time
@@ -64,7 +63,7 @@ QUERIES: dict[Any, tuple[str, ...]] = {
 }
 _MARKETPLACE_QUERIES = (
     (marketplace, merchants, ("merchant",)),
-    (marketplace, transfers, ("transfer", "with_same_key")),
+    (marketplace, transfers, ("transfer", "with_same_key", "arrival")),
     (marketplace, reserves, ("due",)),
     (closes, periods, ("closes", "blockers")),
     (closes, journal, ("next_cuts", "totals")),
@@ -126,10 +125,6 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     # An export's ticket is in the log, so it has to come from the seed.
     tickets = SimpleNamespace(token_hex=lambda size: providers.scene.random.randbytes(size).hex())
     yield payout_service_of, "secrets", tickets
-    # Each simulated process has its own locks, as a real one does.
-    locks: dict[object, asyncio.Lock] = {}
-    own = SimpleNamespace(setdefault=lambda key, lock: locks.setdefault((here(), key), lock))
-    yield transfer_service_of, "_KEYS_IN_USE", own
     # Rate limits follow the machine's clock, and no merchant in a run comes near them.
     yield guard, "_apply_rate_limits", lambda *_, **__: None
     # The model compares the two logs instead.

@@ -79,8 +79,10 @@ class MerchantFunds:
         self._funds = dict(funds)
         self._related = related
 
-    def of(self, book: str, currency: str) -> Funds:
-        debts = sum(self._own(other, currency).debt for other in self._related.get(book, ()))
+    def of(self, book: str, currency: str, *, paying: str | None = None) -> Funds:
+        """Money that goes to another of the merchant's books stays with it, so no debt counts."""
+        others = self._related.get(book, ())
+        debts = 0 if paying in others else sum(self._own(x, currency).debt for x in others)
         return self._own(book, currency)._replace(other_debts=debts)
 
     def release(self, book: str, currency: str, amount: int) -> None:

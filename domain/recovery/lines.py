@@ -13,13 +13,16 @@ from domain.ledger.journal import balance_id
 from domain.payments.payment import Payment
 from domain.settlement.allocation import LineProblem, line_name, move_line
 from domain.settlement.batching import for_each
-from domain.settlement.claims import UNKNOWN_LINE, ClaimedLine, LineClaimedAgain
+from domain.settlement.claims import UNKNOWN_LINE, ClaimedLine, LineClaimedAgain, LineReversed
+from domain.settlement.files import ImportedFile
 
 
 class LostLine(NamedTuple):
     line_id: str
     revision: int
     has_payment: bool
+    is_unposted: bool = False
+    """Its payment has reversed it, in a reversal that the house book may have lost."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +42,9 @@ def _if_lost(decision: Decision, claimed: ClaimedLine) -> LostLine | None:
     payment = decision.find(claimed.allocation.payment_id or "", Payment)
     if payment is None:
         return LostLine(claimed.id, claimed.revision, has_payment=False)
-    is_posted = any(settled.by == claimed.id for settled in payment.settlements)
-    if is_posted or (claimed.id, claimed.revision) in payment.reversed_lines:
+    if (claimed.id, claimed.revision) in payment.reversed_lines:
+        return LostLine(claimed.id, claimed.revision, has_payment=True, is_unposted=True)
+    if any(settled.by == claimed.id for settled in payment.settlements):
         return None
     has_attempt = claimed.allocation.attempt_id in (None, *payment.attempts)
     return LostLine(claimed.id, claimed.revision, has_payment=has_attempt)
@@ -63,6 +67,12 @@ def _claim_again(decision: Decision, lost: LostLine) -> bool:
     claimed = decision.get(lost.line_id, ClaimedLine)
     if claimed.revision != lost.revision:
         return False
+    if lost.is_unposted:
+        file = decision.find(claimed.file_id, ImportedFile)
+        if file and file.reversal:
+            return False
+        # Its file counts as imported again. This gives the line's entries a new source.
+        decision.record(claimed.id, LineReversed())
     again = LineClaimedAgain(
         file_id=claimed.file_id,
         line=claimed.line,

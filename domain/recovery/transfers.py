@@ -28,9 +28,7 @@ from domain.transfers.transfer import (
     TransferDelivered,
     TransferDelivery,
     TransferRequested,
-    delivery_of,
     depart,
-    stream_in,
 )
 
 
@@ -52,19 +50,6 @@ class RestoreMerchants(Command[None]):
                 profile = MerchantProfile(name="Recovered merchant", payouts_enabled=False)
                 decision.open(book, MerchantCreated(profile=profile))
                 decision.open(balance_id(book), BalanceOpened())
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadArrival(Command[TransferDelivery | None]):
-    transfer_id: str
-    recipient: str
-
-    def streams(self) -> tuple[str, ...]:
-        return (stream_in(self.recipient, self.transfer_id),)
-
-    def decide(self, decision: Decision) -> TransferDelivery | None:
-        copy = decision.find(self.streams()[0], Transfer)
-        return delivery_of(copy) if copy else None
 
 
 @dataclass(frozen=True, kw_only=True)

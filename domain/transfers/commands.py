@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from domain.core.decision import Command, Decision
 from domain.core.events import Change, Opening
-from domain.core.ids import HOUSE, book_of, derive_id
+from domain.core.ids import HOUSE, book_of, derive_id, singleton_id
 from domain.core.money import format_money
 from domain.core.refusals import conflict, invalid, key_reused, not_found
 from domain.core.values import DAY
@@ -154,6 +154,38 @@ class RejectTransfer(_OnTransfer):
         if transfer.status != "awaiting_approval":
             raise conflict("transfer_decided", "It has been booked. Reverse it instead.")
         return decision.record(transfer.id, TransferRejected(by=by))
+
+
+class TransferKey(NamedTuple):
+    transfer_id: str
+
+
+class TransferKeyUsed(Opening[TransferKey]):
+    topic = "transfer_key.used.v1"
+
+    transfer_id: str
+
+    def open(self, stream: str) -> TransferKey:
+        return TransferKey(self.transfer_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UseTransferKey(Command[None]):
+    """The house book ties an idempotency key to one book, since each book knows only its own."""
+
+    transfer_id: str
+    dry_run: bool = False
+
+    def streams(self) -> tuple[str]:
+        return (singleton_id("trk", HOUSE) + self.transfer_id[16:],)
+
+    def decide(self, decision: Decision) -> None:
+        (stream,) = self.streams()
+        first = decision.find(stream, TransferKey)
+        if first and first.transfer_id != self.transfer_id:
+            raise key_reused()
+        if not (first or self.dry_run):
+            decision.open(stream, TransferKeyUsed(transfer_id=self.transfer_id))
 
 
 class DailyCredits(NamedTuple):

@@ -82,7 +82,7 @@ class LostCharges:
         return await recover_transfers(self.bus, [shard.database for shard in self.shards])
 
     async def recover_lines(self) -> int:
-        return await recover_lines(self.bus, [shard.database for shard in self.shards])
+        return await recover_lines(self.bus, self.shards)
 
     async def _pair_once(self) -> None:
         losses = await unchecked_losses([shard.database for shard in self.shards])

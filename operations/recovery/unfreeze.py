@@ -58,7 +58,7 @@ class Unfreezer:
         if not losses:
             return {"frozen": False, "listed": 0, "left_to_do": await _to_confirm(databases)}
         await recover_transfers(self.bus, databases)
-        await recover_lines(self.bus, databases)
+        await recover_lines(self.bus, self.shards)
         lost = read_bank_files(bank_files) if bank_files else []
         _, unexplained = await recover_payouts(self.shards, self.payouts, actor, lost)
         since, until = min(loss[0] for loss in losses), max(loss[1] for loss in losses)

@@ -104,6 +104,8 @@ def test_a_transfer_counts_the_debts_of_the_merchants_other_books(site, platform
     branch.wait_for(sale, amount_disputed=700)
     assert refusal(transfer(platform, ann, "platform", 301)) == (409, "insufficient_funds")
     checked(transfer(platform, ann, "platform", 300))
+    checked(transfer(platform, ann, branch, 700))
+    assert sum(branch.balance()) == 0
 
 
 def test_credits_past_the_days_threshold_need_a_second_approver(site):

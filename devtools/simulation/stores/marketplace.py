@@ -12,7 +12,7 @@ from domain.merchants.merchant import Merchant
 from domain.payments.payment import Payment
 from domain.reserves.reserve import Reserve
 from domain.transfers.delivery import due_shards
-from domain.transfers.transfer import Transfer
+from domain.transfers.transfer import Transfer, TransferDelivery, delivery_of
 from projections.transfers import transfer_document
 
 
@@ -33,6 +33,12 @@ async def transfer(database: Database, transfer_id: str) -> dict[str, Any] | Non
 
 async def with_same_key(database: Database, transfer_id: str) -> list[str]:
     return [each for each in transfers_sent(database) if each[16:] == transfer_id[16:]]
+
+
+async def arrival(database: Database, transfer_id: str) -> TransferDelivery | None:
+    sent = database.models.find(transfer_id, Transfer)
+    copies = (x for x in database.models.all(Transfer) if x.id == transfer_id and x is not sent)
+    return next(map(delivery_of, copies), None)
 
 
 def due_deliveries(database: Database) -> list[tuple[str, int, Instant]]:
