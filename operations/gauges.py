@@ -23,6 +23,7 @@ from infra.event_store.shard import Shard
 from infra.observability.disks import free_bytes
 from infra.settings.installation import Installation
 from operations.health import Backlog, HealthSnapshot, OpenWork, ShardHealth, total
+from operations.waiting_work import switched_on
 from orchestration.recovery import TIMERS
 from projections.running_totals import BOUNDS
 
@@ -137,6 +138,15 @@ class Gauges:
             "Webhooks that are due for processing",
             "provider",
             shards[0].webhooks_due if 0 in shards else {},
+        )
+        automatic = switched_on(self._installation.settings) if 0 in shards else []
+        since = {(each.work, each.provider): Backlog(1, each.since) for each in health.waiting}
+        yield from self._backlogs(
+            "automatic_work_waiting",
+            "automatic_work_wait",
+            "Whether fetching, closing or writing payout files cannot go on",
+            "work provider",
+            {(work, name or ""): since.get((work, name), Backlog()) for work, name in automatic},
         )
         problems = {number: shard.audit_problems for number, shard in shards.items()}
         frozen = {number: shard.frozen for number, shard in shards.items()}

@@ -24,6 +24,7 @@ from infra.projector.reads import ShardStorage
 from infra.regions.freeze import unchecked_loss
 from infra.regions.region_state import RegionState
 from infra.settings.kafka import KafkaSettings
+from operations.waiting_work import Waiting, Watched, waiting_work
 from orchestration.ports import Clock, UnavailableError
 from orchestration.traffic import TrafficControl
 from projections import merchants, running_totals
@@ -129,6 +130,8 @@ class ShardHealth:
     """By provider and state: `waiting`, `paused` or `dead`. The first shard has the inbox."""
     webhooks_due: dict[str, Backlog] = field(default_factory=dict)
     """By provider. A webhook that is waiting for its next retry is not due."""
+    waiting: list[Waiting] = field(default_factory=list)
+    """Automatic work that cannot go on. It is all done in the first shard."""
     work: OpenWork | None = None
     """None while the read models are being built."""
 
@@ -203,6 +206,10 @@ class HealthSnapshot:
         return total(shard.unprojected for shard in self.shards)
 
     @property
+    def waiting(self) -> list[Waiting]:
+        return [each for shard in self.shards for each in shard.waiting]
+
+    @property
     def findings(self) -> int:
         return sum(shard.findings for shard in self.shards)
 
@@ -219,6 +226,7 @@ class HealthReader:
     traffic: TrafficControl
     policy: Policy
     clock: Clock
+    automatic_work: Watched
 
     async def read(self, shards: Sequence[ShardStorage]) -> HealthSnapshot:
         readings = [self._reading_of(number, shard) for number, shard in enumerate(shards)]
@@ -285,6 +293,7 @@ class HealthReader:
             providers, now = list(self.policy.providers), self.clock()
             shard.webhooks = await _backlogs(connection, _WEBHOOKS)
             shard.webhooks_due = await _backlogs(connection, _WEBHOOKS_DUE, providers, now)
+            shard.waiting = await waiting_work(connection, self.automatic_work)
         return shard
 
     def _feeds(self) -> list[str]:

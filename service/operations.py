@@ -10,6 +10,7 @@ from operations.health import HealthReader, HealthSnapshot
 from operations.operators import OperatorAccounts
 from operations.status import StatusBoard
 from operations.unknowns import UnknownOutcomes
+from operations.waiting_work import switched_on
 from service.wiring import Service
 
 
@@ -56,5 +57,6 @@ def status_board(service: Service) -> StatusBoard:
 
 async def read_health(service: Service) -> HealthSnapshot:
     kafka, region = service.settings.kafka, service.region
-    reader = HealthReader(kafka, region, service.traffic, service.policy, service.clock)
+    automatic = switched_on(service.settings)
+    reader = HealthReader(kafka, region, service.traffic, service.policy, service.clock, automatic)
     return await reader.read(service.shards)

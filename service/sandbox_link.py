@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from domain.merchants.pricing import ANY_CURRENCY
 from infra.providers import registry
+from infra.providers.adyen.reports import REPORT_AVAILABLE
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation, keep_secret
 
@@ -42,6 +43,7 @@ class SandboxProvider(BaseModel):
     url: str
     api_key: str
     webhook_secret: str | None = None
+    report_api_key: str | None = None
     account: str | None = None
     fee: _Fee = _Fee()
 
@@ -85,6 +87,8 @@ def configure_providers(installation: Installation, providers: list[SandboxProvi
             if provider.webhook_secret:
                 secret = keep_secret(folder, f"{name}.webhook_secret", provider.webhook_secret)
                 table["webhook_secrets"] = [secret]
+            if key := provider.report_api_key:
+                table["report_api_key"] = keep_secret(folder, f"{name}.report_api_key", key)
             if provider.account:
                 table["account"] = provider.account
 
@@ -114,10 +118,13 @@ async def ask_for_webhooks(installation: Installation, own_url: str) -> None:
     try:
         for provider in await sandbox_providers(settings.sandbox_url):
             if provider.name in settings.providers:
+                types = registry.webhook_types(provider.protocol)
+                if provider.report_api_key and settings.providers[provider.name].fetch:
+                    types += (REPORT_AVAILABLE,)
                 endpoint = {
                     "name": settings.installation,
                     "url": f"{own_url}/webhooks/{provider.name}",
-                    "types": registry.webhook_types(provider.protocol),
+                    "types": types,
                 }
                 await control(settings.sandbox_url, "POST", f"{provider.name}/webhooks", endpoint)
     except SettingsError as error:

@@ -7,7 +7,7 @@ import re
 import socket
 import ssl
 import struct
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ _SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
 Deadline = float
 """A time on the event loop's clock."""
+BodyReader = Callable[[aiohttp.ClientResponse], Awaitable[bytes]]
 
 
 def deadline_in(timeout: Duration) -> Deadline:
@@ -62,8 +63,8 @@ class NoReplyError(Exception):
         return ProviderResponse(outcome=outcome, code=self.code, outage=self.code != LOCAL_SHORTAGE)
 
 
-class _TooLargeError(Exception):
-    pass
+class TooLargeError(Exception):
+    """Raised while a body is being read, to end the request as `answer_too_large`."""
 
 
 class _CaFileError(Exception):
@@ -133,8 +134,9 @@ class Transport:
         self._connection = connection
         self._session: aiohttp.ClientSession | None = None
 
-    async def get(self, path: str, deadline: Deadline) -> Reply:
-        return await self._request("GET", path, None, None, deadline)
+    async def get(self, path: str, deadline: Deadline, read: BodyReader | None = None) -> Reply:
+        """`read` takes the body instead, for one that is too large for memory."""
+        return await self._request("GET", path, None, None, deadline, read)
 
     async def post(
         self, path: str, body: bytes, *, content_type: str, key: str | None, deadline: Deadline
@@ -180,6 +182,7 @@ class Transport:
         body: bytes | None,
         headers: Mapping[str, str] | None,
         deadline: Deadline,
+        read: BodyReader | None = None,
     ) -> Reply:
         progress = _Progress(deadline)
         _progress.set(progress)
@@ -198,7 +201,7 @@ class Transport:
                 # The connection may now be in use by another request, so it must not be aborted.
                 progress.transport = None
                 try:
-                    return Reply(response.status, response.headers, await _read(response))
+                    return Reply(response.status, response.headers, await (read or _read)(response))
                 finally:
                     response.release()
         except Exception as error:
@@ -237,7 +240,7 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
     while chunk := await response.content.readany():
         size += len(chunk)
         if size > MAX_REPLY_BYTES:
-            raise _TooLargeError
+            raise TooLargeError
         chunks.append(chunk)
     return b"".join(chunks)
 
@@ -246,7 +249,7 @@ def _error_code(error: Exception, *, connected: bool) -> str:
     match error:
         case TimeoutError():
             return "timeout" if connected else "connect_timeout"
-        case _TooLargeError():
+        case TooLargeError():
             return "answer_too_large"
         case _CaFileError():
             return "ca_file_unreadable"
@@ -267,12 +270,12 @@ def base_url(text: str) -> str:
         raise ValueError("the URL must begin with https:// and name a host")
     if url.user or url.password or url.query_string or url.fragment:
         raise ValueError("the URL must have no credentials, query or fragment")
-    if url.scheme == "http" and not _is_loopback(url.host):
+    if url.scheme == "http" and not is_loopback(url.host):
         raise ValueError(f"plain http is allowed only to loopback, not to {url.host}: use https")
     return str(url).rstrip("/")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

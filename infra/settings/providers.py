@@ -9,6 +9,7 @@ from domain.core.money import known_currency
 from domain.core.policy import ProviderTerms
 from domain.merchants.pricing import Quote
 from infra.providers.connection import Connection
+from infra.providers.transport import base_url
 from infra.settings.base import Percent, Seconds, Secret, Section, duration, ppm
 from infra.settings.finance import TimeZone
 from orchestration.breaker import BreakerRules
@@ -30,6 +31,13 @@ class ProviderSettings(Section):
     """Other accounts whose settlement lines belong to this provider, such as a former one."""
     report_time_zone: TimeZone | None = None
     ca_file: Path | None = None
+
+    fetch: bool = False
+    """Whether its settlement lines are fetched."""
+    fetch_every_seconds: Seconds = 3600
+    report_api_key: Secret | None = None
+    report_url: Annotated[str, AfterValidator(base_url)] | None = None
+    """Replaces Adyen's own hosts for reports."""
 
     timeout_seconds: Seconds = 30
     not_found_is_final_after_seconds: Seconds = 3600

@@ -6,7 +6,7 @@ from pathlib import Path
 from infra.postgres.cluster import ClusterError
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
-from operations.doctor import configuration, database, machine, remote
+from operations.doctor import automatic_work, configuration, database, machine, remote
 from operations.doctor.findings import Finding, Findings, fault, first_line
 from orchestration.ports import UnavailableError
 
@@ -24,6 +24,7 @@ async def examine(folder: Path, seconds: float) -> list[Finding]:
         **machine.checks(installation),
         **database.checks(installation),
         **remote.checks(installation),
+        **automatic_work.checks(installation),
     }
     results = await asyncio.gather(*(_run(*named, seconds) for named in checks.items()))
     return found + [finding for findings in results for finding in findings]

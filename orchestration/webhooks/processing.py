@@ -1,7 +1,7 @@
 """Processes one webhook: parses it, confirms it with the provider, and schedules any retry."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 import structlog
@@ -57,6 +57,8 @@ class WebhookProcessor:
     traffic: Traffic
     rules: RetryRules
     clock: Clock
+    take_report: Callable[[RawEvent], Awaitable[bool]] | None = None
+    """Queues the report that a webhook announces, and returns whether there is one."""
 
     def __post_init__(self) -> None:
         self._reads = asyncio.Semaphore(self.rules.concurrent_reads)
@@ -97,6 +99,8 @@ class WebhookProcessor:
 
     async def _apply(self, raw_event: RawEvent, progressed: set[str]) -> list[ApplyResult]:
         events: Sequence[ProviderEvent]
+        if self.take_report and await self.take_report(raw_event):
+            return ["known"]
         if raw_event.type == COMPARISON:
             events = [PROVIDER_EVENT.validate_json(raw_event.payload)]
         elif not self.provider.has_lookup:

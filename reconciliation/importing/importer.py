@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -108,7 +108,7 @@ def _chunks(file: CheckedFile) -> Generator[list[Line], None, None]:
 async def _claims(poster: LinePoster, file: CheckedFile, stream: str) -> AsyncIterator[ClaimLines]:
     summary, zone = file.summary, poster.settings.finance.time_zone
     unclosed = {(b.account, b.batch) for b in summary.batch_remainders if not b.has_payout}
-    account = None
+    account, available = None, dict[str, Instant]()
     if not summary.has_booking_dates:
         account = await poster.bus.submit(DescribeProviderAccount(provider=poster.provider))
 
@@ -118,14 +118,17 @@ async def _claims(poster: LinePoster, file: CheckedFile, stream: str) -> AsyncIt
         is_undated = line.kind in ABOUT_A_PAYMENT and is_open
         if account and is_undated and account.is_earlier(line):
             line = line._replace(date=None)
-        return ImportedLine(
-            line, end_of_day(line.date, zone) if line.date else poster.clock(), target
-        )
+        booked_at = end_of_day(line.date, zone) if line.date else poster.clock()
+        return ImportedLine(line, max(booked_at, available.get(line.key, 0)), target)
 
-    chunks = _chunks(
-        file._replace(options=in_zones(file.options, poster.settings, poster.provider))
-    )
+    options = in_zones(file.options, poster.settings, poster.provider)
+    if poster.settings.providers[poster.provider].fetch:
+        # A line that is not available yet can be left out, since it is fetched once it is.
+        options = replace(options, on_available=available.__setitem__)
+    chunks = _chunks(file._replace(options=options))
     while lines := await asyncio.to_thread(next, chunks, None):
+        now = poster.clock()
+        lines = [line for line in lines if available.get(line.key, 0) <= now]
         yield ClaimLines(
             actor=poster.actor,
             provider=poster.provider,
@@ -134,6 +137,7 @@ async def _claims(poster: LinePoster, file: CheckedFile, stream: str) -> AsyncIt
             has_booking_dates=summary.has_booking_dates,
             other_providers=poster.other_providers,
         )
+        available.clear()
 
 
 def _fingerprint(line_id: str) -> int:
@@ -179,7 +183,8 @@ class _Import:
         record = RecordFile(actor=poster.actor, received=received, other_providers=others)
         stream = (await poster.bus.submit(record)).id
         self.spans.setdefault(stream, {})
-        if summary.protocol == "stripe":
+        # Where lines wait until they are available, captures do not settle in order.
+        if summary.protocol == "stripe" and not poster.settings.providers[poster.provider].fetch:
             self.without_sums.add(stream)
         count = 0
         under_way: deque[asyncio.Task[None]] = deque()
@@ -281,8 +286,17 @@ class _Import:
             case_count=len(ids),
             cases=[case_document(row, poster.clock()) for row in listed],
             files=[_file_document(poster, file) for file in files],
-            notes=await poster.shards.late_entry_notes(self.dates),
+            notes=await _notes(poster, files, len(self.new) + len(self.seen), self.dates),
         )
+
+
+async def _notes(
+    poster: LinePoster, files: Sequence[CheckedFile], taken: int, dates: Iterable[Instant]
+) -> tuple[str, ...]:
+    notes = await poster.shards.late_entry_notes(dates)
+    if left := sum(file.summary.lines for file in files) - taken:
+        notes += (f"Lines that are not available yet, and are fetched once they are: {left:,}.",)
+    return notes
 
 
 def _file_document(poster: LinePoster, file: CheckedFile) -> dict[str, Any]:
@@ -339,5 +353,5 @@ async def preview_files(
         "postings": run.totals.postings(),
         "batch_remainders": [asdict(each) for each in remainders if each.has_payout],
         "files": [_file_document(poster, file) for file in files],
-        "notes": await poster.shards.late_entry_notes(run.totals.dates),
+        "notes": await _notes(poster, files, run.lines, run.totals.dates),
     }

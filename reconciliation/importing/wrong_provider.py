@@ -25,7 +25,7 @@ async def wrong_provider_reason(
     Reading stops at the first payment of this provider. After that, only the lines that concern no
     payment are checked, because they would be booked under any provider without a case.
     """
-    if foreign := await _foreign_accounts(poster, summary.accounts):
+    if foreign := await foreign_accounts(poster, summary.accounts):
         own = poster.settings.providers[poster.provider].account or "another"
         return (
             f"it names the account {foreign[0]}, but {poster.provider}'s account is {own}. If its "
@@ -53,7 +53,7 @@ async def wrong_provider_reason(
     return None
 
 
-async def _foreign_accounts(poster: LinePoster, named: Sequence[str]) -> list[str]:
+async def foreign_accounts(poster: LinePoster, named: Sequence[str]) -> list[str]:
     """Return the accounts that no provider setting, merchant or rule names."""
     terms = poster.settings.providers[poster.provider]
 

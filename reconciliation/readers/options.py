@@ -3,6 +3,8 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from enum import StrEnum
 
+from domain.core.values import Instant
+
 
 class DecimalMark(StrEnum):
     POINT = "point"
@@ -26,6 +28,8 @@ class ReadOptions:
     """The zone in which a line's day is counted. Without it, a day is as the file gives it."""
     file_zone: tzinfo | None = None
     """The zone that the provider's reports are set to, for times that do not name theirs."""
+    on_available: Callable[[str, Instant], None] | None = None
+    """Given each line's key and when its money becomes available, if its file says that."""
 
 
 Progress = Callable[[int, int], None]

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import islice
 
 from domain.core.money import EXPONENTS
+from domain.core.values import Instant, to_instant
 from domain.settlement.lines import Line, LineKind
 from reconciliation.readers import zones
 from reconciliation.readers.cells import Cells, imbalance
@@ -141,7 +142,7 @@ class StripeReader:
             id_cell, type_cell, currency_cell, gross_cell, fee_cell, net_cell,
             presented_cell, presented_in, source_cell, intent_cell, charge_cell,
             reference_cell, refund_cell, payment_id,
-            payout_cell, payout_date_cell, account_cell, created, _,
+            payout_cell, payout_date_cell, account_cell, created, available,
         ) = row
         # fmt: on
         row_type, currency, payout, payout_date, account = self._heading(
@@ -179,6 +180,8 @@ class StripeReader:
                     # Old exports name the charge as the source of its refunds and disputes.
                     source = None
 
+        if cells.options.on_available and (available_at := self._instant(available)):
+            cells.options.on_available(key, available_at)
         return Line(
             key,
             number,
@@ -202,6 +205,15 @@ class StripeReader:
             date=cells.day_in_books(created, "created", self._zone),
             problem=imbalance(gross, fee, net, currency),
         )
+
+    def _instant(self, available: str) -> Instant | None:
+        cells = self._cells
+        if (day := cells.date(available, "available")) is None:
+            return None
+        found = cells.local_time(available, "available")
+        local = found[0] if found else datetime.fromisoformat(day)
+        zone = None if "utc" in cells.name("available").lower() else self._zone
+        return to_instant(local.replace(tzinfo=zone or UTC))
 
     @cached_property
     def _zone(self) -> tzinfo | None:

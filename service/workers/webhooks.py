@@ -18,6 +18,7 @@ from orchestration.webhooks.sweeps import ScheduledSweep, Sweeper
 from orchestration.webhooks.worker import InboxWorker
 from service.wiring import Service
 from service.workers import upkeep
+from service.workers.fetching import report_taker
 
 # Where there is a lookup, events seldom say anything new, so large batches matter more than speed.
 _GATHER_SECONDS_WITH_A_LOOKUP = 0.1
@@ -52,8 +53,9 @@ def first_shard_workers(service: Service) -> dict[str, Worker]:
     }
     for name, provider in service.providers.items():
         applier = event_applier(service, name)
+        rules, reports = settings.retry_rules(), report_taker(service, name)
         processor = WebhookProcessor(
-            name, provider, applier, service.traffic, settings.retry_rules(), clock
+            name, provider, applier, service.traffic, rules, clock, reports
         )
         gather = _GATHER_SECONDS_WITH_A_LOOKUP if provider.has_lookup else _GATHER_SECONDS
         count = _counter(name, service.settings.providers[name].protocol, clock)

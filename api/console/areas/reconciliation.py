@@ -23,7 +23,9 @@ from domain.settlement.files import ReversalProposed
 from finance import closing
 from finance.checklist import checklist
 from finance.reports.calendar import ONE_DAY, Period, parse_period
+from operations.waiting_work import switched_on, waiting_work
 from projections import cases, settlement_queries
+from reconciliation.fetching.queue import progress
 from reconciliation.importing.reversal import Reversal
 from reconciliation.readers import DateOrder, DecimalMark, ReadOptions
 from service import finance
@@ -44,7 +46,12 @@ _CASES_PREVIEWED = 5
 async def files_page(request: ConsoleRequest) -> View:
     async with request.service.reads.fresh() as connection:
         page = await settlement_queries.files(connection, request.page(), provider=None)
+        watched = [each for each in switched_on(request.service.settings) if each[0] == "fetch"]
+        fetched = await progress(connection, [name for _, name in watched if name])
+        failing = {each.provider: each for each in await waiting_work(connection, watched)}
     context = {
+        "fetched": fetched,
+        "failing": failing,
         "page": page,
         "uploads": await uploads.recent(request.service, _UPLOADS_SHOWN),
         "providers": list(request.service.providers),

@@ -6,11 +6,12 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from api.http.guard import guarded_router, json_response, service_of
+from api.http.guard import caller_of, guarded_router, json_response, service_of
 from api.http.routes.incidents import PublicIncident
 from api.http.status_page import page_response, render
 from operations.status import Document, State
-from service.operations import status_board
+from operations.waiting_work import Work, switched_on
+from service.operations import read_health, status_board
 
 keyed = guarded_router("Status", "merchant", "admin", "finance")
 public = APIRouter(include_in_schema=False)
@@ -23,6 +24,14 @@ class Component(BaseModel):
     message: str
 
 
+class WaitingWork(BaseModel):
+    work: Work
+    provider: str | None
+    since: datetime
+    summary: str
+    reasons: list[str] = Field(description="The first ten.")
+
+
 class Status(BaseModel):
     status: State = Field(description="That of the component that is worst off.")
     delayed: bool = Field(description="True unless `status` is `operational`.")
@@ -30,6 +39,11 @@ class Status(BaseModel):
     components: list[Component]
     incidents: list[PublicIncident] = Field(description="Open ones, then the past seven days'.")
     checked_at: datetime
+    automatic_work: list[WaitingWork] | None = Field(
+        default=None,
+        description="For admin and finance keys, if fetching, closing or writing payout files is "
+        "switched on: whichever cannot go on, and why. Null if that cannot be read.",
+    )
 
 
 async def _status(request: Request) -> Document:
@@ -43,7 +57,12 @@ async def _status(request: Request) -> Document:
 @keyed.get("/v1/status", response_model=Status)
 async def get_status(request: Request) -> Response:
     """Says whether payments are delayed. The answer may be a second old."""
-    return json_response(await _status(request))
+    status, service = await _status(request), service_of(request)
+    if caller_of(request).role in ("admin", "finance") and switched_on(service.settings):
+        health = await read_health(service)
+        waiting = None if 0 in health.shards_down else [x.document() for x in health.waiting]
+        status = status | {"automatic_work": waiting}
+    return json_response(status)
 
 
 @public.api_route("/status", methods=["GET", "HEAD"])

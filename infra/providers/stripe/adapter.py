@@ -60,6 +60,11 @@ _COLLECTIONS: dict[type[Intent | Refund | Dispute], tuple[str, str | None]] = {
 _log = structlog.get_logger()
 
 
+def open_transport(connection: Connection) -> CardTransport:
+    headers = {"Authorization": f"Bearer {connection.api_key}", "Stripe-Version": API_VERSION}
+    return CardTransport(connection.url or _URL, headers, connection)
+
+
 class Stripe:
     has_lookup = True
     takes_checkout_details = False
@@ -70,10 +75,9 @@ class Stripe:
 
     def __init__(self, connection: Connection) -> None:
         _check_key(connection)
-        headers = {"Authorization": f"Bearer {connection.api_key}", "Stripe-Version": API_VERSION}
         self._connection = connection
         self._secrets = [secret.encode() for secret in connection.webhook_secrets]
-        self._transport = CardTransport(connection.url or _URL, headers, connection)
+        self._transport = open_transport(connection)
         self._reader = Reader(self._transport)
         self._finder = IntentFinder(self._reader)
         if self._transport.url.endswith("/v1"):
