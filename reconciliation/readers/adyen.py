@@ -172,7 +172,7 @@ class AdyenReader:
         else:
             day = self._day(created, "created", zone)
             # On a payment's row, this date is when the payment was made, maybe months earlier.
-            if payment and (closed := self._closing_days.get((account, batch))):
+            if (payment or direction) and (closed := self._closing_days.get((account, batch))):
                 day = max(day or closed, closed)
 
         # The key uses only required columns and no time, because the rest vary with report

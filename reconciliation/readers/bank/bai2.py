@@ -160,12 +160,15 @@ class _File:
         at = 2
         while at + 4 < len(fields):
             kind, text = fields[at : at + 2]
+            if not kind:
+                # Some banks write a comma too many, so an empty field is passed over by itself.
+                at += 1
+                continue
             amount = _amount(text)
             self._sums["49"] += amount
             if text and kind in (_OPENING_LEDGER, _CLOSING_LEDGER):
                 self._balances[kind] = Balance(amount, self._currency, self._day)
-            # Some banks write a comma too many, so an empty field is passed over by itself.
-            at = _after_funds(fields, at + 3) if kind else at + 1
+            at = _after_funds(fields, at + 3)
         return Statement(
             format="bai2",
             kind=self._kind(),

@@ -4,6 +4,7 @@ import re
 from calendar import monthrange
 from decimal import Decimal
 from functools import lru_cache
+from unicodedata import normalize
 
 from domain.core.money import EXPONENTS
 from reconciliation.readers.errors import RowError, quoted
@@ -87,6 +88,8 @@ def _iso_day(text: str) -> str | None:
 
 
 def one_line(text: str) -> str:
+    if not text.isascii():
+        text = normalize("NFC", text)
     if not text.isprintable():
         text = "".join(each if each.isprintable() else " " for each in text)
     return " ".join(text.split())

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from reconciliation.readers import ReadOptions, read
+from reconciliation.readers import ReadOptions, inspect, read
 from tests.reconciliation.readers.samples import ADYEN, HISTORY, ITEMIZED, edited, to_xlsx, without
 from tests.shared import SHARED, needs_shared
 
@@ -92,3 +92,9 @@ def test_real_exports_of_one_account_agree_on_each_lines_day():
     local, utc = days("banana_itemized_2023.csv"), days("banana_balance_history_decimal_comma.csv")
     both = local.keys() & utc.keys()
     assert len(both) == 4 and all(local[key] == utc[key] for key in both)
+
+
+def test_a_payment_whose_reference_a_spreadsheet_spoiled_is_still_dated_by_its_batch(context):
+    summary = inspect(context.save(edited(ADYEN, 2, {"Psp Reference": "8,816,000,000,000,011"})))
+    assert "spreadsheet" in summary.unbookable
+    assert summary.first_day == "2024-03-14"
