@@ -5,14 +5,14 @@ they refuse an impossible step even where the protocol's code has already checke
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from devtools.sandbox.cards import Token
-from devtools.sandbox.money import Pricing, SettlementTerms, convert
+from devtools.sandbox.money import ISO_EXPONENTS, Pricing, SettlementTerms, convert
 from devtools.sandbox.world import World
 
 Outcome = Literal["reversed", "won", "lost", "second_chargeback"]
@@ -130,6 +130,15 @@ class Movement:
         return self.settled.gross - self.settled.fee
 
 
+class Remittance(NamedTuple):
+    """A provider's payout as a bank gets it, in ISO 4217 minor units. A debit is negative."""
+
+    sender: str
+    text: str
+    currency: str
+    amount: int
+
+
 class Books:
     def __init__(self, world: World, pricing: Pricing, exponents: Mapping[str, int]) -> None:
         self.pricing = pricing
@@ -137,6 +146,7 @@ class Books:
         self.refunds: dict[str, Refund] = {}
         self.disputes: dict[str, Dispute] = {}
         self.terms = SettlementTerms()
+        self.on_payout: Callable[[Remittance], None] = lambda sent: None
         self._batch: list[Movement] = []
         self._world = world
         self._exponents = exponents
@@ -238,6 +248,10 @@ class Books:
         now, unsettled = self._world.now(), self._batch
         self._batch = [each for each in unsettled if each.available_at > now]
         return [each for each in unsettled if each.available_at <= now]
+
+    def pay_out(self, sender: str, text: str, currency: str, amount: int) -> None:
+        minor = Decimal(amount).scaleb(ISO_EXPONENTS[currency] - self._exponents[currency])
+        self.on_payout(Remittance(sender, text, currency, int(minor)))
 
     def balances(self) -> tuple[Counter[str], Counter[str]]:
         """What is available and what is pending, by currency."""

@@ -38,41 +38,41 @@ def _on_loopback(url: str) -> str:
     return url
 
 
-class _ControlRequest(BaseModel):
+class ControlRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
 
-class _Registration(_ControlRequest):
+class _Registration(ControlRequest):
     name: str = Field(pattern=r"^[^/]{1,200}$")
     url: Annotated[str, AfterValidator(_on_loopback)]
     types: list[str] = []
 
 
-class _Delivery(_ControlRequest):
+class _Delivery(ControlRequest):
     paused: bool = False
     drop: _Share = False
     duplicate: _Share = False
     shuffle: bool = False
 
 
-class _RefusedReads(_ControlRequest):
+class _RefusedReads(ControlRequest):
     count: int = Field(ge=0)
 
 
-class _DashboardRefund(_ControlRequest):
+class _DashboardRefund(ControlRequest):
     amount: _Amount | None = None
 
 
-class _NewDispute(_ControlRequest):
+class _NewDispute(ControlRequest):
     amount: _Amount | None = None
     fee: int = Field(default=1500, ge=0, lt=10**15)
 
 
-class _Failure(_ControlRequest):
+class _Failure(ControlRequest):
     final: bool = False
 
 
-class _Retry(_ControlRequest):
+class _Retry(ControlRequest):
     new_reference: bool = False
 
 
@@ -80,7 +80,7 @@ class _RefundFailure(_Failure):
     reversed: bool = False
 
 
-class _DisputeDecision(_ControlRequest):
+class _DisputeDecision(ControlRequest):
     outcome: Outcome
 
 
@@ -96,11 +96,11 @@ def control(providers: Mapping[str, Provider], request: Request) -> Response:
                     return _settle(provider, request.query)
                 return json_response(_control_provider(provider, request, route))
             case _:
-                raise _refusal(404, f"there is no route {request.method} {request.path}")
-    except Refusal as refusal:
-        return refusal.response
+                raise refusal(404, f"there is no route {request.method} {request.path}")
+    except Refusal as refused:
+        return refused.response
     except ImpossibleError as error:
-        return _refusal(409, str(error)).response
+        return refusal(409, str(error)).response
 
 
 def _control_provider(provider: Provider, request: Request, route: list[str]) -> Json:
@@ -108,20 +108,20 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
     books, outbox = backend.books, backend.outbox
     match request.method, route:
         case "POST", ["faults"]:
-            backend.faults.replace(_read(Fault, request))
+            backend.faults.replace(read_body(Fault, request))
             return backend.faults.current.model_dump()
         case "GET", ["faults"]:
             return backend.faults.current.model_dump() | {"struck": backend.faults.injected}
         case "GET" | "POST", ["account"] if isinstance(provider, AdyenProvider):
             if request.method == "POST":
-                provider.configure(_read(Settings, request))
+                provider.configure(read_body(Settings, request))
             return provider.describe_account()
         case "GET" | "POST", ["settlement"]:
             if request.method == "POST":
-                books.agree(_read(SettlementTerms, request))
+                books.agree(read_body(SettlementTerms, request))
             return books.terms.model_dump()
         case "POST", ["rate_limit_reports"]:
-            provider.reports_to_refuse = _read(_RefusedReads, request).count
+            provider.reports_to_refuse = read_body(_RefusedReads, request).count
             return {"count": provider.reports_to_refuse}
         case "GET", ["charges"]:
             return {"data": [_charge_row(charge) for charge in books.charges.values()]}
@@ -135,11 +135,11 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
             rows = [_endpoint_row(endpoint) for endpoint in outbox.endpoints.values()]
             return {"data": rows, "pending": sum(row["pending"] for row in rows)}
         case "POST", ["webhooks"]:
-            return _endpoint_row(_register(provider, _read(_Registration, request)))
+            return _endpoint_row(_register(provider, read_body(_Registration, request)))
         case "DELETE", ["webhooks", name]:
             return _endpoint_row(_found(outbox.endpoints.pop(name, None), f"endpoint {name}"))
         case "POST", ["delivery"]:
-            changes = _read(_Delivery, request).model_dump(exclude_unset=True)
+            changes = read_body(_Delivery, request).model_dump(exclude_unset=True)
             outbox.set_faults(replace(outbox.faults, **changes))
             return asdict(outbox.faults)
         case "POST", ["charges", charge_id, action]:
@@ -147,39 +147,39 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
             return _control_charge(provider, request, charge, action)
         case "POST", ["refunds", refund_id, "fail"]:
             refund = _found(books.refunds.get(refund_id), f"refund {refund_id}")
-            failure = _read(_RefundFailure, request)
+            failure = read_body(_RefundFailure, request)
             provider.fail_refund(refund, returned=failure.reversed, final=failure.final)
             return _refund_row(refund)
         case "POST", ["refunds", refund_id, "retry"]:
             refund = _found(books.refunds.get(refund_id), f"refund {refund_id}")
-            provider.retry_refund(refund, new_reference=_read(_Retry, request).new_reference)
+            provider.retry_refund(refund, new_reference=read_body(_Retry, request).new_reference)
             return _refund_row(refund)
         case "POST", ["disputes", dispute_id]:
             dispute = _found(books.disputes.get(dispute_id), f"dispute {dispute_id}")
             return _dispute_row(
-                provider.decide_dispute(dispute, _read(_DisputeDecision, request).outcome)
+                provider.decide_dispute(dispute, read_body(_DisputeDecision, request).outcome)
             )
         case _:
-            raise _refusal(404, f"there is no route {request.method} {request.path}")
+            raise refusal(404, f"there is no route {request.method} {request.path}")
 
 
 def _control_charge(provider: Provider, request: Request, charge: Charge, action: str) -> Json:
     match action:
         case "refund":
-            amount = _read(_DashboardRefund, request).amount or charge.refundable
+            amount = read_body(_DashboardRefund, request).amount or charge.refundable
             return _refund_row(provider.refund_from_dashboard(charge, amount))
         case "dispute":
-            body = _read(_NewDispute, request)
+            body = read_body(_NewDispute, request)
             amount = body.amount or charge.captured
             return _dispute_row(provider.open_dispute(charge, amount, body.fee))
         case "expire":
             provider.expire(charge)
         case "fail_capture":
-            provider.fail_capture(charge, final=_read(_Failure, request).final)
+            provider.fail_capture(charge, final=read_body(_Failure, request).final)
         case "retry_capture":
-            provider.retry_capture(charge, new_reference=_read(_Retry, request).new_reference)
+            provider.retry_capture(charge, new_reference=read_body(_Retry, request).new_reference)
         case _:
-            raise _refusal(404, f"a charge has no action {action}")
+            raise refusal(404, f"a charge has no action {action}")
     return _charge_row(charge)
 
 
@@ -187,38 +187,38 @@ def _register(provider: Provider, registration: _Registration) -> Endpoint:
     types = frozenset(() if "*" in registration.types else registration.types)
     for event_type in sorted(types):
         if not re.fullmatch(provider.event_type_pattern, event_type):
-            raise _refusal(400, f"types: {event_type} is no {provider.protocol} event type")
+            raise refusal(400, f"types: {event_type} is no {provider.protocol} event type")
     return provider.backend.outbox.register(registration.name, registration.url, types)
 
 
 def _settle(provider: Provider, query: str) -> Response:
     report_format = parse_qs(query).get("format", provider.report_formats)[0]
     if report_format not in provider.report_formats:
-        raise _refusal(400, f"format: must be one of {', '.join(provider.report_formats)}")
+        raise refusal(400, f"format: must be one of {', '.join(provider.report_formats)}")
     return Response(200, provider.settle(report_format).encode(), "text/csv; charset=utf-8")
 
 
-def _read(model: type[_Body], request: Request) -> _Body:
+def read_body(model: type[_Body], request: Request) -> _Body:
     """Null fields are treated as omitted, and an empty body as an empty object."""
     try:
         given = orjson.loads(request.body or b"{}")
         if not isinstance(given, dict):
-            raise _refusal(400, "the body must be a JSON object")
+            raise refusal(400, "the body must be a JSON object")
         return model.model_validate({k: v for k, v in given.items() if v is not None})
     except orjson.JSONDecodeError as error:
-        raise _refusal(400, f"the body is not JSON: {error}") from error
+        raise refusal(400, f"the body is not JSON: {error}") from error
     except ValidationError as error:
         problems = (f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
-        raise _refusal(400, "; ".join(problems)) from error
+        raise refusal(400, "; ".join(problems)) from error
 
 
 def _found(thing: _Found | None, name: str) -> _Found:
     if thing is None:
-        raise _refusal(404, f"there is no {name}")
+        raise refusal(404, f"there is no {name}")
     return thing
 
 
-def _refusal(status: int, message: str) -> Refusal:
+def refusal(status: int, message: str) -> Refusal:
     return Refusal(json_response({"error": message}, status))
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import iso4217
 from pydantic import BaseModel, ConfigDict, Field
 
-_ISO_EXPONENTS: dict[str, int] = {
+ISO_EXPONENTS: dict[str, int] = {
     currency.code: currency.exponent
     for currency in iso4217.Currency
     if currency.exponent is not None
@@ -17,7 +17,7 @@ _ISO_EXPONENTS: dict[str, int] = {
 
 def wire_exponents(exceptions: Mapping[int, str]) -> dict[str, int]:
     """Decimal places by currency: the exceptions, plus ISO 4217's other two-decimal currencies."""
-    usual = {code: 2 for code, exponent in _ISO_EXPONENTS.items() if exponent == 2}
+    usual = {code: 2 for code, exponent in ISO_EXPONENTS.items() if exponent == 2}
     return usual | {code: n for n, codes in exceptions.items() for code in codes.split()}
 
 
@@ -34,7 +34,7 @@ class Pricing:
 
     def fee(self, amount: int, currency: str, exponent: int) -> int:
         """In wire units, rounded half up to a unit that both the wire and ISO can express."""
-        surplus = exponent - _ISO_EXPONENTS[currency]
+        surplus = exponent - ISO_EXPONENTS[currency]
         wire_per_minor: int = 10 ** max(surplus, 0)
         minor_per_wire: int = 10 ** max(-surplus, 0)
         share = amount * self.basis_points * minor_per_wire

@@ -15,6 +15,8 @@ import uvloop
 from aiohttp import web
 
 from devtools.sandbox.adyen.specification import Specification
+from devtools.sandbox.bank.core import Bank
+from devtools.sandbox.bank.routes import PREFIX, control_bank
 from devtools.sandbox.controls import control
 from devtools.sandbox.dispatcher import WebhookDispatcher
 from devtools.sandbox.fraud import FraudVendor
@@ -63,6 +65,7 @@ class _Sandbox:
         origins = {name: f"http://{_HOST}:{port.number}" for name, port in ports.items()}
         self._ports = ports
         self._providers = build_providers(world, origins, Specification.find())
+        self._bank = Bank(world, (each.backend.books for each in self._providers.values()))
         self._fraud = FraudVendor(time.monotonic)
         self._switching = asyncio.Lock()
         self.dispatcher = WebhookDispatcher(
@@ -80,6 +83,8 @@ class _Sandbox:
     async def control(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path in FraudVendor.PATHS:
             return _write(await self._fraud.answer(await _read(request)))
+        if request.path.startswith(PREFIX):
+            return _write(control_bank(self._bank, await _read(request)))
         response = control(self._providers, await _read(request))
         await self.switch_ports()
         self.dispatcher.wake()

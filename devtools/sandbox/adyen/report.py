@@ -119,6 +119,7 @@ class Batches:
             yield transfer(-total, f"to batch {self._number + 1}")
         elif total > 0:
             statement = f"TX{world.random.randrange(10**9, 10**10)}XT batch {self._number}"
+            self._account.books.pay_out("Adyen N.V.", f"{statement}, {merchant}", currency, total)
             row = _row("MerchantPayout", merchant, world.now(), currency, -total)
             yield row | {"Modification Reference": f"{statement}, {merchant}"}
 

@@ -94,6 +94,7 @@ def _pay_out(account: Account, batch: list[Movement]) -> dict[str, Payout]:
             ("type", "payout"),
             ("currency", payout.currency.lower()),
         )
+        account.books.pay_out("STRIPE", "STRIPE", payout.currency, payout.amount)
         account.emit("payout.paid", payout)
         account.emit("payout.reconciliation_completed", payout)
     return payouts
