@@ -14,6 +14,7 @@ from domain.core.ids import is_id
 from domain.core.money import format_money
 from domain.core.refusals import not_found
 from domain.core.values import Instant, rfc3339
+from domain.erasure.redactions import RedactionRequested
 from domain.operations.wording import decline_kind_text, reason_text, spaced
 from domain.payments import attempt as attempts
 from domain.payments import payment as payments
@@ -254,6 +255,8 @@ def _of_payment(event: Event, currency: str) -> str | None:
                 f"It waits for {' or '.join(providers)}, until {_time(until)} at the soonest. "
                 f"Retries so far: {retries}."
             )
+        case RedactionRequested(subject=subject):
+            return "It was redacted." if is_id(subject, "pay") else "Its evidence was redacted."
         case payments.PaymentParked():
             return "Every retry failed, so it is a dead letter."
         case payments.OperatorActed(action=action, why=why):

@@ -1,10 +1,10 @@
 """Makes the provider calls that committed decisions ask for, and records each response."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import get_args
+from typing import Any, get_args
 
 import orjson
 import structlog
@@ -49,6 +49,8 @@ class Dispatcher:
     sealer: Sealer
     clock: Clock
     load_details: LoadDetails | None = None
+    reveal: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
+    """Opens the sealed values in a dict. One that is erased becomes None."""
 
     def __post_init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -110,6 +112,17 @@ class Dispatcher:
         async with asyncio.timeout(call.timeout / SECOND):
             return await self.load_details(call.attempt.payment_id, details_id)
 
+    async def _opened(self, call: ProviderCall) -> dict[str, Any]:
+        """The instruction's sealed fields, and the result of its challenge as `details`."""
+        attempt = call.attempt
+        fields: dict[str, Any] = dict(attempt.instruction.sealed or {})
+        if attempt.details:
+            fields["details"] = orjson.loads(self.sealer.unseal(attempt.details))
+        if self.reveal is None:
+            return fields
+        async with asyncio.timeout(call.timeout / SECOND):
+            return await self.reveal(fields)
+
     async def _call(self, call: ProviderCall) -> ProviderResponse:
         attempt = call.attempt
         provider = self.providers[attempt.provider]
@@ -123,6 +136,16 @@ class Dispatcher:
             if checkout is None:
                 # Without the details, this would be a different request under the same key.
                 return ProviderResponse(outcome="rejected", code=DETAILS_GONE)
+        instruction, details = attempt.instruction, None
+        if sending and (instruction.sealed or attempt.details):
+            try:
+                opened = await self._opened(call)
+            except (UnavailableError, TimeoutError):
+                return ProviderResponse(outcome="not_processed", code=DETAILS_UNAVAILABLE)
+            details = opened.pop("details", None)
+            if details is None and None in opened.values():
+                return ProviderResponse(outcome="rejected", code=DETAILS_GONE)
+            instruction = instruction.model_copy(update=opened)
         # The clock may have been set back since the deadline was stored.
         left = attempt.deadline - self.clock()
         timeout = min(left, call.timeout) if sending else call.timeout
@@ -130,14 +153,13 @@ class Dispatcher:
             # This process was paused past the deadline. Another may since have concluded that the
             # request never ran, so it must not be sent.
             return ProviderResponse(outcome="not_processed", code="deadline_passed")
-        details = attempt.details if sending else None
         request = Call(
-            instruction=attempt.instruction,
+            instruction=instruction,
             timeout=timeout,
             first_sent_at=attempt.first_sent_at or attempt.created_at,
             last_deadline=attempt.deadline or attempt.created_at,
             provider_ref=attempt.provider_ref,
-            details=orjson.loads(self.sealer.unseal(details)) if details else None,
+            details=details,
             checkout=checkout,
             card=checkout.cards.get(attempt.provider) if checkout else None,
         )

@@ -19,6 +19,7 @@ from projections import (
     payouts,
     periods,
     provider_errors,
+    redactions,
     reserves,
     revocations,
     risk,
@@ -55,6 +56,7 @@ MODELS: tuple[ReadModel, ...] = (
     manual_entries.MODEL,
     transfers.MODEL,
     shares.MODEL,
+    redactions.MODEL,
     # This indexes the tables of those above.
     search.MODEL,
 )

@@ -8,8 +8,9 @@ from psycopg.rows import dict_row
 
 from domain.core.values import Duration, Instant
 from projections.costs import QUARTER
-from projections.merchants import ORDER as MERCHANT_ORDER
-from projections.paging import Page, PageRequest, cursor_values, fetch_page
+from projections.merchants import NAME
+from projections.paging import PageRequest, cursor_values, fetch_page
+from projections.payment_queries import Lookup
 from projections.search import HAS_ID, Term
 
 Row = dict[str, Any]
@@ -26,7 +27,8 @@ _BEFORE = f"""(created_at, sequence) <= (%(created_at)s, %(sequence)s)
     AND (created_at, sequence, {_BOOK_NUMBER}) < (%(created_at)s, %(sequence)s, %(place)s)"""
 _WITH_PROVIDER = """
 SELECT *, (SELECT provider FROM attempts WHERE payment_id = found.id
-           ORDER BY created_at + 0 DESC LIMIT 1) AS provider
+           ORDER BY created_at + 0 DESC LIMIT 1) AS provider,
+       (SELECT document->'reference' FROM payments WHERE id = found.id) AS reference
 FROM (SELECT * FROM ({}) AS some_more
       ORDER BY created_at DESC, sequence DESC, place DESC LIMIT %(limit)s) AS found
 """
@@ -42,7 +44,7 @@ SELECT own.* FROM (
     WHERE {{books}}
     ORDER BY newest.created_at DESC, newest.sequence DESC, number DESC LIMIT %(limit)s
 ) AS busiest, LATERAL (
-    SELECT {_COLUMNS}, reference FROM payments WHERE book = busiest.id AND {{where}}
+    SELECT {_COLUMNS} FROM payments WHERE book = busiest.id AND {{where}}
     ORDER BY created_at DESC, sequence DESC LIMIT %(limit)s
 ) AS own
 """
@@ -50,6 +52,7 @@ SELECT own.* FROM (
 _BY_ANY_ID = f"""
 SELECT own.* FROM (
     SELECT id FROM payments WHERE {HAS_ID}
+    UNION SELECT id FROM payments WHERE customers && %(customers)s::text[]
     UNION SELECT payment_id FROM attempts WHERE left(id, 4) <> 'pay_' AND {HAS_ID}
     UNION SELECT document->>'payment_id' FROM disputes WHERE {HAS_ID}
     UNION SELECT payment_id FROM attempts WHERE id = ANY(ARRAY(
@@ -57,7 +60,7 @@ SELECT own.* FROM (
         UNION ALL
         SELECT attempt_id FROM dispute_refs WHERE lower(ref) = lower(%(text)s COLLATE "C")))
 ) AS named, LATERAL (
-    SELECT {_COLUMNS}, reference FROM payments WHERE id = named.id AND {{where}} LIMIT 1
+    SELECT {_COLUMNS} FROM payments WHERE id = named.id AND {{where}} LIMIT 1
 ) AS own
 """
 
@@ -130,21 +133,26 @@ async def payments(
     connection: AsyncConnection,
     page: PageRequest,
     *,
-    text: str | None = None,
+    lookup: Lookup | None = None,
     book: str | None = None,
     status: str | None = None,
 ) -> list[Row]:
-    """`text` is one of our ids, full or short, a reference, an order's id or a provider's id."""
+    """`lookup` is one of our ids, full or short, a reference, an order, a customer or a provider's
+    id. Each row's reference is still sealed.
+    """
     where = (
         _BEFORE + " AND status = %(status)s" * bool(status) + " AND book = %(book)s" * bool(book)
     )
     books = "merchants.id = %(book)s" if book else "true"
     query = _LATEST.format(where=where, books=books)
     values: dict[str, Any] = _bounds(page, PAYMENT_ORDER) | {"book": book, "status": status}
-    if text:
+    if lookup:
+        text, values["customers"] = lookup.text, [*lookup[:2]]
         # The indexes fold only ASCII letters, so other letters are tried in each case.
         spellings = {each.encode().lower().decode() for each in (text, text.lower(), text.upper())}
-        named = {f"spelling{number}": each for number, each in enumerate(spellings)}
+        named = {
+            f"spelling{number}": each for number, each in enumerate([*spellings, lookup.folded])
+        }
         values |= Term.parse(text)._asdict() | named
         parts = [
             _LATEST.format(where=f"{where} AND lower({column}) = %({name})s", books=books)
@@ -182,15 +190,8 @@ async def backlog(connection: AsyncConnection, page: PageRequest, now: Instant) 
     return await _rows(connection, _BACKLOG, now=now, **_bounds(page, BACKLOG_ORDER))
 
 
-async def merchants_named(connection: AsyncConnection, text: str | None, page: PageRequest) -> Page:
-    conditions = {
-        "strpos(lower(id || ' ' || (profile->>'name') COLLATE \"default\"), lower(%s)) > 0": text
-    }
-    return await fetch_page(connection, "SELECT * FROM merchants", conditions, MERCHANT_ORDER, page)
-
-
 async def merchant_names(connection: AsyncConnection, ids: Collection[str]) -> list[Row]:
-    query = "SELECT id, profile->>'name' AS name FROM merchants WHERE id = ANY(%(ids)s)"
+    query = f"SELECT id, {NAME} AS name FROM merchants WHERE id = ANY(%(ids)s)"
     return await _rows(connection, query, ids=list(ids))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from domain.core.sealed import Sealed
 from domain.core.values import rfc3339
 from domain.payments.attempt import AT_PROVIDER, Attempt
 from domain.payments.payment import Dispute, Payment
@@ -16,6 +17,7 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
     payment, status = state.payment, state.status
     request, reason = payment.request, _reason(state, status)
     challenge = state.open_authorization if status == "requires_action" else None
+    reference, order_id, metadata = text_of(payment)
     attempts, captures, refunds = [], [], []
     for attempt in state.attempts:
         action = attempt.action
@@ -39,9 +41,9 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
         "fee": payment.fee,
         "capture": request.capture,
         "initiator": request.initiator,
-        "reference": request.reference,
-        "order_id": request.order_id,
-        "metadata": request.metadata or {},
+        "reference": reference,
+        "order_id": order_id,
+        "metadata": metadata or {},
         "created_at": rfc3339(payment.requested.at),
         "capture_before": rfc3339(payment.authorized_until)
         if status == "authorized" and payment.authorized_until
@@ -54,9 +56,25 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
         "captures": captures,
         "refunds": refunds,
     }
+    if redaction := payment.redactions.get(payment.id):
+        document["redaction"] = "completed" if redaction.completed else "pending"
     # A small capture can leave every seller with nothing.
     is_split = payment.division or (request.splits and not payment.captured)
     return document | _splits_document(payment) if is_split else document
+
+
+def text_of(payment: Payment) -> tuple[Any, Any, Any]:
+    """Its reference, order id and metadata. Earlier releases stored them in the clear."""
+    request = payment.request
+    if payment.id in payment.redactions:
+        return None, None, None
+    if (sealed := request.sealed) is None:
+        return request.reference, request.order_id, request.metadata
+    return _dumped(sealed.reference), _dumped(sealed.order_id), _dumped(sealed.metadata)
+
+
+def _dumped(sealed: Sealed | None) -> dict[str, Any] | None:
+    return None if sealed is None else dict(vars(sealed))
 
 
 def _splits_document(payment: Payment) -> dict[str, Any]:

@@ -16,8 +16,13 @@ _PUBLIC_FIELDS = frozenset(
 _NESTED = ("request", "instruction", "answer")
 
 
-def shown_fields(event: Event) -> dict[str, Any]:
+def shown_fields(event: Event, *, redacted: bool = False) -> dict[str, Any]:
+    """Its text is still sealed."""
     fields = event.model_dump(exclude_none=True)
     for name in _NESTED:
         fields |= fields.get(name, {})
+    if "request" in fields:
+        fields |= fields["request"].get("sealed", {})
+        for name in ("reference", "order_id") if redacted else ():
+            fields.pop(name, None)
     return {name: value for name, value in fields.items() if name in _PUBLIC_FIELDS}

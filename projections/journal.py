@@ -20,6 +20,7 @@ from domain.ledger.chart import MERCHANT_ACCOUNTS
 from domain.ledger.journal import EntryPosted
 from domain.ledger.periods import Cut
 from projections.costs import QUARTER
+from projections.merchants import NAME
 from projections.model import Batch, ReadModel, upsert
 
 END_OF_TIME: Instant = 2**62
@@ -162,9 +163,9 @@ def merchant_balances(connection: AsyncConnection, until: Instant) -> AsyncItera
         for account, part in MERCHANT_ACCOUNTS.items()
     )
     query = f"""
-        SELECT m.id AS merchant_id, m.profile->>'name' AS merchant_name, currency, {parts}
+        SELECT m.id AS merchant_id, {NAME} AS merchant_name, currency, {parts}
         FROM ({_totals_query(None, "book, account, currency")}) AS totals
-        JOIN merchants AS m ON m.id = book GROUP BY m.id, currency ORDER BY 2, 1, 3
+        JOIN merchants AS m ON m.id = book GROUP BY m.id, currency ORDER BY 1, 3
     """
     return stream(connection, query, {"until": until})
 
@@ -194,10 +195,11 @@ def entries(
     """The entries booked from `since` and before `until`, in booking order."""
     query = f"""
         SELECT e.*, m.name AS merchant_name, count(*) OVER () AS out_of,
-            (SELECT reference FROM payments WHERE id = e.payment_id AND book = e.book) AS reference
+            (SELECT document->'reference' FROM payments
+             WHERE id = e.payment_id AND book = e.book AND reference IS NOT NULL) AS reference
         FROM {_runs(book)}
         LEFT JOIN LATERAL (
-            SELECT profile->>'name' AS name FROM merchants WHERE id = runs.book OFFSET 0
+            SELECT {NAME} AS name FROM merchants WHERE id = runs.book OFFSET 0
         ) AS m ON true
         CROSS JOIN {_ENTRIES_OF_RUN}
         WHERE booked_at >= %(since)s AND booked_at < %(until)s

@@ -1,7 +1,7 @@
 """The events that merchants receive, by webhook or by polling, with one small row for each.
 
 A row holds only its event's data and its subject's immutable fields, so it is the same whenever and
-in whichever region it is projected.
+in whichever region it is projected. Only a redaction changes it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from psycopg.rows import dict_row
 
 from domain.core.ids import book_of, is_id
 from domain.core.values import rfc3339
+from domain.erasure.redactions import RedactionRequested
 from domain.manual_entries.entry import EntryBooked, ManualEntry
 from domain.payments import attempt as attempts
 from domain.payments import payment as payments
@@ -24,7 +25,8 @@ from domain.risk import events as risk
 from domain.settlement import unposting
 from domain.transfers import transfer as transfers
 from domain.transfers.share import Share, ShareChanged, ShareOpened
-from projections.model import Batch, Logged, ReadModel, insert
+from projections.documents import text_of
+from projections.model import Batch, Logged, ReadModel, insert, upsert
 from projections.paging import Page, PageRequest, bounded_by_sequence, fetch_page
 
 MerchantEventType = Literal[
@@ -206,11 +208,11 @@ def _row(logged: Logged[Any], kind: str, data: dict[str, Any]) -> dict[str, Any]
 
 
 def _payment_row(logged: Logged[Any], payment: Payment, content: EventData) -> dict[str, Any]:
-    request = payment.request
+    request, (reference, order_id, _) = payment.request, text_of(payment)
     data = {
         "payment_id": payment.id,
-        "reference": request.reference,
-        "order_id": request.order_id,
+        "reference": reference,
+        "order_id": order_id,
         "amount": request.amount,
         "currency": request.currency,
     }
@@ -302,6 +304,22 @@ async def _project(batch: Batch) -> None:
         _payment_row(each, owners[payment_id], content) for each, payment_id, content in reportable
     ]
     await insert(batch, "notices", rows)
+    for redacted in batch.events(RedactionRequested):
+        if payment_now := changed.get(redacted.event.subject):
+            await _redact(batch, payment_now)
+
+
+async def _redact(batch: Batch, payment: Payment) -> None:
+    cursor = await batch.connection.cursor(row_factory=dict_row).execute(
+        "SELECT * FROM notices WHERE book = %s"
+        " AND sequence = ANY(ARRAY(SELECT sequence FROM events WHERE stream = ANY(%s)))",
+        [payment.book, [payment.id, *payment.attempts]],
+    )
+    rows = await cursor.fetchall()
+    for row in rows:
+        for name in ("reference", "order_id"):
+            row["data"].pop(name, None)
+    await upsert(batch, "notices", rows, key=("book", "sequence"))
 
 
 MODEL = ReadModel(_SCHEMA, _project)

@@ -47,6 +47,8 @@ CREATE TABLE provider_modes (provider text PRIMARY KEY, mode text NOT NULL, why 
 """
 
 ORDER = ("created_at", "number")
+NAME = "coalesce(profile->'sealed_name', profile->'name')"
+"""SQL for a merchant's name as JSON, which is sealed unless an earlier release stored it."""
 
 
 async def _project(batch: Batch) -> None:

@@ -11,10 +11,20 @@ from orchestration.recovery import WorkQuery
 from projections.paging import Page, PageRequest, fetch_page
 
 
+class Lookup(NamedTuple):
+    """Text to find payments by, with the keyed hashes that stand for it where it is sealed."""
+
+    text: str
+    digest: str
+    folded: str
+    """This one ignores letter case, as the indexes do for the console's search."""
+
+
 class PaymentFilter(NamedTuple):
     status: str | None = None
-    reference: str | None = None
-    order_id: str | None = None
+    reference: Lookup | None = None
+    order_id: Lookup | None = None
+    customer: Lookup | None = None
     currency: str | None = None
     created_after: Instant | None = None
     created_before: Instant | None = None
@@ -30,14 +40,23 @@ async def documents(connection: AsyncConnection, payment_ids: list[str]) -> list
     return [document for (document,) in await cursor.fetchall()]
 
 
-def conditions_of(wanted: PaymentFilter) -> dict[str, str | int | None]:
+def _having(column: str, wanted: Lookup | None) -> dict[str, list[str]]:
+    if wanted is None:
+        return {}
+    # The indexes fold only ASCII letters.
+    lower = wanted.text.encode().lower().decode()
+    return {
+        f"{column} IS NOT NULL AND lower({column}) = ANY(%s)": [lower, wanted.folded],
+        f"coalesce(document->'{column}'->>'digest', {column}) = ANY(%s)": [*wanted[:2]],
+    }
+
+
+def conditions_of(wanted: PaymentFilter) -> dict[str, object]:
     return {
         "status = %s": wanted.status,
-        "reference = %s": wanted.reference,
-        "order_id = %s": wanted.order_id,
-        # The indexes ignore letter case, for the console's search.
-        'lower(reference) = lower(%s COLLATE "C")': wanted.reference,
-        'lower(order_id) = lower(%s COLLATE "C")': wanted.order_id,
+        **_having("reference", wanted.reference),
+        **_having("order_id", wanted.order_id),
+        "customers && %s::text[]": wanted.customer and [*wanted.customer[:2]],
         "currency = %s": wanted.currency,
         "created_at > %s": wanted.created_after,
         "created_at < %s": wanted.created_before,

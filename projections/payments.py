@@ -9,6 +9,7 @@ from domain.payments.attempt import (
     ResponseRecorded,
 )
 from domain.payments.payment import DisputeUpdated, Payment, PaymentRequested
+from domain.payments.request import PaymentRequest
 from domain.payments.state import PaymentState
 from orchestration.recovery import TIMERS
 from projections.costs import counted_authorizations
@@ -29,14 +30,17 @@ CREATE TABLE payments (
     status      text NOT NULL,
     later_status text,
     currency    text NOT NULL,
+    -- Keyed hashes of the text, unless an earlier release stored that in the clear.
     reference   text COLLATE "C",
     order_id    text COLLATE "C",
+    customers   text[] COLLATE "C",
     document    json NOT NULL
 );
 CREATE INDEX ON payments (book, created_at, sequence);
 CREATE INDEX ON payments (book, status, created_at, sequence) WHERE status <> 'captured';
 CREATE INDEX ON payments (lower(reference), book, created_at, sequence) WHERE reference IS NOT NULL;
 CREATE INDEX ON payments (lower(order_id), book, created_at, sequence) WHERE order_id IS NOT NULL;
+CREATE INDEX ON payments USING gin (customers) WHERE customers IS NOT NULL;
 CREATE INDEX ON payments (created_at) WHERE dead_letter;
 
 CREATE TABLE attempts (
@@ -132,9 +136,20 @@ def _payment_row(state: PaymentState, sequence: int) -> dict[str, Any]:
         "refunded": payment.refunded,
         "pending": payment.pending,
         "dead_letter": state.is_dead_letter,
-        "reference": request.reference,
-        "order_id": request.order_id,
+        **(_NOT_FOUND_BY if "redaction" in document else _found_by(request)),
         "document": document,
+    }
+
+
+_NOT_FOUND_BY = dict.fromkeys(("reference", "order_id", "customers"))
+
+
+def _found_by(request: PaymentRequest) -> dict[str, Any]:
+    sealed = request.sealed
+    return {
+        "reference": sealed.reference_index if sealed else request.reference,
+        "order_id": sealed.order_index if sealed else request.order_id,
+        "customers": request.customers and sorted(set(request.customers.values())),
     }
 
 

@@ -101,7 +101,7 @@ WITH lines AS (
     SELECT * FROM settlement_lines WHERE id = ANY(ARRAY(
         SELECT line_id FROM line_refs WHERE ref = %(lower)s LIMIT %(limit)s))
 ), found (kind, id, title, status, amount, currency, batch) AS (
-    SELECT 'merchant', id, profile->>'name', NULL, NULL::bigint, NULL, NULL::bigint
+    SELECT 'merchant', id, id, NULL, NULL::bigint, NULL, NULL::bigint
     FROM merchants WHERE id = %(lower)s
     UNION SELECT 'case', id, summary, CASE WHEN is_open THEN 'open' ELSE 'closed' END,
                  amount, currency, NULL

@@ -8,6 +8,7 @@ from domain.core.refusals import conflict
 from finance.payouts.lost_payouts import read_bank_files
 from infra.event_store.databases import open_databases
 from infra.postgres.backups.dumps import ProgressCallback
+from infra.postgres.backups.holding import restoration_of
 from infra.settings.installation import Installation
 from operations.recovery import confirmation
 from operations.recovery.lost_charges import LostCharges
@@ -15,6 +16,7 @@ from operations.recovery.original import forget_own_changes, repeat_own_changes
 from operations.recovery.provider_check import RecoveryCheck
 from operations.recovery.release import RestoredCopy, stop_original
 from operations.recovery.unfreeze import Unfreezer
+from service.erasure import redact_again
 from service.finance import payout_service_of
 from service.wiring import Service, open_service
 from service.workers.settlement import line_poster_for
@@ -82,6 +84,10 @@ async def release_copy(
     lost = read_bank_files(bank_files) if bank_files else []
     # Held open throughout, so that a private cluster does not stop between the two steps.
     async with open_databases(copy) as databases:
+        # First, or the copy's bank details of a redacted merchant would be merged back in.
+        held = await restoration_of(databases)
+        origin = original or (Path(held.origin) if held and held.origin else None)
+        await redact_again(folder, origin if held and held.state == "held" else None, progress)
         damage = await stop_original(copy, databases, original, actor, progress)
         async with open_service(Installation.load(folder), serving=False) as service:
             databases = [shard.database for shard in service.shards]
@@ -90,4 +96,5 @@ async def release_copy(
                 lost, actor, progress, accept_loss=accept_loss, blocked=bool(damage)
             )
             await forget_own_changes(databases)
+        await redact_again(folder, None, progress)
     return found | {"original_damaged": damage, "to_repeat": to_repeat}

@@ -48,8 +48,9 @@ from infra.security import checkout_details
 from infra.security.api_keys import KeyChecker
 from infra.security.approvals import CheckedApprovals
 from infra.security.keyring import challenge_sealer
-from infra.security.sealed_text import PostgresTextKeys, TextSealer
+from infra.security.sealed_text import TextSealer
 from infra.security.secret_keys import follow_rotations, recognize_secret
+from infra.security.text_keys import PostgresTextKeys
 from infra.settings import Settings
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
@@ -111,8 +112,12 @@ class Service:
 
     @cached_property
     def texts(self) -> TextSealer:
+        """One for the whole process, so that its spare keys are shared."""
+        if self.number:
+            first: TextSealer = self.shards[0].texts
+            return first
         keyring = self.installation.keyring
-        keys = [PostgresTextKeys(each.database, each.shard, keyring) for each in self.shards]
+        keys = [PostgresTextKeys(x.number, x.database, x.shard, keyring) for x in self.shards]
         return TextSealer(keys, self.installation.key("text hashes"))
 
     def at(self, id_or_book: str) -> "Service":
@@ -206,7 +211,13 @@ async def open_service(
         if serving:
             details = partial(_load_details, house)
             dispatcher = Dispatcher(
-                house.bus, providers, house.traffic, house.sealer, house.clock, details
+                house.bus,
+                providers,
+                house.traffic,
+                house.sealer,
+                house.clock,
+                details,
+                house.texts.reveal,
             )
             stack.push_async_callback(dispatcher.drain, _DRAIN_SECONDS)
             for service in services:

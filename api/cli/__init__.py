@@ -37,6 +37,7 @@ COMMANDS = {
     "beneficiary": "payouts",
     "provider": "providers",
     "reconcile": "reconcile",
+    "redact": "redact",
     "region": "region",
     "replay": "replay",
     "report": "reports",

@@ -33,6 +33,7 @@ from infra.postgres.backups.manifest import Manifest
 from infra.settings.installation import Installation
 from operations.recovery.backup import back_up
 from operations.recovery.restore import restore as restore_from
+from service.erasure import redact_again
 from service.recovery import release_copy, restored_copy
 from vault.errors import VaultError
 
@@ -123,8 +124,15 @@ def restore(
     """
     # Typer's `envvar` is not used, because it would split a connection string at its spaces.
     urls = database_urls or list(filter(None, [os.environ.get("COUNTERFOIL_DATABASE_URL")]))
-    work = restore_from(source, folder, urls, secrets, actor(), _progress_printer())
-    manifest = _finish(work, as_json)
+    progress = _progress_printer()
+
+    async def work() -> Manifest:
+        manifest = await restore_from(source, folder, urls, secrets, actor(), progress)
+        if manifest.kind != "vault" and (count := await redact_again(folder, None, progress)):
+            print(f"Redacted {count:,} again, as was done after this backup.", file=sys.stderr)
+        return manifest
+
+    manifest = _finish(work(), as_json)
     print(f"Restored {_summary(manifest)} in {folder}.")
     if manifest.kind != "vault":
         print(f"It is held. Next: `counterfoil restored check --dir {folder}`.")

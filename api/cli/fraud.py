@@ -104,7 +104,7 @@ def _review(
             if not preview.allows(follows):
                 return {"id": payment_id, "consequences": follows}
             reply = await fraud.review(books, settings, payment_id, outcome, **signed)
-        return payment_document(reply.state)
+            return await service.texts.reveal(payment_document(reply.state))
 
     payment = run(work())
     if preview.as_json:

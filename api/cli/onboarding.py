@@ -186,7 +186,7 @@ def payments(
         async with service_in(folder) as service:
             with progress_bar("Importing payments") as progress:
                 poster = line_poster_for(service, provider, actor())
-                return await onboarding.import_payments(poster, file, progress)
+                return await onboarding.import_payments(poster, service.texts, file, progress)
 
     try:
         _tell("payments", *run(work()), as_json)

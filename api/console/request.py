@@ -137,5 +137,6 @@ class ConsoleRequest:
         for number in {self.service.at(book).number for book in books}:
             async with self.service.shards[number].database.pooled() as connection:
                 rows = await console_queries.merchant_names(connection, books)
-            names |= {row["id"]: row["name"] for row in rows}
+            rows = await self.service.texts.reveal(rows)
+            names |= {row["id"]: row["name"] or row["id"] for row in rows}
         return names

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
-import orjson
 from fastapi import Request
 from pydantic import BaseModel, Field
 
@@ -17,6 +16,7 @@ from domain.merchants.idempotency import Issuance, UseIdempotencyKey
 from domain.merchants.keys import Role
 from infra.security.api_keys import NewKey, new_key
 from infra.security.keyring import KeyringSealer
+from infra.security.sealed_text import as_json
 
 Secret = Annotated[
     str | None,
@@ -58,13 +58,16 @@ async def plan_key(
         )
 
     seed, sealer = secrets.token_hex(32), KeyringSealer(service.installation.keyring, "key seeds")
-    given = body.model_dump(exclude_defaults=True) | dict(digests)
+    given = body.model_dump(exclude_defaults=True)
     # This stores the request before the command can refuse it, so check for card numbers now.
     refuse_card_numbers(given)
-    asked = orjson.dumps(given, option=orjson.OPT_SORT_KEYS)
-    ours = Issuance(asked.decode(), book, derived(book, seed).digest, sealer.seal(seed), maker)
+    asked = as_json(given | dict(digests))
+    ours = Issuance(asked, book, derived(book, seed).digest, sealer.seal(seed), maker)
     stream = derive_id("idk", HOUSE, f"{request.url.path}:{idempotency_key}", callers_key=True)
-    first = await service.bus.submit(UseIdempotencyKey(actor=maker, stream=stream, issuance=ours))
+    use = UseIdempotencyKey(
+        actor=maker, stream=stream, issuance=ours, earlier_forms=(as_json(given),)
+    )
+    first = await service.bus.submit(use)
     secret = None
     if first.maker == maker:
         secret = derived(first.book, sealer.unseal(first.sealed_seed)).secret

@@ -44,7 +44,7 @@ Metadata = Annotated[
         Annotated[str, Field(min_length=1, max_length=40), Storable, NoCardNumber],
         Annotated[str, Field(max_length=500), Storable, NoCardNumber],
     ],
-    Field(max_length=50, description="Never erased: put no personal data in it."),
+    Field(max_length=50, description="Stored encrypted, and erased by a redaction."),
 ]
 
 
@@ -226,6 +226,7 @@ class PaymentQuery(PageQuery):
     status: PaymentStatus | None = None
     reference: Text | None = None
     order_id: Text | None = None
+    customer: Text | None = Field(default=None, description="One of `provider_customers`.")
     currency: CurrencyCode | None = None
     created_after: Time | None = Field(default=None, description="Created later than this time.")
     created_before: Time | None = Field(default=None, description="Created earlier than this.")
@@ -286,6 +287,9 @@ class Payment(BaseModel):
     reference: str | None
     order_id: str | None
     metadata: dict[str, str]
+    redaction: Literal["pending", "completed"] | None = Field(
+        default=None, description="Only once it has been redacted."
+    )
     created_at: datetime
     capture_before: datetime | None
     next_action: dict[str, Any] | None = Field(description="While it `requires_action`.")

@@ -10,7 +10,7 @@ from api.http.fields import Amount, Country, CurrencyCode, Input, NoCardNumber, 
 from domain.core.ids import HOUSE
 from domain.merchants.merchant import MAX_METADATA_KEYS, MerchantProfile
 from domain.merchants.payout_schedule import Interval, Weekday
-from infra.security.sealed_text import TextSealer
+from infra.security.sealed_text import TextSealer, as_json
 
 _Key = Annotated[str, Field(min_length=1, max_length=40), Storable, NoCardNumber]
 _Value = Annotated[str, Field(max_length=500), Storable, NoCardNumber]
@@ -63,14 +63,16 @@ class SellerFields(Input):
     legal_details: LegalDetails | None = Field(default=None, description="Stored encrypted.")
 
     def _given(self) -> dict[str, Any]:
-        return self.model_dump(include=set(SellerFields.model_fields), exclude_unset=True)
+        return self.model_dump(include={"name", *SellerFields.model_fields}, exclude_unset=True)
 
     async def sealed_patch(self, texts: TextSealer, book: str) -> dict[str, Any]:
         """Each value is sealed by itself, so that the writer can merge what it cannot read."""
         patch = self._given()
+        if sealed_name := await texts.seal(book, patch.get("name"), "name"):
+            patch |= {"name": book, "sealed_name": sealed_name.model_dump()}
         if metadata := patch.get("metadata"):
             patch["metadata"] = {
-                texts.digest(book, name): None if value is None else _json([name, value])
+                texts.digest(book, name): None if value is None else as_json([name, value])
                 for name, value in metadata.items()
             }
         for field in _PRIVATE:
@@ -83,9 +85,8 @@ class SellerFields(Input):
     def digests(self, texts: TextSealer) -> dict[str, str]:
         """What identifies the private fields of a repeated request, without revealing them."""
         given = self._given()
-        return {
-            name: texts.digest(HOUSE, _json(given[name])) for name in _PRIVATE if given.get(name)
-        }
+        private = (name for name in ("name", *_PRIVATE) if given.get(name))
+        return {name: texts.digest(HOUSE, as_json(given[name])) for name in private}
 
 
 class Seller(BaseModel):
@@ -96,15 +97,13 @@ class Seller(BaseModel):
     legal_details: LegalDetails
 
 
-def _json(value: object) -> str:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
-
-
 def seller_document(profile: MerchantProfile) -> dict[str, Any]:
     """Its private fields are still sealed."""
     schedule = profile.payout_schedule
     shown = schedule.model_dump(exclude={"set_at"}) if schedule else {"interval": "manual"}
     return {
+        "name": profile.name,
+        "sealed_name": profile.sealed_name,
         "payments_enabled": profile.payments_enabled is not False,
         "payouts_enabled": profile.payouts_enabled is not False,
         "payout_schedule": shown,
@@ -116,6 +115,10 @@ def seller_document(profile: MerchantProfile) -> dict[str, Any]:
 async def revealed(texts: TextSealer, documents: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Open documents that include a `seller_document`."""
     return [
-        {**each, "metadata": dict(sorted(map(orjson.loads, filter(None, each["metadata"]))))}
+        {
+            **each,
+            "name": each["sealed_name"] or each["name"],
+            "metadata": dict(sorted(map(orjson.loads, filter(None, each["metadata"])))),
+        }
         for each in await texts.reveal(documents)
     ]

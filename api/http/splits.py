@@ -81,8 +81,8 @@ async def shown(request: Request, documents: list[dict[str, Any]]) -> list[dict[
         holder.get(name)
         for part in parts
         for holder in (part, *part.get("splits", ()))
-        for name in ("reason", "reference")
+        for name in ("reason", "reference", "order_id")
     )
-    if dict in map(type, texts):
+    if dict in map(type, texts) or any("ciphertext" in x.get("metadata", ()) for x in documents):
         return await service_of(request).texts.reveal(documents)
     return documents

@@ -10,7 +10,7 @@ from typing import Any, cast
 from devtools.simulation.infrastructure import Infrastructure
 from devtools.simulation.model import PLATFORM
 from devtools.simulation.reading import RemoteInbox, SimulatedReads
-from devtools.simulation.regions import PlainSealer, paired_shards
+from devtools.simulation.regions import OneKey, PlainSealer, paired_shards
 from devtools.simulation.scheduler import Process
 from devtools.simulation.settings import LEASE_SECONDS, SWEEPS
 from devtools.simulation.stores import marketplace
@@ -85,7 +85,10 @@ class Node:
 
         if self.region:
             process.create_task(self.region.keep_refreshing())
-        dispatcher = Dispatcher(self.bus, self.providers, self.traffic, PlainSealer(), self.clock)
+        reveal = self.service.texts.reveal
+        dispatcher = Dispatcher(
+            self.bus, self.providers, self.traffic, PlainSealer(), self.clock, reveal=reveal
+        )
         transfers = TransferDispatcher(self.bus)
         for number, (shard, reads) in enumerate(zip(self.shards, self.reads, strict=True)):
             shard.watch(reads.released)
@@ -246,7 +249,7 @@ def _as_service(node: Node) -> Any:
             region=node.region,
             fraud=None,
             keys=SimpleNamespace(caller=_merchant_of, owner_of=_owner_of),
-            texts=TextSealer([], b""),
+            texts=TextSealer([OneKey()] * len(node.shards), b""),
             intake=SimpleNamespace(store=node.store_webhooks),
             receipts=node,
         )

@@ -1,6 +1,6 @@
 """What the real code of a paired region is connected to: its shard, and the other region."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from infra.kafka.relay import EVENTS, Feed, Relay
 from infra.regions.peer import Grant, PeerState
 from infra.regions.shard_state import Lease, depose, read_shard_state, shard_state_in
 from infra.regions.tables import pack, read_batches
+from infra.security.text_keys import TextKey
 
 Result = TypeVar("Result")
 
@@ -27,6 +28,24 @@ class PlainSealer:
 
     def unseal(self, sealed: str) -> str:
         return sealed
+
+
+class OneKey:
+    """Stands in for the keys to sealed text. A run erases none, so it needs to store none."""
+
+    _KEY = TextKey("txt_00", bytes(32))
+
+    async def create(self, subject: str) -> bytes:
+        return self._KEY.secret
+
+    async def take_spare(self) -> TextKey:
+        return self._KEY
+
+    def put_back(self, key_id: str) -> None:
+        pass
+
+    async def find(self, subjects: Collection[str]) -> dict[str, bytes]:
+        return dict.fromkeys(subjects, self._KEY.secret)
 
 
 class SimulatedShard:

@@ -31,6 +31,7 @@ from infra.providers.adyen import adapter as adyen
 from infra.providers.stripe import adapter as stripe
 from infra.providers.stripe import finder
 from infra.regions import copiers, home, promotion, replica, shard_state
+from infra.security import sealing
 from operations.recovery import confirmation, lost_charges
 from projections import (
     funds,
@@ -125,6 +126,8 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     # An export's ticket is in the log, so it has to come from the seed.
     tickets = SimpleNamespace(token_hex=lambda size: providers.scene.random.randbytes(size).hex())
     yield payout_service_of, "secrets", tickets
+    # Sealed text is in the log too, so its nonce must be the same in every run.
+    yield sealing, "os", SimpleNamespace(urandom=bytes)
     # Rate limits follow the machine's clock, and no merchant in a run comes near them.
     yield guard, "_apply_rate_limits", lambda *_, **__: None
     # The model compares the two logs instead.

@@ -70,5 +70,6 @@ def refuse_card_numbers(fields: dict[str, Any]) -> None:
         if type(value) is dict:
             for text in (*value, *value.values()):
                 refuse_card_numbers({name: text})
-        elif hasattr(type(value), "model_fields"):
+        # The text that `sealed` holds is checked in the fields that still have it in the clear.
+        elif name != "sealed" and hasattr(type(value), "model_fields"):
             refuse_card_numbers(vars(value))

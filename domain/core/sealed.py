@@ -6,16 +6,17 @@ from domain.core.values import Value
 
 
 class Sealed(Value):
-    """Text that is encrypted under the key of one object, such as a transfer or a merchant.
+    """Text that is encrypted under the key of one object, such as a payment or a merchant.
 
     Two are equal if their texts are, so a repeated request is recognised even without the key.
     """
 
-    format: Literal[1]
+    format: Literal[1, 2]
+    """1 for text, and 2 for a JSON object."""
     subject: str
-    """The id of the object whose key opens it."""
+    """The id of the key that opens it, which is often its object's own id."""
     digest: str
-    """A keyed hash of the subject and the text."""
+    """A keyed hash of the text."""
     ciphertext: str
 
     def __eq__(self, other: object) -> bool:

@@ -44,6 +44,8 @@ class UseIdempotencyKey(Command[Issuance]):
 
     stream: str
     issuance: Issuance
+    earlier_forms: tuple[str, ...] = ()
+    """The same request as earlier releases stored it. These are compared, and never stored."""
 
     def streams(self) -> tuple[str, ...]:
         return (self.stream,)
@@ -52,6 +54,6 @@ class UseIdempotencyKey(Command[Issuance]):
         first = decision.find(self.stream, Issuance)
         if first is None:
             return decision.open(self.stream, IdempotencyKeyUsed(**self.issuance._asdict()))
-        if first.request != self.issuance.request:
+        if first.request not in (self.issuance.request, *self.earlier_forms):
             raise key_reused()
         return first

@@ -9,6 +9,7 @@ from domain.core.events import Change, Opening
 from domain.core.refusals import RefusalError, conflict, invalid, not_found
 from domain.core.sealed import Sealed
 from domain.core.values import Instant, Value
+from domain.erasure.redactions import Redaction
 from domain.ledger.journal import BalanceOpened, balance_id
 from domain.merchants.keys import ApiKey, KeyIssued, key_id
 from domain.merchants.payout_schedule import PayoutSchedule, changed_schedule
@@ -22,6 +23,7 @@ class MerchantProfile(Value):
     """The merchant's terms. Its sub-accounts have the same ones."""
 
     name: str
+    """Its id, if it has a `sealed_name` or is redacted."""
     pricing: Pricing = Pricing()
     country: str | None = None
     mcc: str | None = None
@@ -39,6 +41,7 @@ class MerchantProfile(Value):
     """Each key with its value, under the key's keyed hash."""
     legal_details: dict[str, Sealed] | None = None
     reserve: RollingReserve | None = None
+    sealed_name: Sealed | None = None
 
 
 class Merchant(NamedTuple):
@@ -49,6 +52,7 @@ class Merchant(NamedTuple):
     parent_id: str | None = None
     sub_accounts: Mapping[str, str] = {}
     """The ids of its sub-accounts, by name."""
+    redactions: Mapping[str, Redaction] = {}
 
 
 def require_payments_enabled(merchant: Merchant, field: str | None = None) -> None:

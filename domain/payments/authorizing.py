@@ -7,6 +7,7 @@ payment from being charged at two providers.
 from domain.core.decision import Decision
 from domain.core.events import BrokenInvariantError, Change
 from domain.core.policy import ProviderTerms
+from domain.core.sealed import Sealed
 from domain.core.values import Instant
 from domain.merchants.merchant import MerchantProfile
 from domain.merchants.pricing import Pricing, RollingReserve
@@ -53,14 +54,14 @@ def open_payment(
     replaces: str | None = None,
 ) -> Payment:
     policy = decision.policy
-    if request.order_id is not None:
-        take_order(decision, request.order_id, payment_id)
+    if order := request.order_key:
+        take_order(decision, order, payment_id)
     if request.shopper_present:
         lifetime = policy.shopper_payment_lifetime
     else:
         lifetime = policy.unattended_payment_lifetime
     requested = PaymentRequested(
-        request=request,
+        request=request.stored(),
         pricing=pricing,
         at=decision.now,
         expires_at=decision.now + lifetime,
@@ -165,7 +166,7 @@ def _failure(declined: Attempt) -> str:
 def _needs_challenge(context: PaymentContext, earlier: list[Attempt]) -> str | None:
     """The provider to retry with 3-D Secure, if the issuer requires it and the shopper can."""
     request = context.payment.request
-    if not (earlier and request.return_url and request.shopper_present):
+    if not (earlier and request.has_return_url and request.shopper_present):
         return None
     last = earlier[-1]
     if last.answer is None or last.answer.decline != "authenticate" or last.status != "declined":
@@ -206,7 +207,7 @@ def _start(
     # A charge recovered after data loss keeps its own number, which may be a higher one.
     while (attempt_id := f"{payment.id}-{provider}-{number}") in payment.attempts:
         number += 1
-    order = None if request.order_id is None else order_stream(context.book, request.order_id)
+    order = request.order_key and order_stream(context.book, request.order_key)
     instruction = Instruction(
         action="authorize",
         reference=attempt_id,
@@ -232,6 +233,7 @@ def _start(
         revision=REVISION,
         split=len(request.splits) if request.splits else None,
         order=order and mask_order(context, order),
+        sealed=_sealed_for(request, provider) if request.sealed else None,
     )
     started = AttemptStarted(
         provider=provider,
@@ -242,6 +244,15 @@ def _start(
     )
     routed = PaymentRouted(attempt_id=attempt_id, provider=provider, routing=routing)
     context.dispatch("send", context.add(routed, context.decision.open(attempt_id, started)))
+
+
+def _sealed_for(request: PaymentRequest, provider: str) -> dict[str, Sealed] | None:
+    sealed = request.sealed
+    fields = {
+        "return_url": sealed and request.shopper_present and sealed.return_url,
+        "customer": sealed and (sealed.customers or {}).get(provider),
+    }
+    return {name: value for name, value in fields.items() if isinstance(value, Sealed)} or None
 
 
 def _met_an_outage(context: PaymentContext, attempt: Attempt) -> bool:

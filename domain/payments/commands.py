@@ -1,6 +1,6 @@
 """The commands that a merchant can send about a payment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -112,9 +112,13 @@ class TakePayment(PaymentCommand):
         streams = payment_streams(self.payment_id)
         if self.request.vault:
             streams += (deletion_stream(book_of(self.payment_id), self.request.vault.token),)
-        if self.request.order_id is None:
+        if self.request.order_key is None:
             return streams
-        return (*streams, order_stream(book_of(self.payment_id), self.request.order_id))
+        return (*streams, *(order_stream(book_of(self.payment_id), key) for key in self._orders()))
+
+    def _orders(self) -> Iterable[str]:
+        """An earlier release may have opened the order, under its id in the clear."""
+        return dict.fromkeys(filter(None, (self.request.order_key, self.request.order_id)))
 
     def decide(self, decision: Decision) -> Reply:
         request = self.request
@@ -123,8 +127,8 @@ class TakePayment(PaymentCommand):
             if not request.repeats(earlier.request):
                 if not _is_recovered_copy(earlier.request, request):
                     raise key_reused()
-                if request.order_id is not None:
-                    recover_order(context, order_stream(context.book, request.order_id))
+                if request.order_key is not None:
+                    recover_order(context, order_stream(context.book, request.order_key))
                 if request.splits:
                     note_split_repeat(context, of_capture=False)
                 # If a seller has been suspended or lost since, a person must give the splits.
@@ -162,8 +166,8 @@ class TakePayment(PaymentCommand):
                 _check_card(decision.policy.providers[provider], request)
         if request.approved_offline_at is not None:
             _check_offline_sale(merchant, request, request.approved_offline_at - decision.now)
-        if request.order_id is not None:
-            refuse_taken_order(decision, request.order_id, self.payment_id)
+        for order in self._orders() if request.order_id is not None else ():
+            refuse_taken_order(decision, order, self.payment_id)
         if request.splits:
             splits = self.accept_splits(decision, request.splits, request.amount, request.currency)
             request = request.model_copy(update={"splits": splits})

@@ -43,7 +43,7 @@ def order_stream(book: str, order_id: str) -> str:
 def mask_order(context: PaymentContext, stream: str) -> str:
     """Encrypt an order's id for one payment's provider. Masking the result gives the id back.
 
-    The id is a plain hash, from which a provider could find an `order_id` by trying likely ones.
+    In earlier releases the id is a plain hash, from which a provider could guess the `order_id`.
     """
     prefix = singleton_id("ord", context.book)
     digest = bytes.fromhex(stream[len(prefix) :].partition("-")[0])

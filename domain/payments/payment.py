@@ -1,10 +1,12 @@
 """The Payment aggregate: what was asked for, which approval it adopted, and where its money is."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from domain.core.events import Change, Opening
 from domain.core.ids import book_of
 from domain.core.values import Instant, Value
+from domain.erasure.redactions import Redaction
 from domain.ledger.chart import AVAILABLE, PENDING, Account
 from domain.merchants.pricing import Pricing, RollingReserve
 from domain.payments.providers import DisputeStatus
@@ -108,6 +110,8 @@ class Payment(NamedTuple):
     division: Division | None = None
     """Set once it is captured with splits. `fee` is then only the fee on the rest."""
     lost_shares: LostShares | None = None
+    redactions: Mapping[str, Redaction] = {}
+    """Under its own id, and under those of the disputes whose evidence is erased."""
     refunds_covered: int = 0
     """The part of `refunded` that a capture has paid for, which came after the payment ended."""
 

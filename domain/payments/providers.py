@@ -7,6 +7,7 @@ These values are stored in events, so they hold only tokens and codes, never a p
 import re
 from typing import Literal
 
+from domain.core.sealed import Sealed
 from domain.core.values import Instant, Value
 
 Action = Literal["authorize", "capture", "void", "refund"]
@@ -89,6 +90,8 @@ class Instruction(Value):
     """Our id of the payment's order, encrypted by `mask_order`. It comes back after a loss."""
     split: int | None = None
     """The number of its splits. The provider keeps it, so a loss cannot make the payment plain."""
+    sealed: dict[str, Sealed] | None = None
+    """Fields that hold personal data, by name. They are opened only for a send."""
     payment_split: int | None = None
     """For a capture: the number of splits in its payment's request."""
 

@@ -3,6 +3,7 @@
 from domain.core.events import Change
 from domain.core.ids import derive_id
 from domain.core.values import MINUTE, Instant
+from domain.erasure.redactions import RedactionRequested
 from domain.payments.attempt import Attempt
 from domain.payments.authorizing import open_payment
 from domain.payments.cards import network_retry_block
@@ -47,6 +48,9 @@ def replace_authorization(context: PaymentContext, capture: Attempt) -> PaymentC
     linked = open_payment(
         context.decision, linked_id, request, pricing, reserve=reserve, replaces=payment.id
     )
+    if payment.id in payment.redactions:
+        redacted = RedactionRequested(subject=linked_id, at=context.now)
+        linked = context.decision.record(linked_id, redacted)
     return PaymentContext(context.decision, linked, context.priority)
 
 

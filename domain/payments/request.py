@@ -19,6 +19,30 @@ class VaultCard(Value):
     cvc_until: Instant | None = None
 
 
+class SealedFields(Value):
+    """The text of a request that may be personal data, as the log holds it."""
+
+    key: str
+    """The id of the key that opens all of it."""
+    reference: Sealed | None = None
+    order_id: Sealed | None = None
+    return_url: Sealed | None = None
+    metadata: Sealed | None = None
+    customers: dict[str, Sealed] | None = None
+    """Only those that are e-mail addresses. The request's `customers` has their digests instead."""
+    reference_index: str | None = None
+    order_index: str | None = None
+    """Keyed hashes that ignore letter case, for searching."""
+
+
+def is_personal(customer: str) -> bool:
+    """A customer is an opaque id at a provider, unless the merchant chose an e-mail address."""
+    return "@" in customer
+
+
+_NO_TEXT = dict.fromkeys(("reference", "order_id", "return_url", "metadata"))
+
+
 class PaymentRequest(Value):
     amount: int
     currency: str
@@ -43,6 +67,32 @@ class PaymentRequest(Value):
     details_id: str | None = None
     """The id of the checkout details, stored outside the log. A repeated request gets a new id."""
     splits: tuple[Split, ...] | None = None
+    sealed: SealedFields | None = None
+    """If set, the fields that it holds are left out of the stored request."""
+
+    @property
+    def has_text(self) -> bool:
+        """Whether it has anything in the clear that has to be sealed."""
+        if self.reference or self.order_id or self.return_url or self.metadata:
+            return True
+        return self.customers is not None and any(map(is_personal, self.customers.values()))
+
+    @property
+    def has_return_url(self) -> bool:
+        return (self.sealed or self).return_url is not None
+
+    @property
+    def order_key(self) -> str | None:
+        """What identifies its order: a keyed hash of its id or, in earlier releases, the id."""
+        sealed = self.sealed
+        return sealed.order_id.digest if sealed and sealed.order_id else self.order_id
+
+    def stored(self) -> "PaymentRequest":
+        if self.sealed is None:
+            return self
+        digests = {name: each.digest for name, each in (self.sealed.customers or {}).items()}
+        customers = self.customers and self.customers | digests
+        return self.model_copy(update=_NO_TEXT | {"customers": customers})
 
     @property
     def shopper_present(self) -> bool:
@@ -57,10 +107,12 @@ class PaymentRequest(Value):
 
     def repeats(self, earlier: "PaymentRequest") -> bool:
         """Whether the merchant sent the same request, ignoring the fields that we added."""
-        return self.as_asked() == earlier.as_asked()
+        ours = self.stored() if earlier.sealed else self.model_copy(update={"sealed": None})
+        return ours.as_asked() == earlier.as_asked()
 
     def as_asked(self) -> dict[str, Any]:
         asked = dict(self) | {"details_id": None, "splits": as_asked(self.splits)}
+        asked["sealed"] = self.sealed and dict(self.sealed) | {"key": None}
         if self.vault is None:
             return asked
         return asked | {"vault": self.vault.token, "tokens": None, "card": None}

@@ -19,7 +19,7 @@ from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.lost_shares import note_lost_capture, note_lost_request
 from domain.payments.payment import AttemptAdded, ItemsSettled, Payment, PaymentRequested
 from domain.payments.providers import Instruction, ProviderResponse, read_reference
-from domain.payments.request import PaymentRequest
+from domain.payments.request import PaymentRequest, SealedFields
 from domain.payments.responses import apply_response
 from domain.routing.platform import PLATFORM_ID
 from domain.settlement.claims import ClaimedLine
@@ -157,6 +157,16 @@ class EarlierPayment(NamedTuple):
     fee: int = 0
     reference: str | None = None
     aliases: tuple[str, ...] = ()
+    sealed: SealedFields | None = None
+
+    def request(self) -> PaymentRequest:
+        return PaymentRequest(
+            amount=self.amount,
+            currency=self.currency,
+            tokens={},
+            reference=self.reference,
+            sealed=self.sealed,
+        )
 
     def payment_id(self, provider: str) -> str:
         return derive_id("pay", self.merchant_id, f"earlier:{provider}:{self.provider_ref}")
@@ -188,9 +198,7 @@ class ImportPayments(Command[int]):
                 raise conflict("already_imported", detail)
             return False
         at = min(earlier.captured_at, decision.now)
-        request = PaymentRequest(
-            amount=amount, currency=currency, tokens={}, reference=earlier.reference
-        )
+        request = earlier.request().stored()
         asked = PaymentRequested(request=request, pricing=Pricing(), at=at, expires_at=at)
         attempt_id = f"{payment_id}-{provider}-1"
         context, attempt = _create_payment(

@@ -48,7 +48,7 @@ class LedgerSnapshot:
         progress: Progress | None,
         texts: TextSealer,
     ) -> None:
-        self._texts = texts
+        self.texts = texts
         self._stack = stack
         self._shards = shards
         self._progress = progress
@@ -82,7 +82,7 @@ class LedgerSnapshot:
     async def merchant(self, book: str) -> Merchant:
         for connection in await self.connections(book) if is_merchant_id(book) else ():
             if merchant := await merchants.merchant(connection, book):
-                return merchant
+                return await self.texts.with_name(merchant)
         raise not_found("merchant")
 
     async def totals(self, until: Instant, book: str | None = None) -> Totals:
@@ -104,7 +104,8 @@ class LedgerSnapshot:
         since, until = self.calendar.bounds(span)
         heads = []
         for connection in await self.connections(book):
-            entries = journal.entries(connection, since, until, book)
+            sealed = journal.entries(connection, since, until, book)
+            entries = self.texts.reveal_each(sealed, "reference", "merchant_name")
             if entry := await anext(entries, None):
                 heads.append((entry["booked_at"], entry["book"], entry, entries))
         heapq.heapify(heads)
@@ -122,7 +123,7 @@ class LedgerSnapshot:
 
     async def _description(self, entry_id: str) -> str | None:
         (row,) = (await manual_entries.entries(self.house, PageRequest(1), only=entry_id)).rows
-        description: str | None = await self._texts.reveal(row["document"]["description"])
+        description: str | None = await self.texts.reveal(row["document"]["description"])
         return description
 
     async def daily_sums(

@@ -3,6 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from datetime import date
+from functools import partial
+
+from psycopg import AsyncConnection
 
 from domain.core.values import Instant
 from domain.ledger.chart import MERCHANT_ACCOUNTS, PLATFORM_FEES
@@ -23,7 +26,7 @@ from finance.reports.report import (
     added,
     listed,
 )
-from finance.reports.snapshot import LedgerSnapshot
+from finance.reports.snapshot import LedgerSnapshot, Rows
 from projections import journal
 from projections.journal import END_OF_TIME, Totals
 from projections.ledger import Balance
@@ -164,9 +167,15 @@ async def merchant_balances(snapshot: LedgerSnapshot, day: date | None = None) -
     return Report(MERCHANT_BALANCES, snapshot.as_of(until), _balance_rows(snapshot, until))
 
 
+async def _by_name(snapshot: LedgerSnapshot, until: Instant, shard: AsyncConnection) -> Rows:
+    rows = snapshot.texts.reveal_each(journal.merchant_balances(shard, until), "merchant_name")
+    for row in sorted([row async for row in rows], key=lambda row: row["merchant_name"] or ""):
+        yield row
+
+
 async def _balance_rows(snapshot: LedgerSnapshot, until: Instant) -> AsyncIterator[Row]:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    async for row in snapshot.rows(lambda shard: journal.merchant_balances(shard, until)):
+    async for row in snapshot.rows(partial(_by_name, snapshot, until)):
         figures = _owed_and_debt({part: int(row[part]) for part in MERCHANT_ACCOUNTS.values()})
         if any(figures.values()):
             totals[row["currency"]].update(figures)

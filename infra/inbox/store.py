@@ -51,12 +51,20 @@ UPDATE inbox SET state = 'paused', due_at = NULL, early = false
 WHERE number = ANY(%s::bigint[]) AND due_at IS NOT NULL AND EXISTS ({_PAUSES} FOR SHARE)
 """
 
+# A redacted payment's webhook keeps its payload only until it has been processed.
 _RECORD_RESULTS = """
-UPDATE inbox
-SET state = result->>1, reason = result->>2, tries = (result->>3)::int,
-    retry_at = (result->>4)::bigint, due_at = (result->>5)::bigint, early = (result->>6)::bool
-FROM jsonb_array_elements(%s::jsonb) AS result
-WHERE number = (result->>0)::bigint AND state <> 'canceled'
+WITH recorded AS (
+    UPDATE inbox
+    SET state = result->>1, reason = result->>2, tries = (result->>3)::int,
+        retry_at = (result->>4)::bigint, due_at = (result->>5)::bigint, early = (result->>6)::bool
+    FROM jsonb_array_elements(%s::jsonb) AS result
+    WHERE number = (result->>0)::bigint AND state <> 'canceled'
+    RETURNING number, subject, state = 'done' AND NOT early AS is_finished
+)
+DELETE FROM inbox_payloads WHERE number = ANY(ARRAY(
+    SELECT number FROM recorded
+    WHERE is_finished AND (SELECT true FROM inbox_redacted WHERE subject = recorded.subject)
+))
 """
 
 _MAKE_DUE = """

@@ -5,7 +5,7 @@ region can take over again at any moment.
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ import orjson
 from psycopg import AsyncConnection, sql
 
 from domain.core.refusals import RefusalError
+from domain.erasure.commands import Redact
+from domain.erasure.redactions import RedactionRequested
 from domain.merchants.keys import KeyRevoked, RevokeKey
 from domain.operations.operators import ChangeOperator, OperatorChanged
 from domain.recovery.losses import LostWrite, OpenLostWriteCases
@@ -55,10 +57,12 @@ class TailReport(NamedTuple):
 
 
 class Revocations(NamedTuple):
-    """The keys and operators that were disabled in a tail, and must be disabled again."""
+    """The keys and operators that a tail disabled, and what it redacted. All is done again."""
 
     keys: list[str]
     operators: list[str]
+    redactions: Sequence[Any] = ()
+    """The owner, subject and time of each."""
 
 
 def describe(shard: PairedShard, own: ShardState, cut: int, *, lossless: bool) -> Tail:
@@ -113,6 +117,7 @@ async def report(
     found: dict[str, list[tuple[int, str]]] = defaultdict(list)
     keys: list[str] = []
     enabled: dict[str, bool] = {}
+    redactions = []
     cut, released = tail["after_position"], tail["may_have_been_acknowledged"]
     async with shard.database.own_connection() as connection:
         await shard.database.use_models(connection, schema)
@@ -123,6 +128,9 @@ async def report(
                     keys.append(row.stream)
                 elif row.topic == OperatorChanged.topic:
                     enabled[row.stream] = orjson.loads(row.state)["enabled"]
+                elif row.topic == RedactionRequested.topic:
+                    event = orjson.loads(row.state)
+                    redactions.append((row.stream, event["subject"], event["at"]))
         cursor = await connection.execute(
             sql.SQL("SELECT state FROM {}.events WHERE stream = ANY(%s) AND version = 1").format(
                 sql.Identifier(shard.database.schema)
@@ -130,8 +138,8 @@ async def report(
             [[account for account, is_enabled in enabled.items() if not is_enabled]],
         )
         operators = [orjson.loads(state)["name"] for (state,) in await cursor.fetchall()]
-    if released and (keys or operators):
-        await revoke(Revocations(keys, operators))
+    if released and (keys or operators or redactions):
+        await revoke(Revocations(keys, operators, redactions))
     writes = (
         LostWrite(subject, len(events), events[0][0], events[-1][0], events[-1][1])
         for subject, events in found.items()
@@ -157,6 +165,9 @@ async def revoke_again(bus: CommandBus, lost: Revocations) -> None:
     for name in lost.operators:
         with suppress(RefusalError):
             await bus.submit(ChangeOperator(name=name, enabled=False))
+    for owner_id, subject, at in lost.redactions:
+        with suppress(RefusalError):
+            await bus.submit(Redact(owner_id=owner_id, subject=subject, again_at=at))
 
 
 async def mark_reported(database: Database, tail: Tail) -> None:

@@ -83,7 +83,7 @@ class PostgresChecks:
         purchase = Purchase(
             payment_id, now, request.amount, request.currency, recurring, card, shopper
         )
-        asked = request.model_dump(exclude={"vault": {"cvc_until"}})
+        asked = request.model_dump(exclude={"vault": {"cvc_until"}, "sealed": True})
         return Check(self._keys.hash("check", payment_id, asked), purchase)
 
     async def begin(self, check: Check) -> CheckHistory:

@@ -10,6 +10,7 @@ from psycopg import sql
 
 from domain.core.values import to_instant
 from infra.clock import system_clock
+from infra.event_store import redaction_files
 from infra.event_store.databases import open_databases
 from infra.postgres.backups.dumps import ProgressCallback, find_program, load
 from infra.postgres.backups.holding import hold
@@ -103,8 +104,19 @@ async def _restore_installation(
                 # This verifies every book's hash chain, so a damaged log fails the restore.
                 for each in databases:
                     await rebuild(each, backup.report_rebuild)
+            settings = backup.path / FILES / SETTINGS_FILE
+            theirs = parse_settings(settings.read_text("utf-8-sig"), settings)
+            inherit_redactions(installation, Installation(Path(manifest.origin), theirs))
             # The settings are written last, so that no command can run on a copy that is not held.
             write_privately(folder / SETTINGS_FILE, text)
+
+
+def inherit_redactions(copy: Installation, original: Installation) -> None:
+    """Add the original's list of redactions to the copy's, from wherever its mark was kept."""
+    if original.settings.installation == copy.settings.installation:
+        for ours, theirs in zip(copy.high_water, original.high_water, strict=False):
+            missing = set(redaction_files.read(theirs)).difference(redaction_files.read(ours))
+            redaction_files.append(ours, sorted(missing))
 
 
 def _settings_of_the_copy(backup: Path, folder: Path, urls: Sequence[str], shards: int) -> str:

@@ -19,6 +19,8 @@ from domain.ledger.chart import AVAILABLE, Account
 from domain.operations.approvals import Thresholds, second_approver, signer
 from domain.settlement.external_payments import EarlierPayment, ImportPayments
 from domain.settlement.opening_balances import OpeningBalance, SetOpeningBalance
+from infra.security.payment_text import with_sealed_text
+from infra.security.sealed_text import TextSealer
 from orchestration.ports import CommandBus
 from projections import settlement_queries as queries
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, end_of_day
@@ -183,13 +185,17 @@ async def _check_payments(poster: LinePoster, path: Path) -> int:
     return len(lines)
 
 
-async def import_payments(poster: LinePoster, path: Path, progress: Progress) -> tuple[int, int]:
+async def import_payments(
+    poster: LinePoster, texts: TextSealer, path: Path, progress: Progress
+) -> tuple[int, int]:
     """Returns how many payments the file has and how many were new. One bad line stops them all."""
     total, done, new = await _check_payments(poster, path), 0, 0
     for chunk in _in_chunks(path, poster.settings.finance.time_zone):
         by_merchant = defaultdict(list)
         for _, payment in chunk:
-            by_merchant[payment.merchant_id].append(payment)
+            payment_id = payment.payment_id(poster.provider)
+            sealed = (await with_sealed_text(texts, payment_id, payment.request())).sealed
+            by_merchant[payment.merchant_id].append(payment._replace(sealed=sealed))
         for own in by_merchant.values():
             command = ImportPayments(
                 actor=poster.actor, provider=poster.provider, payments=tuple(own)

@@ -13,6 +13,7 @@ from orchestration.recovery import RecoveryWorker
 from orchestration.risk.rescoring import Rescorer
 from orchestration.transfers import sweep
 from projections.transfers import due_sources
+from service.erasure import eraser_of
 from service.finance import pay_run_service_of
 from service.recovery import lost_charges
 from service.wiring import Service
@@ -39,6 +40,7 @@ def workers_of(service: Service) -> dict[str, Worker]:
         "fraud_upkeep": partial(upkeep.erase_fraud_details, database, reads, keep_for, clock),
         **notifications.shard_workers(service),
         "recovery": RecoveryWorker(bus, due_work, service.traffic, service.policy, clock).run,
+        "redactions": partial(eraser_of(service).run, service.number),
         "reserves": partial(reserves.release_reserves, bus, reads, clock),
         "self-check": SelfCheck(
             [each.database for each in service.shards], clock, service.number

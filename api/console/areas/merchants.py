@@ -2,11 +2,8 @@
 
 import asyncio
 from datetime import date
-from functools import partial
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
-
-from psycopg import AsyncConnection
 
 from api.console.areas.payments import find_payments
 from api.console.request import ConsoleRequest
@@ -25,13 +22,15 @@ from finance.reports.calendar import parse_day
 from finance.reports.statements import balances_on
 from infra.security.api_keys import TRUST_SECONDS, new_key
 from operations.merchants import change_merchant
-from projections import console_queries, ledger, merchants, payouts
-from projections.paging import PageRequest, merged_page
+from projections import ledger, merchants, payouts
+from projections.paging import Page, PageRequest, merged_page
 from service import finance
+from service.wiring import Service
 
 area = Area("merchants")
 
 _FEW = 8
+_NAMES_AT_ONCE = 250
 # A form may have only so many fields.
 _MOST_MINIMUMS = 20
 _FOLLOWS = {
@@ -48,19 +47,37 @@ async def _merchant(request: ConsoleRequest) -> Merchant:
         found = await merchants.merchant(connection, book) if is_merchant_id(book) else None
     if found is None:
         raise not_found("merchant")
-    return found
+    return await request.service.texts.with_name(found)
+
+
+async def merchants_named(request: ConsoleRequest, text: str, page: PageRequest) -> Page:
+    """Each row has its `name`. Names are sealed, so a search opens them all until it has enough."""
+
+    async def in_shard(shard: Service, wanted: PageRequest) -> list[dict[str, Any]]:
+        found, some = (
+            list[dict[str, Any]](),
+            wanted._replace(limit=_NAMES_AT_ONCE) if text else wanted,
+        )
+        while True:
+            rows, cursor = await shard.reads.query(merchants.merchants, some)
+            names = await shard.texts.reveal([row["profile"].get("sealed_name") for row in rows])
+            for row, name in zip(rows, names, strict=True):
+                row["name"] = name or row["profile"]["name"]
+            found += [x for x in rows if text.casefold() in f"{x['id']} {x['name']}".casefold()]
+            if cursor is None or len(found) >= wanted.limit:
+                return found
+            some = some._replace(cursor=cursor)
+
+    async def everywhere(wanted: PageRequest) -> list[dict[str, Any]]:
+        return [row for shard in request.service.shards for row in await in_shard(shard, wanted)]
+
+    return await merged_page(everywhere, merchants.ORDER, page)
 
 
 @area.page("/merchants")
 async def merchants_page(request: ConsoleRequest) -> View:
     text = request.line("q")
-
-    async def named(page: PageRequest, connection: AsyncConnection) -> list[dict[str, Any]]:
-        return (await console_queries.merchants_named(connection, text or None, page)).rows
-
-    page = await merged_page(
-        lambda more: request.everywhere(partial(named, more)), merchants.ORDER, request.page()
-    )
+    page = await merchants_named(request, text, request.page())
     for row in page.rows:
         async with request.service.at(row["id"]).database.pooled() as connection:
             row["balances"] = await ledger.balances(connection, row["id"])

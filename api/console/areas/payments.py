@@ -9,6 +9,7 @@ from api.console.timeline import timeline
 from domain.core.ids import is_merchant_id
 from domain.payments.payment import Payment
 from domain.payments.state import PaymentStatus
+from infra.security.payment_text import lookup
 from operations.payment_history import history_of
 from projections import console_queries
 from projections.documents import later_status, payment_document
@@ -21,14 +22,19 @@ area = Area("payments")
 STATUSES: tuple[str, ...] = get_args(PaymentStatus)
 
 
-async def find_payments(request: ConsoleRequest, page: PageRequest, **wanted: str | None) -> Page:
-    return await merged_page(
+async def find_payments(
+    request: ConsoleRequest, page: PageRequest, text: str = "", **wanted: str | None
+) -> Page:
+    texts = request.service.texts
+    sought = lookup(texts, text) if text else None
+    found = await merged_page(
         lambda more: request.everywhere(
-            lambda shard: console_queries.payments(shard, more, **wanted)
+            lambda shard: console_queries.payments(shard, more, lookup=sought, **wanted)
         ),
         console_queries.PAYMENT_ORDER,
         page,
     )
+    return found._replace(rows=await texts.reveal(found.rows))
 
 
 @area.page("/payments")

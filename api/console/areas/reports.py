@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from fastapi import Response
 
+from api.console.areas.merchants import merchants_named
 from api.console.downloads import download
 from api.console.request import ConsoleRequest
 from api.console.routing import Area, View
@@ -18,7 +19,7 @@ from finance.reports.calendar import Calendar
 from finance.reports.catalog import REPORTS, ReportType, Selection
 from finance.reports.report import Row
 from finance.reports.snapshot import LedgerSnapshot
-from projections import console_queries, periods
+from projections import periods
 from projections.paging import PageRequest
 from service import finance
 
@@ -72,13 +73,9 @@ def _selection(request: ConsoleRequest, given: Mapping[str, str]) -> Selection:
 
 async def _merchants(request: ConsoleRequest) -> list[tuple[str, str]] | None:
     """Every merchant's id and name, unless there are too many to choose from a list."""
-    page = PageRequest(_MOST_MERCHANTS_LISTED + 1)
-    found = []
-    for shard in request.service.shards:
-        async with shard.reads.fresh() as connection:
-            rows = (await console_queries.merchants_named(connection, None, page)).rows
-        found += [(row["id"], row["profile"]["name"]) for row in rows]
-    return sorted(found, key=lambda each: each[1].casefold()) if len(found) < page.limit else None
+    rows, more = await merchants_named(request, "", PageRequest(_MOST_MERCHANTS_LISTED))
+    found = [(row["id"], row["name"]) for row in rows]
+    return None if more else sorted(found, key=lambda each: each[1].casefold())
 
 
 async def _import_files(snapshot: LedgerSnapshot, selection: Selection) -> list[ImportFiles]:

@@ -27,7 +27,7 @@ area = Area("merchants")
 async def _merchant(request: ConsoleRequest, book: str) -> Merchant:
     reads = request.service.at(book).reads
     if is_merchant_id(book) and (found := await reads.query(merchants.merchant, book)):
-        return found
+        return await request.service.texts.with_name(found)
     raise not_found("merchant")
 
 

@@ -196,7 +196,7 @@ async def create_merchant(request: Request, body: NewMerchant) -> Any:
     command = domain.CreateMerchant(
         actor=key.maker,
         merchant_id=key.book,
-        profile=body.profile(body.name),
+        profile=body.profile(key.book),
         key_digest=key.digest,
         patch=await body.sealed_patch(service.texts, key.book),
     )

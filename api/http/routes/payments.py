@@ -33,6 +33,7 @@ from infra.event_store.history import payment_history
 from infra.event_store.mapper import decode
 from infra.projector.reads import page_of_all
 from infra.security.keyring import UnsealError
+from infra.security.payment_text import payment_filter, put_back, with_sealed_text
 from infra.settings.base import duration
 from orchestration.ports import UnavailableError
 from projections import payment_queries, platform_reads
@@ -69,7 +70,13 @@ async def _submit(request: Request, command: PaymentCommand) -> Reply:
 
 
 async def _payment_response(request: Request, command: PaymentCommand, status: int) -> Response:
-    reply = await _submit(request, command)
+    asked = command.request if isinstance(command, TakePayment | RepeatPayment) else None
+    try:
+        reply = await _submit(request, command)
+    except RefusalError:
+        put_back(service_of(request).texts, asked, None)
+        raise
+    put_back(service_of(request).texts, asked, reply.state.payment.request)
     payment = _unsealed(request, payment_document(reply.state))
     (payment,) = await shown(request, [payment])
     return json_response(payment, status, replayed=reply.replayed)
@@ -131,7 +138,7 @@ async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
     """
     caller = caller_of(request)
     payment_id = derive_id("pay", caller.book, idempotency_key(request), callers_key=True)
-    asked = body.request()
+    asked = await with_sealed_text(service_of(request).texts, payment_id, body.request())
     if body.splits is not None:
         splits = await sealed_splits(request, payment_id, body.splits)
         asked = asked.model_copy(update={"splits": splits})
@@ -162,8 +169,8 @@ async def list_payments(
 ) -> Response:
     """Lists your payments, newest first. A platform key that names no merchant lists all."""
     service, book = service_of(request), caller_of(request).book
-    filters = payment_queries.PaymentFilter
-    wanted = filters._make(getattr(query, name) for name in filters._fields)
+    fields = payment_queries.PaymentFilter._fields
+    wanted = payment_filter(service.texts, **{name: getattr(query, name) for name in fields})
     if book == HOUSE:
         reads, ask = (
             [x.reads for x in service.shards],
@@ -235,11 +242,15 @@ async def complete_challenge(
     request: Request, payment_id: str, body: schemas.ChallengeResult | None = None
 ) -> Response:
     """Continues a payment when the shopper comes back from 3-D Secure. Safe to repeat."""
-    details = orjson.dumps(body.details if body else {}).decode()
+    service, details = service_of(request), "{}"
+    if body and body.details:
+        # It is the query of `return_url`, and so may hold whatever that did.
+        sealed = await service.texts.seal_object(_own(request, payment_id), body.details)
+        details = sealed.model_dump_json()
     command = CompleteChallenge(
         actor=caller_of(request).key_id,
         payment_id=_own(request, payment_id),
-        details=service_of(request).sealer.seal(details),
+        details=service.sealer.seal(details),
     )
     return await _payment_response(request, command, 200)
 
@@ -250,7 +261,7 @@ async def list_payment_events(
 ) -> Response:
     """Lists what happened to a payment and to each of its attempts."""
     before = cursor_values(query.cursor, 1)[0] if query.cursor is not None else None
-    await _read(request, payment_id)
+    redacted = "redaction" in await _read(request, payment_id)
     rows = await service_of(request).database.query(
         payment_history, payment_id, before, query.limit + 1, query.created_from, query.created_to
     )
@@ -261,10 +272,11 @@ async def list_payment_events(
             "object_id": row.stream,
             "actor": row.actor,
             "created_at": rfc3339(row.recorded_at),
-            "data": shown_fields(decode(row.topic, row.state)),
+            "data": shown_fields(decode(row.topic, row.state), redacted=redacted),
         }
         for row in rows
     ]
+    events = await service_of(request).texts.reveal(events)
     return json_response(listing(cut_page(events, ("sequence",), query.limit), dict))
 
 

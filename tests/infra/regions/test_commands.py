@@ -35,6 +35,7 @@ HOME_ONLY = {
     "pay-run": "approve",
     "payouts": "approve approve-outcome export file mark reject-outcome",
     "provider": "add auto certify off on retire",
+    "redact": "merchant payments",
     "region": "freeze thaw",
     "restored": "check release",
     "secret": "rotate",

@@ -1,0 +1,1 @@
+"""Redaction: erasing the personal data of a payment, a dispute's evidence or a merchant."""
