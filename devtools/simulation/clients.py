@@ -170,15 +170,20 @@ class Clients:
         luck = self._random.random()
         if not keyed or luck > 0.3:
             return await self._until_answered(call)
-        # If a key's first use is lost, a different request cannot be detected as a reuse.
-        if self._random.random() < 0.3 and not self._site.scene.plan.has_loss:
-            second = call._replace(body={**call.body, "amount": call.body.get("amount", 0) + 7})
+        if self._random.random() < 0.3:
+            second = self._another(call)
         if luck < 0.15:
             return (await asyncio.gather(*map(self._until_answered, (call, second))))[0]
         answered = await self._until_answered(call)
         await asyncio.sleep(self._random.expovariate(3))
         await self._until_answered(second)
         return answered
+
+    def _another(self, call: Call) -> Call:
+        """A different request under its key. That cannot be detected if the first one is lost."""
+        if self._site.scene.plan.has_loss:
+            return call
+        return call._replace(body={**call.body, "amount": call.body.get("amount", 0) + 7})
 
     async def _until_answered(self, request: Call) -> Call:
         while True:

@@ -12,10 +12,8 @@ from devtools.simulation.scheduler import START, clock
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError
 from domain.core.values import DAY, SECOND, to_datetime
-from domain.payments.payment import Payment
 from finance.payouts.service import Signatory
 from finance.reports.calendar import parse_period
-from infra.event_store.routing import for_shard_of
 from service import finance
 
 _CLOSE_SECONDS = 8
@@ -47,7 +45,7 @@ class Marketplace(Clients):
 
     async def trade(self) -> None:
         random = self._random
-        errands = [self._transfer] * 5 + [self._hold_reserve, self._suspend]
+        errands = [self._transfer] * 5 + [self._hold_reserve, self._suspend, self._race_one_key]
         chosen = random.choices(errands, k=random.randint(2, 6))
         await asyncio.gather(
             super().trade(),
@@ -61,18 +59,21 @@ class Marketplace(Clients):
         """A loss may have undone a lifted suspension, or the close."""
         for merchant in self._suspended:
             await self._ask(PLATFORM, "update", merchant, dict.fromkeys(_CONTROLS, True))
-        await self._repeat_unsplit()
         await self._close_first_day()
 
-    async def _repeat_unsplit(self) -> None:
-        """If a loss took every trace of a merchant's splits, no case asks for them."""
-        databases = self._site.databases[self._site.home]
-        asked = (x for x in self.calls if x.kind in _SPLIT_RATES and "splits" in x.body)
-        for call in {x.key: x for x in asked if x.acknowledged}.values():
-            payment_id = call.payment_id or call.answer["id"]
-            payment = for_shard_of(payment_id, databases).models.find(payment_id, Payment)
-            if payment and payment.captured and not (payment.division or payment.lost_shares):
-                await self._until_answered(call)
+    async def repeat_requests(self) -> None:
+        """A careless platform also uses the keys of some transfers for others."""
+        sent = [call for call in self.calls if call.kind == "transfer" and call.acknowledged]
+        others = [self._another(call) for call in sent if self._random.random() < 0.3]
+        await asyncio.gather(super().repeat_requests(), *map(self._until_answered, others))
+
+    def _another(self, call: Call) -> Call:
+        if call.kind != "transfer":
+            return super()._another(call)
+        sender, recipient = self._random.sample([*self.prices, PLATFORM], 2)
+        if recipient != call.body["from"] and self._random.random() < 0.5:
+            sender = call.body["from"]
+        return call._replace(body={**call.body, "from": sender, "to": recipient})
 
     async def _ask(
         self, merchant: str, kind: Kind, payment_id: str | None = None, body: Json | None = None
@@ -132,6 +133,14 @@ class Marketplace(Clients):
         if self._random.random() < 0.7:
             body = {"from": PLATFORM, "to": merchant, "currency": self._currencies[0]}
             await self._ask(PLATFORM, "transfer", body=body | {"amount": 2_000})
+
+    async def _race_one_key(self) -> None:
+        """Credits to every seller at once, under one key. Only one of them may be booked."""
+        await self._some_time()
+        body = {"from": PLATFORM, "amount": 30, "currency": self._currencies[0]}
+        call = Call(PLATFORM, "transfer", 0, 0, None, {}, f"key-{self.now()}")
+        credits = (call._replace(body=body | {"to": merchant}) for merchant in self.prices)
+        await asyncio.gather(*map(self._until_answered, credits))
 
     async def _part_of_available(self, merchant: str) -> Json:
         random = self._random

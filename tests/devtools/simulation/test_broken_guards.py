@@ -273,6 +273,9 @@ BREAKS = {
     "reverse more than was transferred": Break(
         "P3", "", [(transfers, "_within_original", whatever_is_left)], _MARKET
     ),
+    "let two books use one transfer's key": Break(
+        "P1", "", [(transfers.UseTransferKey, "decide", always(None))], _MARKET | {"payments": 1}
+    ),
     "book a transfer each time that it is delivered": Break(
         "P8",
         "",
