@@ -375,6 +375,39 @@ groups:
           summary: "A case ({{ $labels.kind }}) has been open for {{ $value | humanizeDuration }}."
           runbook_url: docs/runbooks.md#casesaging
 
+      - alert: FetchFailing
+        expr: |
+          max without (instance) (
+            counterfoil_automatic_work_wait_seconds{work="fetch"}
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 7200
+        labels: { severity: ticket }
+        annotations:
+          summary: "Fetching from {{ $labels.provider }} has been failing for {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbooks.md#fetchfailing
+
+      - alert: CloseOverdue
+        expr: |
+          max without (instance) (
+            counterfoil_automatic_work_wait_seconds{work="close"}
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 5 * 86400
+        labels: { severity: ticket }
+        annotations:
+          summary: "A day has been unable to close for {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbooks.md#closeoverdue
+
+      - alert: PayoutFilesNotWritten
+        expr: |
+          max without (instance) (
+            counterfoil_automatic_work_wait_seconds{work="payout_files"}
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 900
+        labels: { severity: ticket }
+        annotations:
+          summary: "A payout file has been waiting to be written for {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbooks.md#payoutfilesnotwritten
+
       - alert: FrozenAfterLoss
         expr: |
           max without (instance, shard) (

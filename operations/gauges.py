@@ -23,7 +23,6 @@ from infra.event_store.shard import Shard
 from infra.observability.disks import free_bytes
 from infra.settings.installation import Installation
 from operations.health import Backlog, HealthSnapshot, OpenWork, ShardHealth, total
-from operations.waiting_work import switched_on
 from orchestration.recovery import TIMERS
 from projections.running_totals import BOUNDS
 
@@ -139,14 +138,14 @@ class Gauges:
             "provider",
             shards[0].webhooks_due if 0 in shards else {},
         )
-        automatic = switched_on(self._installation.settings) if 0 in shards else []
-        since = {(each.work, each.provider): Backlog(1, each.since) for each in health.waiting}
+        automatic = [("close", ""), ("payout_files", ""), *product(["fetch"], self._providers)]
+        waiting = {(x.work, x.provider or ""): Backlog(1, x.since) for x in health.waiting}
         yield from self._backlogs(
             "automatic_work_waiting",
             "automatic_work_wait",
             "Whether fetching, closing or writing payout files cannot go on",
             "work provider",
-            {(work, name or ""): since.get((work, name), Backlog()) for work, name in automatic},
+            _summed([waiting] if 0 in shards else [], automatic),
         )
         problems = {number: shard.audit_problems for number, shard in shards.items()}
         frozen = {number: shard.frozen for number, shard in shards.items()}

@@ -31,6 +31,8 @@ def switched_on(settings: Settings) -> Watched:
     """Each kind of automatic work, with its provider if it has one."""
     found: Watched
     found = [("fetch", name) for name, each in settings.providers.items() if each.fetch]
+    if settings.finance.auto_close:
+        found.append(("close", None))
     return found
 
 

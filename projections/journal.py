@@ -267,3 +267,14 @@ async def stream(
         for row in rows:
             yield row
     await cursor.close()
+
+
+async def first_effective_at(connection: AsyncConnection) -> Instant | None:
+    """Only the entries of the journal's first day are read."""
+    cursor = await connection.execute(
+        """SELECT min(effective_at) FROM journal_days JOIN entries USING (book)
+           WHERE begins_at = (SELECT min(begins_at) FROM journal_days)
+             AND sequence BETWEEN first_sequence AND last_sequence"""
+    )
+    first: Instant | None = (await cursor.fetchall())[0][0]
+    return first

@@ -1,12 +1,13 @@
 """Queries for checking a settlement file's origin, reversing its import and closing its days."""
 
 from collections.abc import Collection
+from datetime import date
 from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
 from psycopg.rows import dict_row
 
-from domain.core.values import rfc3339
+from domain.core.values import Instant, rfc3339
 from domain.ledger.chart import receivable
 from domain.ledger.entries import Posting
 from domain.settlement.claims import BATCH_MISMATCH, FEE_MISMATCH
@@ -56,6 +57,15 @@ async def latest(connection: AsyncConnection, provider: str) -> dict[str, Any] |
     which = "WHERE provider = %s AND status = 'imported'"
     order = "ORDER BY last_day DESC NULLS LAST, position DESC LIMIT 1"
     return next(iter(await _files(connection, f"{which} {order}", provider)), None)
+
+
+async def reach_past(
+    connection: AsyncConnection, provider: str, day: date, ends_at: Instant
+) -> bool:
+    """Whether a file has lines of a later day, or has this day's and came after it had ended."""
+    rest = """WHERE provider = %s AND status = 'imported'
+        AND (last_day > %s OR (last_day = %s AND received_at >= %s)) LIMIT 1"""
+    return bool(await _files(connection, rest, provider, day, day, ends_at))
 
 
 async def overlapping(connection: AsyncConnection, file_id: str) -> list[dict[str, Any]]:

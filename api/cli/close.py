@@ -20,6 +20,7 @@ from api.cli.common import (
 from api.cli.reports import FormatOption, print_report
 from domain.core.refusals import invalid
 from finance import closing
+from finance.awaited_files import awaited_files
 from finance.checklist import Checklist, as_text, checklist
 from finance.payouts.service import Signatory
 from finance.reports.calendar import Period, parse_period
@@ -64,13 +65,17 @@ async def check(
     async with service_in(folder) as service, finance.snapshot_of(service) as snapshot:
         blocked, found = await closing.blocking(snapshot, parsed), await checklist(snapshot, parsed)
         covering = closing.close_covering(snapshot.calendar, parsed)
+        awaited = [] if covering else await awaited_files(snapshot, parsed.last_day)
     closed_with = covering.period if covering else None
     if as_json:
-        print_json({"period": period, "closed_with": closed_with, **_blockers(blocked), **found})
+        facts = {"period": period, "closed_with": closed_with, "awaited_files": awaited}
+        print_json(facts | _blockers(blocked) | found)
     else:
         if closed_with:
             print(f"{period} is closed already, by the close of {closed_with}.")
         _show_checklist(found)
+        if awaited:
+            print("Still to come, which only the automatic close waits for:", *awaited, sep="\n  ")
         _show_blockers(period, blocked)
     raise typer.Exit(1 if blocked.blocker_count else 0)
 

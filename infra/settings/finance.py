@@ -29,6 +29,9 @@ TimeZone = Annotated[str, AfterValidator(_known_zone)]
 
 class FinanceSettings(Section):
     time_zone: TimeZone = "UTC"
+    auto_close: bool = False
+    auto_close_after_seconds: float = Field(default=3600, ge=0, le=31 * 86_400)
+    """How long after its end a day stays open in any case."""
     account_codes: AccountCodes = {}
     """Codes by account. `provider_fees` covers every `provider_fees:NAME` that is not listed."""
     account_names: dict[str, Name] = {}

@@ -35,7 +35,7 @@ def held_at(site, provider):
 
 
 def wait_until_batched(site, provider):
-    unbatched = "SELECT FROM settlement_lines WHERE provider = %s AND batch IS NULL"
+    unbatched = "SELECT 1 FROM settlement_lines WHERE provider = %s AND batch IS NULL"
     eventually(lambda: held_at(site, provider)[0] == 0 and not site.sql(unbatched, provider))
 
 
@@ -108,7 +108,7 @@ def test_pending_money_is_released_once_it_is_available(site, shop):
 def test_a_cursor_that_is_ahead_of_the_log_is_taken_back(site, shop):
     """As after a promotion that kept the table's last change, and lost the log's."""
     eventually(
-        lambda: not site.sql("SELECT FROM fetches WHERE provider = 'beta' AND read_at IS NULL")
+        lambda: not site.sql("SELECT 1 FROM fetches WHERE provider = 'beta' AND read_at IS NULL")
     )
     shop.charge(900, via=["beta"])
     site.sql("UPDATE fetches SET due_at = NULL, file_id = 'fil_lost' WHERE provider = 'beta'")

@@ -21,6 +21,7 @@ from domain.operations.consequences import Booking, Consequences
 from domain.operations.wording import case_title
 from domain.settlement.files import ReversalProposed
 from finance import closing
+from finance.auto_close import next_close
 from finance.checklist import checklist
 from finance.reports.calendar import ONE_DAY, Period, parse_period
 from operations.waiting_work import switched_on, waiting_work
@@ -212,7 +213,9 @@ async def close_page(request: ConsoleRequest) -> View:
         closed = closing.close_covering(calendar, period)
         blocked = None if closed else await closing.blocking(snapshot, period)
         found = None if closed else await checklist(snapshot, period)
+        upcoming = await next_close(snapshot) if snapshot.settings.finance.auto_close else None
     context = {
+        "upcoming": upcoming,
         "checklist": found,
         "period": period,
         "closed": closed,

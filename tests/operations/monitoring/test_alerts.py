@@ -201,6 +201,11 @@ CASES = {
     "TransfersOverdue": at_the_home("transfer_age_seconds", 400, 200),
     "ShopperChargedTwice": at_the_home("open_cases", 1, 0, kind="undo_failed"),
     "CasesAging": at_the_home("open_case_age_seconds", 700_000, 500_000),
+    "FetchFailing": at_the_home("automatic_work_wait_seconds", 8e3, 7e3, work="fetch"),
+    "CloseOverdue": at_the_home("automatic_work_wait_seconds", 5e5, 4e5, work="close"),
+    "PayoutFilesNotWritten": at_the_home(
+        "automatic_work_wait_seconds", 1000, 800, work="payout_files"
+    ),
     "FrozenAfterLoss": at_the_home("frozen", 1, 0),
     "NoHome": (
         [paired(0) + paired(0, **SECOND), paired(0, **SECOND)],
