@@ -6,6 +6,7 @@ from devtools.sandbox.books import Books
 from devtools.sandbox.cards import built_in_tokens
 from devtools.sandbox.challenges import Challenges
 from devtools.sandbox.faults import Faults
+from devtools.sandbox.methods import WalletTokens
 from devtools.sandbox.money import Pricing
 from devtools.sandbox.outbox import Outbox
 from devtools.sandbox.world import World
@@ -21,3 +22,4 @@ class Backend:
         self.outbox = Outbox(world)
         self.challenges = Challenges(world, origin)
         self.tokens = built_in_tokens()
+        self.wallets = WalletTokens(world)

@@ -44,7 +44,7 @@ class Charge:
     network_transaction_id: str | None
     intent_id: str | None = None
     merchant_account: str | None = None
-    status: Literal["authorized", "captured", "voided", "declined"] = "authorized"
+    status: Literal["authorized", "captured", "voided", "declined", "pending"] = "authorized"
     captured: int = 0
     refunded: int = 0
     charged_back: int = 0
@@ -54,6 +54,8 @@ class Charge:
     was_voided: bool = False
     to_retry: "Movement | None" = None
     """The failed capture, while the provider can still retry it."""
+    failure: "Movement | None" = None
+    """What took back the credit of a direct debit that has failed."""
 
     @property
     def refundable(self) -> int:
@@ -71,6 +73,8 @@ class Refund:
     reason: str | None = None
     status: Literal["succeeded", "failed"] = "succeeded"
     can_retry: bool = False
+    is_pending: bool = False
+    """The money has left the balance, and the shopper's bank has yet to accept it."""
     movements: "tuple[Movement, ...]" = ()
 
 
@@ -191,6 +195,36 @@ class Books:
             raise ImpossibleError(f"{charge.id} has no failed capture that can be retried")
         charge.status = "authorized"
         return self.capture(charge, failed.gross, new_id or failed.source_id, failed.reference)
+
+    def submit_debit(self, charge: Charge) -> Movement:
+        """The debit is credited at once, although nothing is captured until the bank answers."""
+        credit = self.capture(charge, charge.amount, charge.id)
+        charge.status, charge.captured = "pending", 0
+        return credit
+
+    def collect_debit(self, charge: Charge) -> None:
+        _expect(charge, "pending")
+        charge.status, charge.captured = "captured", charge.amount
+
+    def fail_debit(self, charge: Charge, code: str) -> Movement:
+        _expect(charge, "pending")
+        fee = charge.capture.fee if charge.capture else 0
+        charge.status, charge.decline_code = "declined", code
+        charge.failure = self._move(
+            Cause.CAPTURE_FAILED, charge, charge.id, None, -charge.amount, -fee
+        )
+        return charge.failure
+
+    def return_debit(self, dispute_id: str, charge: Charge, fee: int) -> Dispute:
+        """The bank takes the whole debit back, whatever was refunded. That cannot be contested."""
+        _expect(charge, "captured")
+        if charge.token.method != "sepa_debit" or charge.disputed:
+            raise ImpossibleError(f"{charge.id} is no direct debit that can still be returned")
+        dispute = Dispute(dispute_id, self._world.now(), charge, charge.amount, fee, "lost")
+        self.disputes[dispute.id] = dispute
+        charge.disputed = True
+        self._move_disputed(dispute, Cause.CHARGEBACK, -charge.amount, fee)
+        return dispute
 
     def void(self, charge: Charge) -> None:
         _expect(charge, "authorized")

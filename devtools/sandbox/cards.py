@@ -37,6 +37,9 @@ class Token:
     id: str
     card: Card
     customer: str | None = None
+    method: str = "card"
+    """Or `ideal`, `bancontact` or `sepa_debit`. `card` then describes the bank account."""
+    wallet: str | None = None
 
     @property
     def needs_challenge(self) -> bool:

@@ -1,4 +1,4 @@
-"""The issuer's 3-D Secure page: GET shows it, and a POST approves or fails the payment."""
+"""The bank's page for 3-D Secure, iDEAL and Bancontact: GET shows it, and a POST decides it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +26,9 @@ class Challenge:
     return_url: str | None
     finish: Callable[[bool], dict[str, str]]
     result: dict[str, str] | None = None
+    sends_money: bool = False
+    """It is a bank redirect, which the shopper can still pay after a failure, or pay again."""
+    is_paid: bool = False
 
 
 class Challenges:
@@ -47,11 +50,14 @@ class Challenges:
         if request.method != "POST":
             return _page(200, f"Confirm your payment of {challenge.amount}.", _FORM)
         outcome = parse_qs(request.body.decode(errors="replace")).get("outcome", ["approve"])[0]
-        if outcome not in ("approve", "fail") or request.body.startswith(b"{"):
+        is_again = outcome == "again" and challenge.sends_money
+        if not (outcome in ("approve", "fail") or is_again) or request.body.startswith(b"{"):
             return _page(400, "Send the form field outcome, as approve or fail.")
         # Only the first submission counts, so a double click cannot charge twice.
-        if challenge.result is None:
-            challenge.result = challenge.finish(outcome == "approve")
+        pays_after_all = challenge.sends_money and outcome == "approve" and not challenge.is_paid
+        if challenge.result is None or pays_after_all or is_again:
+            challenge.is_paid = outcome != "fail"
+            challenge.result = challenge.finish(challenge.is_paid)
         if challenge.return_url is None:
             return _page(200, "Authentication is over. You can close this page.")
         return Response(303, headers=(("Location", _add(challenge.return_url, challenge.result)),))

@@ -15,6 +15,7 @@ from devtools.sandbox.adyen.account import Settings
 from devtools.sandbox.adyen.provider import AdyenProvider
 from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.faults import Fault
+from devtools.sandbox.methods import Wallet
 from devtools.sandbox.money import SettlementTerms
 from devtools.sandbox.outbox import Endpoint
 from devtools.sandbox.provider import Provider
@@ -57,6 +58,15 @@ class _Delivery(ControlRequest):
 
 class _RefusedReads(ControlRequest):
     count: int = Field(ge=0)
+
+
+class _NewWalletToken(ControlRequest):
+    wallet: Wallet
+    card: str = "pm_card_visa"
+
+
+class _Offers(ControlRequest):
+    reference: str | None = None
 
 
 class _DashboardRefund(ControlRequest):
@@ -123,6 +133,12 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
         case "POST", ["rate_limit_reports"]:
             provider.reports_to_refuse = read_body(_RefusedReads, request).count
             return {"count": provider.reports_to_refuse}
+        case "POST", ["wallet_tokens"]:
+            wanted = read_body(_NewWalletToken, request)
+            card = _found(backend.tokens.get(wanted.card), f"card {wanted.card}").card
+            return {"token": backend.wallets.issue(wanted.wallet, card, provider.protocol)}
+        case "POST", ["offers", "close"]:
+            return {"closed": provider.close_offers(read_body(_Offers, request).reference)}
         case "GET", ["charges"]:
             return {"data": [_charge_row(charge) for charge in books.charges.values()]}
         case "GET", ["refunds"]:
@@ -165,6 +181,12 @@ def _control_provider(provider: Provider, request: Request, route: list[str]) ->
 
 def _control_charge(provider: Provider, request: Request, charge: Charge, action: str) -> Json:
     match action:
+        case "collect" | "fail":
+            provider.end_debit(charge, collected=action == "collect")
+        case "return":
+            return _dispute_row(provider.return_debit(charge))
+        case "dispute" | "fail_capture" if charge.token.method != "card":
+            raise ImpossibleError(f"that does not happen to a payment by {charge.token.method}")
         case "refund":
             amount = read_body(_DashboardRefund, request).amount or charge.refundable
             return _refund_row(provider.refund_from_dashboard(charge, amount))
@@ -242,6 +264,7 @@ def _charge_row(charge: Charge) -> Json:
         "payment_id": charge.metadata.get("payment_id"),
         "reference": charge.reference,
         "payment_intent": charge.intent_id,
+        "method": charge.token.wallet or charge.token.method,
         "status": charge.status,
         "currency": charge.currency,
         "amount": charge.amount,

@@ -162,6 +162,15 @@ class Provider(ABC):
     def find_charge(self, charge_id: str) -> Charge | None:
         return self.backend.books.charges.get(charge_id)
 
+    def end_debit(self, charge: Charge, *, collected: bool) -> None:
+        raise ImpossibleError(f"{self.protocol} reports a failed debit only as a return")
+
+    def close_offers(self, reference: str | None) -> int:
+        raise ImpossibleError(f"{self.protocol} has no offers")
+
+    @abstractmethod
+    def return_debit(self, charge: Charge) -> Dispute: ...
+
     def retry_capture(self, charge: Charge, *, new_reference: bool) -> None:
         raise ImpossibleError(f"{self.protocol} does not retry a failed capture")
 

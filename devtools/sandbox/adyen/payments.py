@@ -35,18 +35,19 @@ class Payments:
         self._account = account
         self._challenge_results: dict[str, _ChallengeResult] = {}
 
-    def start(self, payment: requests.Payment) -> Json:
+    def start(self, payment: requests.Payment, from_wallet: Token | None = None) -> Json:
         if payment.amount.currency not in EXPONENTS:
             raise invalid("138", "Unsupported currency specified")
         if not _STATEMENT.fullmatch(payment.shopper_statement or ""):
             raise invalid("702", "Field 'shopperStatement' has a character that is not allowed")
-        token = self._find_token(payment)
+        token = from_wallet or self._find_token(payment)
         _check_stored_credential(payment, token)
         preference = (
             payment.authentication_data and payment.authentication_data.attempt_authentication
         )
         # When Adyen cannot authenticate, it authorises without 3-D Secure, whatever was requested.
         can = payment.can_authenticate and self._account.settings.three_d_secure
+        can = can and token.wallet != "apple_pay"
         may_challenge = can and preference != "never" and not payment.merchant_initiated
         if may_challenge and (token.needs_challenge or preference == "always"):
             return self._challenge(payment, token)

@@ -14,6 +14,7 @@ from devtools.sandbox.adyen.account import (
     Settings,
 )
 from devtools.sandbox.adyen.errors import error, invalid
+from devtools.sandbox.adyen.methods import NAMES, MethodPayment, Methods, names_a_method
 from devtools.sandbox.adyen.payments import Payments
 from devtools.sandbox.adyen.report import DOWNLOADS, Batches
 from devtools.sandbox.adyen.specification import Specification
@@ -30,6 +31,7 @@ _KEY_LENGTH_MAX = 64
 _FORBIDDEN = error(403, "010", "Not allowed", "security")
 _PAYMENT_METHODS = {
     "paymentMethods": [{"brands": ["mc", "visa"], "name": "Cards", "type": "scheme"}]
+    + [{"name": name, "type": kind} for kind, name in NAMES.items()]
 }
 
 
@@ -57,6 +59,7 @@ class AdyenProvider(Provider):
         self._specification = specification
         self._changed_resends = 0
         self._payments = Payments(self._account)
+        self._methods = Methods(self._account, self._payments)
         self._batches = Batches(self._account, origin)
         self.url = f"{origin}/{_VERSION}"
         self.api_key = world.new_id("AQE")
@@ -97,10 +100,12 @@ class AdyenProvider(Provider):
         account = self._account
         version, *route = request.path[1:].split("/")
         match route if (request.method, version) == ("POST", _VERSION) else []:
+            case ["payments"] if names_a_method(request.body):
+                return call("authorize", MethodPayment, self._methods.start)
             case ["payments"]:
                 return call("authorize", requests.Payment, self._payments.start)
             case ["payments", "details"]:
-                return call("details", requests.PaymentDetails, self._payments.complete)
+                return call("details", requests.PaymentDetails, self._methods.complete)
             case ["payments", psp, "captures"]:
                 return call(
                     "capture", requests.Capture, partial(modifications.capture, account, psp)
@@ -149,6 +154,12 @@ class AdyenProvider(Provider):
 
     def expire(self, charge: Charge) -> None:
         modifications.expire(self._account, charge)
+
+    def close_offers(self, reference: str | None) -> int:
+        return self._methods.close_offers(reference)
+
+    def return_debit(self, charge: Charge) -> Dispute:
+        return self._methods.return_debit(charge)
 
     def fail_capture(self, charge: Charge, *, final: bool) -> None:
         modifications.fail_capture(self._account, charge, final=final)

@@ -139,7 +139,8 @@ def _movement_row(movement: Movement) -> Json:
         gross_column: major_units(abs(movement.gross), exponent),
         "Exchange Rate": f"{rate.scaleb(exponent - EXPONENTS[currency]):f}" if rate else 1,
         "Commission (NC)": major_units(fee, EXPONENTS[currency]) if fee else None,
-        "Payment Method Variant": f"{brand(charge)}standardcredit",
+        "Payment Method Variant": brand(charge)
+        + "standardcredit" * (charge.token.method == "card"),
         "Modification Merchant Reference": as_text(movement.reference) or automatic,
     }
 

@@ -37,7 +37,10 @@ class Specification:
         request = orjson.loads(body)
         if "paymentMethod" in request:
             # This is the specification's default. Without a type, many payment methods would match.
-            request["paymentMethod"].setdefault("type", "scheme")
+            method = request["paymentMethod"]
+            if method.setdefault("type", "scheme") == "sepadirectdebit":
+                # It requires these even of a saved mandate, which the documentation does not.
+                request["paymentMethod"] = {"iban": "", "ownerName": ""} | method
         for problem in self._validator("/" + "/".join(route)).iter_errors(request):
             field = ".".join(map(str, problem.instance_path)) or "request"
             rule = problem.schema_path[-1]

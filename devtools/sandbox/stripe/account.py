@@ -68,7 +68,9 @@ class Account:
         self._by_prefix: dict[str, Catalog[Any]] = {
             "pi": self.intents,
             "ch": self.charges,
+            "py": self.charges,
             "re": self.refunds,
+            "pyr": self.refunds,
             "dp": self.disputes,
             "txn": self.transactions,
             "po": self.payouts,
@@ -85,7 +87,7 @@ class Account:
         self.transactions.add(
             movement,
             ("source", movement.source_id),
-            ("type", objects.TRANSACTION_KINDS[movement.cause][0]),
+            ("type", objects.transaction_kind(movement)[0]),
             ("currency", movement.settled.currency.lower()),
         )
 

@@ -6,7 +6,7 @@ from devtools.sandbox.books import Charge
 from devtools.sandbox.cards import Token, card_for_number, new_network_transaction_id
 from devtools.sandbox.challenges import Challenge
 from devtools.sandbox.money import major_units
-from devtools.sandbox.stripe import objects, requests
+from devtools.sandbox.stripe import methods, objects, requests
 from devtools.sandbox.stripe.account import Account, metadata_label
 from devtools.sandbox.stripe.errors import card_error, invalid, no_such
 from devtools.sandbox.stripe.records import EXPONENTS, HOLD_SECONDS, Intent
@@ -39,6 +39,8 @@ def create_unconfirmed(account: Account, given: requests.CreateIntent) -> Intent
     token = _find_token(account, given, given.customer, None)
     if given.confirm and token is None:
         raise _no_payment_method()
+    if token is not None:
+        methods.check(given, token, given.amount, currency)
     intent_id = account.world.new_id("pi")
     automatic = given.automatic_payment_methods
     intent = Intent(
@@ -68,6 +70,7 @@ def confirm(account: Account, intent: Intent, given: requests.ConfirmIntent) -> 
     token = _find_token(account, given, intent.customer, intent.token)
     if token is None:
         raise _no_payment_method()
+    methods.check(given, token, intent.amount, intent.currency)
     _apply_parameters(intent, given, token)
     _attempt(account, intent, token, given)
     return intent
@@ -116,7 +119,7 @@ def _check_creation(given: requests.CreateIntent, currency: str) -> None:
     if given.automatic_payment_methods and given.allowed_payment_method_types:
         message = "Give only one of automatic_payment_methods and allowed_payment_method_types."
         raise invalid(message, param="automatic_payment_methods")
-    if given.statement_descriptor:
+    if given.statement_descriptor and "card" in (given.allowed_payment_method_types or ["card"]):
         message = "A card payment takes statement_descriptor_suffix, not statement_descriptor."
         raise invalid(message, param="statement_descriptor")
     if given.on_behalf_of and not given.on_behalf_of.startswith("acct_"):
@@ -126,8 +129,6 @@ def _check_creation(given: requests.CreateIntent, currency: str) -> None:
 def _find_token(
     account: Account, given: requests.Confirmation, customer: str | None, attached: Token | None
 ) -> Token | None:
-    if "card" not in (given.allowed_payment_method_types or ["card"]):
-        raise invalid("This account takes only cards.", param="allowed_payment_method_types")
     if given.off_session and customer is None and given.payment_method_data is None:
         message = "An off-session payment must name the customer who saved the card."
         raise invalid(message, code="parameter_missing", param="customer")
@@ -138,7 +139,12 @@ def _find_token(
         if given.payment_method:
             message = "Give only one of payment_method and payment_method_data."
             raise invalid(message, param="payment_method_data")
-        return _raw_card(account, given.payment_method_data.card)
+        data = given.payment_method_data
+        if data.type != "card":
+            return methods.new_method(account, given, data)
+        if data.card_token:
+            return methods.wallet_card(account, data.card_token)
+        return _raw_card(account, data.card)
     if given.payment_method is None:
         return attached
     token = account.backend.tokens.get(given.payment_method)
@@ -150,9 +156,9 @@ def _find_token(
     return token
 
 
-def _raw_card(account: Account, given: requests.RawCard) -> Token:
-    number = given.network_token.number if given.network_token else given.number
-    if number is None:
+def _raw_card(account: Account, given: requests.RawCard | None) -> Token:
+    number = (given.network_token or given).number if given else None
+    if given is None or number is None:
         param = "payment_method_data[card][number]"
         raise invalid(f"Missing required param: {param}.", code="parameter_missing", param=param)
     card = card_for_number(number, given.cvc)
@@ -180,7 +186,10 @@ def _apply_parameters(intent: Intent, given: requests.Confirmation, token: Token
 def _attempt(account: Account, intent: Intent, token: Token, given: requests.Confirmation) -> None:
     intent.last_payment_error = intent.next_action = None
     asked = intent.request_three_d_secure != "automatic" and not given.off_session
-    if not (asked or token.needs_challenge):
+    asked = asked and token.wallet != "apple_pay"
+    if token.method != "card":
+        methods.start(account, intent, token, given.return_url)
+    elif not (asked or token.needs_challenge):
         _authorize(account, intent, token)
     elif given.off_session or given.error_on_requires_action:
         _authorize(account, intent, token, decline_code="authentication_required")

@@ -34,13 +34,26 @@ _PAYOUT_NULLS = _nulls("""application_fee application_fee_amount destination
 _NO_BILLING_DETAILS = _nulls("address email name phone")
 _DISPUTE_STATUSES = {"open": "needs_response", "won": "won"}
 # By cause: the balance transaction's type, and its reporting category.
-TRANSACTION_KINDS = {
+_TRANSACTION_KINDS = {
     Cause.CAPTURE: ("charge", "charge"),
     Cause.REFUND: ("refund", "refund"),
     Cause.REFUND_FAILED: ("refund_failure", "refund_failure"),
     Cause.CHARGEBACK: ("adjustment", "dispute"),
     Cause.CHARGEBACK_REVERSED: ("adjustment", "dispute_reversal"),
 }
+
+
+# A method other than a card has types of its own, in the same categories.
+_OF_OTHER_METHODS = {
+    Cause.CAPTURE: ("payment", "charge"),
+    Cause.CAPTURE_FAILED: ("payment_failure_refund", "charge_failure"),
+    Cause.REFUND: ("payment_refund", "refund"),
+}
+
+
+def transaction_kind(movement: Movement) -> tuple[str, str]:
+    own = _OF_OTHER_METHODS.get(movement.cause) if movement.charge.token.method != "card" else None
+    return own or _TRANSACTION_KINDS[movement.cause]
 
 
 def payment_intent(intent: Intent) -> Json:
@@ -71,7 +84,7 @@ def payment_intent(intent: Intent) -> Json:
         "payment_method_options": {
             "card": {"request_three_d_secure": intent.request_three_d_secure}
         },
-        "payment_method_types": ["card"],
+        "payment_method_types": intent.allowed_payment_method_types or ["card"],
         "setup_future_usage": intent.setup_future_usage,
         "statement_descriptor_suffix": intent.statement_descriptor_suffix,
         "status": intent.status,
@@ -126,14 +139,15 @@ def charge(charge: Charge, intent: Intent) -> Json:
             "seller_message": "The bank declined it." if failure else "Payment complete.",
             "type": "issuer_declined" if failure else "authorized",
         },
-        "paid": not failure,
+        "paid": not failure and charge.status != "pending",
         "payment_intent": intent.id,
         "payment_method": charge.token.id,
-        "payment_method_details": {"type": "card", "card": card},
+        "payment_method_details": _by_type(charge.token, card),
         "refunded": 0 < charge.captured == charge.refunded,
         "statement_descriptor_suffix": suffix,
-        "status": "failed" if failure else "succeeded",
+        "status": "failed" if failure else "pending" if charge.status == "pending" else "succeeded",
         **_CHARGE_NULLS,
+        "failure_balance_transaction": charge.failure and charge.failure.id,
     }
 
 
@@ -142,13 +156,20 @@ def payment_method(token: Token, created: float) -> Json:
         "id": token.id,
         "object": "payment_method",
         "billing_details": _NO_BILLING_DETAILS,
-        "card": _card(token),
         "created": int(created),
         "customer": token.customer,
         "livemode": False,
         "metadata": {},
-        "type": "card",
+        **_by_type(token, _card(token)),
     }
+
+
+def _by_type(token: Token, card: Json) -> Json:
+    details = card if token.method == "card" else {"iban_last4": token.card.last4}
+    if token.method == "sepa_debit":
+        mandate = token.id.replace("pm_", "mandate_")
+        details = {"country": token.card.country, "last4": token.card.last4, "mandate": mandate}
+    return {"type": token.method, token.method: details}
 
 
 def _card(token: Token) -> Json:
@@ -159,6 +180,7 @@ def _card(token: Token) -> Json:
         "exp_year": 2040,
         "funding": "credit",
         "last4": token.card.last4,
+        "wallet": token.wallet and {"type": token.wallet},
     }
 
 
@@ -168,7 +190,7 @@ def refund(refund: Refund) -> Json:
         "balance_transaction": refund.movements[0].id,
         "metadata": refund.metadata,
         "reason": refund.reason,
-        "status": refund.status,
+        "status": "pending" if refund.is_pending else refund.status,
         **_REFUND_NULLS,
     }
     if refund.status == "failed":
@@ -193,7 +215,7 @@ def dispute(dispute: Dispute, now: float) -> Json:
         "is_charge_refundable": dispute.status == "won",
         "livemode": False,
         "metadata": {},
-        "reason": "fraudulent",
+        "reason": "fraudulent" if dispute.charge.token.method == "card" else "insufficient_funds",
         "status": _DISPUTE_STATUSES.get(dispute.status, "lost"),
     }
 
@@ -213,7 +235,7 @@ def balance_transaction(entry: Movement | PayoutTransaction, now: float) -> Json
     if isinstance(entry, Movement):
         currency, gross, fee, rate = entry.settled
         source, available_at = entry.source_id, entry.available_at
-        kind, category = TRANSACTION_KINDS[entry.cause]
+        kind, category = transaction_kind(entry)
     else:
         currency, gross, fee, rate = entry.payout.currency, -entry.payout.amount, 0, None
         source, available_at = entry.payout.id, entry.created

@@ -9,7 +9,7 @@ from devtools.sandbox.backend import Backend
 from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.money import Pricing
 from devtools.sandbox.provider import Call, IdempotencyRecord, Kind, Provider
-from devtools.sandbox.stripe import forms, intents, reads, refunds, reports, requests
+from devtools.sandbox.stripe import forms, intents, methods, reads, refunds, reports, requests
 from devtools.sandbox.stripe.account import Account, check_expansions
 from devtools.sandbox.stripe.catalog import Catalog, T
 from devtools.sandbox.stripe.errors import error, invalid, no_such
@@ -183,6 +183,12 @@ class StripeProvider(Provider):
 
     def expire(self, charge: Charge) -> None:
         intents.expire(self._account, charge)
+
+    def end_debit(self, charge: Charge, *, collected: bool) -> None:
+        methods.end_debit(self._account, charge, collected=collected)
+
+    def return_debit(self, charge: Charge) -> Dispute:
+        return methods.return_debit(self._account, charge)
 
     def fail_capture(self, charge: Charge, *, final: bool) -> None:
         raise ImpossibleError("a card capture at Stripe does not fail later")

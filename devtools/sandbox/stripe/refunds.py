@@ -1,16 +1,25 @@
 """Money going back to the cardholder: refunds and disputes."""
 
+from functools import partial
+
 from devtools.sandbox.books import Cause, Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.stripe import requests
 from devtools.sandbox.stripe.account import Account, parent_labels
 from devtools.sandbox.stripe.errors import invalid, no_such
 from devtools.sandbox.stripe.intents import check_amount
+from devtools.sandbox.world import DAY_SECONDS
+
+_BANK_SECONDS = 0.2
+_REFUND_PERIOD_SECONDS = 180 * DAY_SECONDS
 
 
 def create(account: Account, given: requests.CreateRefund) -> Refund:
     charge = _find_charge(account, given)
     if charge.status != "captured":
         raise invalid(f"Charge {charge.id} has not been captured, so it cannot be refunded.")
+    age = account.world.now() - charge.created
+    if charge.token.method in ("ideal", "sepa_debit") and age > _REFUND_PERIOD_SECONDS:
+        raise invalid(f"Charge {charge.id} is too old to refund.", code="charge_not_refundable")
     if charge.charged_back:
         raise invalid(f"Charge {charge.id} has been charged back.", code="charge_disputed")
     if not charge.refundable:
@@ -28,17 +37,28 @@ def create(account: Account, given: requests.CreateRefund) -> Refund:
 def issue(
     account: Account, charge: Charge, amount: int, metadata: dict[str, str], reason: str | None
 ) -> Refund:
-    refund_id, now = account.world.new_id("re"), account.world.now()
+    by_card = charge.token.method == "card"
+    refund_id, now = account.world.new_id("re" if by_card else "pyr"), account.world.now()
     refund = Refund(refund_id, now, charge, amount, metadata.get("reference"), metadata, reason)
     account.books.refund(refund)
     account.refunds.add(refund, *parent_labels(charge))
     account.post(refund.movements[-1])
+    if not by_card:
+        refund.is_pending = True
+        account.world.later(_BANK_SECONDS, partial(_complete, account, refund))
     account.emit("refund.created", refund)
     account.emit("charge.refunded", charge)
     return refund
 
 
+def _complete(account: Account, refund: Refund) -> None:
+    if refund.is_pending:
+        refund.is_pending = False
+        account.emit("refund.updated", refund)
+
+
 def fail(account: Account, refund: Refund) -> None:
+    refund.is_pending = False
     account.books.fail_refund(refund, Cause.REFUND_FAILED)
     account.post(refund.movements[-1])
     for event_type in ("refund.failed", "refund.updated", "charge.refund.updated"):

@@ -112,7 +112,7 @@ def _itemized_row(movement: Movement, payout: Payout) -> Json:
         "net": major_units(movement.net, exponent),
         "customer_facing_amount": major_units(movement.gross, EXPONENTS[charge.currency]),
         "customer_facing_currency": charge.currency.lower(),
-        "reporting_category": objects.TRANSACTION_KINDS[movement.cause][1],
+        "reporting_category": objects.transaction_kind(movement)[1],
         "description": objects.description(movement),
         "automatic_payout_id": payout.id,
         "automatic_payout_effective_at": _time(payout.created, "seconds"),

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from devtools.sandbox.parameters import Parameters, names
 
@@ -66,11 +66,56 @@ class RawCard(Expiring):
     network_token: NetworkToken | None = None
 
 
-class MethodData(Parameters):
-    ignored = names("allow_redisplay billing_details metadata")
+class BillingAddress(Parameters):
+    ignored = names("city line2 postal_code state")
 
-    type: Literal["card"]
-    card: RawCard
+    country: Text | None = None
+    line1: Text | None = None
+
+
+class BillingDetails(Parameters):
+    ignored = names("phone tax_id")
+
+    address: BillingAddress | None = None
+    email: Text | None = None
+    name: Text | None = None
+
+
+class DebitAccount(Parameters):
+    iban: Text
+
+
+class MethodData(Parameters):
+    ignored = names("allow_redisplay bancontact ideal metadata")
+
+    type: Literal["card", "ideal", "bancontact", "sepa_debit"]
+    card: RawCard | None = None
+    card_token: Text | None = Field(default=None, alias="card[token]")
+    billing_details: BillingDetails = BillingDetails()
+    sepa_debit: DebitAccount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _token_apart(cls, given: Any) -> Any:
+        card = given.get("card") if isinstance(given, dict) else None
+        if isinstance(card, dict) and card.keys() == {"token"}:
+            return given | {"card": None, "card[token]": card["token"]}
+        return given
+
+
+class OnlineAcceptance(Parameters):
+    ip_address: Text
+    user_agent: Text
+
+
+class Acceptance(Parameters):
+    type: Literal["online", "offline"]
+    accepted_at: Number | None = None
+    online: OnlineAcceptance | None = None
+
+
+class MandateData(Parameters):
+    customer_acceptance: Acceptance
 
 
 class Cryptogram(Parameters):
@@ -115,12 +160,13 @@ class AutomaticMethods(Parameters):
 class Confirmation(Expandable):
     """What creating and confirming an intent have in common."""
 
-    ignored = names("""amount_details excluded_payment_method_types hooks mandate mandate_data
+    ignored = names("""amount_details excluded_payment_method_types hooks mandate
         payment_details radar_options receipt_email shipping use_stripe_sdk""")
 
     allowed_payment_method_types: Texts | None = None
     capture_method: CaptureMethod | None = None
     error_on_requires_action: Flag | None = None
+    mandate_data: MandateData | None = None
     off_session: OffSession | None = None
     payment_method: Text | None = None
     payment_method_data: MethodData | None = None
