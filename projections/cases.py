@@ -58,7 +58,9 @@ _PUBLIC_FIELDS = "id kind summary provider payment_id subject amount currency ow
 
 
 def _proposal(proposal: ResolutionProposed) -> dict[str, Any]:
-    document = proposal.model_dump(exclude={"remedy": {"splits"}})
+    document = proposal.model_dump(exclude={"remedy": {"splits", "matches"}})
+    if matches := proposal.remedy.matches:
+        document["remedy"]["items"] = [each.item for each in matches]
     if splits := proposal.remedy.splits:
         shown = {"merchant_id", "amount", "fee"}
         document["remedy"]["splits"] = [each.model_dump(include=shown) for each in splits]

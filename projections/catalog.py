@@ -3,6 +3,7 @@
 from hashlib import sha256
 
 from projections import (
+    bank,
     cases,
     costs,
     delayed_work,
@@ -57,6 +58,7 @@ MODELS: tuple[ReadModel, ...] = (
     transfers.MODEL,
     shares.MODEL,
     redactions.MODEL,
+    bank.MODEL,
     # This indexes the tables of those above.
     search.MODEL,
 )

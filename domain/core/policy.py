@@ -63,6 +63,9 @@ class Policy:
     risk: RiskPolicy = field(default_factory=RiskPolicy)
     order_key: bytes = field(default=b"", repr=False)
     """The installation's key that hides an order's id from providers."""
+    bank_currencies: Mapping[str, str] = field(default_factory=dict)
+    """The currency of each of our bank accounts."""
+    receiving_account: Callable[[str, str], str | None] = lambda currency, provider: None
 
     warm_ppm: int = 30_000
     slow_p95: Duration = 1_500_000

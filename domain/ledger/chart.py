@@ -28,7 +28,7 @@ class Definition(NamedTuple):
 
 @dataclass(frozen=True)
 class AccountGroup:
-    """One account for each provider or other system, such as `provider_fees:alpha`."""
+    """One account for each provider, bank account or other system, such as `bank:main`."""
 
     prefix: str
 
@@ -68,6 +68,9 @@ provider_fees = _group("provider_fees", "expense", "Processing fees, {}")
 provider_reserve = _group("provider_reserve", "asset", "Reserve held by {}")
 provider_transfers = _group("provider_transfers", "asset", "Funds in transit at {}")
 BANK = _account("bank", "asset", "Cash at bank")
+bank = _group("bank", "asset", "Cash at bank, {}")
+BANK_FEES = _account("bank_fees", "expense", "Bank charges")
+INTEREST = _account("interest", "income", "Interest")
 SUSPENSE = _account("suspense", "liability", "Suspense")
 unmatched = _group("unmatched", "liability", "Unmatched items, {}")
 other_system = _group("other_system", "liability", "Due to {}")
@@ -86,6 +89,15 @@ MERCHANT_ACCOUNTS = {
 def definition_of(account: str) -> Definition | None:
     group, colon, name = account.partition(":")
     return None if colon and not name else CHART.get(group + colon)
+
+
+def cash_account(bank_account: str | None) -> Account:
+    """Return a bank account's part of the cash book. `bank` has what belongs to none."""
+    return bank(bank_account) if bank_account else BANK
+
+
+def is_cash(account: str) -> bool:
+    return account == BANK or account.startswith(bank.prefix)
 
 
 def adjustable_accounts(provider: str) -> list[Account]:

@@ -26,6 +26,7 @@ EntryKind = Literal[
     "share_voided", "held_for_sellers", "held_for_sellers_released",
     "refund_covered", "refund_divided", "fee_corrected",
     "transfer_sent", "transfer_received",
+    "bank_entry", "bank_entry_reversed", "bank_transfer", "bank_transfer_reversed",
     "platform_credit", "platform_credit_reversed", "platform_debit", "platform_debit_reversed",
 ]  # fmt: skip
 
@@ -41,6 +42,8 @@ REVERSALS: Mapping[EntryKind, EntryKind] = {
     "unmatched": "unmatched_cleared",
     "platform_credit": "platform_credit_reversed",
     "platform_debit": "platform_debit_reversed",
+    "bank_entry": "bank_entry_reversed",
+    "bank_transfer": "bank_transfer_reversed",
     "manual_entry": "manual_entry_reversed",
     "debt_write_off": "debt_write_off_reversed",
 }

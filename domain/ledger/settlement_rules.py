@@ -90,7 +90,8 @@ def booked_line(provider: str, line: Line, account: Account) -> Entry:
     """A line goes to an account. Its fee is our cost only if that is its type's usual account."""
     kind: EntryKind = "other_system"
     fee = 0
-    if (usual := usual_booking(provider, line)) and usual[1] == account and not line.problem:
+    usual = usual_booking(provider, line)
+    if usual and usual[1] == (BANK if chart.is_cash(account) else account) and not line.problem:
         kind, fee = usual[0], line.fee
     postings = (
         Posting(provider_settled(provider), line.currency, line.net),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from domain.core.money import EXPONENTS, MAX_AMOUNT, format_money
+from domain.core.policy import Policy
 from domain.core.refusals import invalid
 from domain.ledger import chart
 from domain.ledger.chart import CHART, Account
@@ -20,7 +21,9 @@ CONTROL_ACCOUNTS = {
 """What each of these must equal, which the audit checks."""
 
 
-def open_accounts(providers: Collection[str], used: Collection[str]) -> list[Account]:
+def open_accounts(
+    providers: Collection[str], bank_accounts: Collection[str], used: Collection[str]
+) -> list[Account]:
     """List the accounts to choose from. `used` are those that the house book has posted to."""
     accounts = []
     for name, definition in CHART.items():
@@ -29,19 +32,19 @@ def open_accounts(providers: Collection[str], used: Collection[str]) -> list[Acc
         if not name.endswith(":"):
             accounts.append(name)
             continue
-        configured = () if name == chart.other_system.prefix else providers
+        configured = {chart.other_system.prefix: (), chart.bank.prefix: bank_accounts}.get(
+            name, providers
+        )
         members = {name + each for each in configured}
         accounts += sorted(members.union(each for each in used if each.startswith(name)))
     return list(map(Account, accounts))
 
 
-def check_postings(
-    postings: Sequence[Posting], providers: Collection[str], used: Collection[str]
-) -> None:
+def check_postings(postings: Sequence[Posting], policy: Policy, used: Collection[str]) -> None:
     if not 2 <= len(postings) <= MAX_POSTINGS:
         detail = f"postings: an entry has from 2 to {MAX_POSTINGS}"
         raise invalid("invalid_request", detail, "postings")
-    allowed = open_accounts(providers, used)
+    allowed = open_accounts(policy.providers, policy.bank_currencies, used)
     for index, (account, currency, amount) in enumerate(postings):
         field = f"postings.{index}"
         if account not in allowed:
@@ -49,6 +52,10 @@ def check_postings(
         if currency not in EXPONENTS or not 0 < abs(amount) <= MAX_AMOUNT:
             detail = f"The posting to {account} needs an ISO 4217 currency and an amount, not zero."
             raise invalid("invalid_request", detail, f"{field}.amount")
+        if (
+            own := policy.bank_currencies.get(chart.bank.name_in(account) or "", currency)
+        ) != currency:
+            raise invalid("invalid_request", f"{account} is kept in {own}.", f"{field}.currency")
     if differences := imbalance(postings):
         detail = "; ".join(
             f"{'debits exceed credits' if off > 0 else 'credits exceed debits'} by "

@@ -151,7 +151,7 @@ class PostJournalEntry(ProposeEntry):
 
     def draft(self, decision: Decision) -> tuple[Entry, dict[str, Any]]:
         used = {account for account, _ in decision.get(balance_id(HOUSE), BookBalance).accounts}
-        check_postings(self.postings, decision.policy.providers, used)
+        check_postings(self.postings, decision.policy, used)
         return manual_rules.journal_entry(self.postings), {}
 
 

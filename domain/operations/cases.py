@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from domain.bank.cash_book import Match
 from domain.core.decision import Decision
 from domain.core.events import Change, Opening
 from domain.core.ids import derive_id
@@ -11,15 +12,18 @@ from domain.transfers.splits import Split
 REVERSED = "reversed"
 """The resolution of a case when the import that caused it is reversed."""
 
+DOES_NOT_FIT = "remedy_does_not_fit"
+
 
 class Resolution(Value):
     """A way to resolve a case by posting a journal entry."""
 
-    action: Literal["write_off", "adjust", "dismiss", "split"]
+    action: Literal["write_off", "adjust", "dismiss", "split", "match"]
     account: str | None = None
     payment_id: str | None = None
     amount: int | None = None
     splits: tuple[Split, ...] | None = None
+    matches: tuple[Match, ...] | None = None
 
 
 class Case(NamedTuple):

@@ -27,6 +27,9 @@ _CASES = {
     "in_transit_not_zero": "Transfers do not balance",
     "shares_unknown": "Payment has lost its splits",
     "refund_shares_unknown": "Refund has lost its splits",
+    "unmatched_bank_entry": "Unmatched bank entry",
+    "statement_gap": "Bank statement missing",
+    "missing_from_bank": "Money has not reached the bank",
     "void_write": "Records lost in a failover",
 }
 _ENDINGS = {
@@ -60,6 +63,10 @@ _ENTRIES = {
     "platform_credit_reversed": "Credit from the platform reversed",
     "platform_debit": "Charge by the platform",
     "platform_debit_reversed": "Charge by the platform reversed",
+    "bank_entry": "Bank statement entry",
+    "bank_entry_reversed": "Bank statement entry reversed",
+    "bank_transfer": "Transfer between bank accounts",
+    "bank_transfer_reversed": "Transfer between bank accounts reversed",
     "unmatched": "Unmatched item",
     "unmatched_cleared": "Unmatched item cleared",
     "refund_released": "Refund canceled",

@@ -11,6 +11,7 @@ from domain.core.money import MAX_AMOUNT
 from domain.core.refusals import conflict, invalid, key_reused, not_found
 from domain.core.values import Instant
 from domain.ledger import payout_rules
+from domain.ledger.chart import cash_account
 from domain.ledger.entries import Entry
 from domain.ledger.funds import Funds, funds_of
 from domain.ledger.journal import balance_id, post
@@ -192,7 +193,8 @@ class DatedEntry(NamedTuple):
 def entries_of(payout: Payout, event: PayoutMarked | OutcomeReversed) -> list[DatedEntry]:
     """A reversal has the date of what it reverses, so that each day's bank balance comes right."""
     if isinstance(event, PayoutMarked):
-        entries = payout_rules.for_outcome(event.outcome, payout.currency, amount=payout.amount)
+        amount, cash = payout.amount, cash_account(event.bank_account)
+        entries = payout_rules.for_outcome(event.outcome, payout.currency, amount=amount, cash=cash)
         return [DatedEntry(entry, event.effective_at) for entry in entries]
     wrong = [dated for mark in payout.marks for dated in entries_of(payout, mark)]
     return [DatedEntry(payout_rules.correction(entry), at) for entry, at in reversed(wrong)]

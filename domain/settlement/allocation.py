@@ -9,6 +9,7 @@ from domain.core.money import format_money
 from domain.core.refusals import conflict
 from domain.core.values import Instant
 from domain.ledger import case_rules, settlement_rules
+from domain.ledger.chart import BANK, cash_account
 from domain.ledger.entries import Entry
 from domain.ledger.journal import balance_id, post
 from domain.operations.cases import CaseOpened, case_id, close_case, open_case, raise_case
@@ -122,7 +123,10 @@ def _as_allocation(
     decision: Decision, stream: str, provider: str, line: Line, choice: Allocation | LineProblem
 ) -> Allocation:
     if isinstance(choice, Allocation):
-        return choice
+        if (choice.state, choice.account) != ("booked", BANK):
+            return choice
+        cash = cash_account(decision.policy.receiving_account(line.currency, provider))
+        return choice.model_copy(update={"account": cash})
     amount, currency = choice.difference or (line.net, line.currency)
     opened = CaseOpened(
         kind=choice.kind,

@@ -36,6 +36,7 @@ _RESOLUTIONS = {
     "adjust": "adjusted",
     "dismiss": "dismissed",
     "split": "split",
+    "match": "rematched",
 }
 
 

@@ -7,7 +7,7 @@ from domain.core.decision import Command, Decision
 from domain.core.ids import book_of
 from domain.core.refusals import RefusalError
 from domain.ledger.chart import adjustable_accounts
-from domain.operations.cases import Case, Resolution, case_id
+from domain.operations.cases import DOES_NOT_FIT, Case, Resolution, case_id
 from domain.operations.consequences import Consequences, consequences
 from domain.payments.attempt import AT_PROVIDER
 from domain.payments.context import PaymentContext, payment_streams
@@ -17,14 +17,14 @@ from domain.settlement.claims import ABOUT_A_PAYMENT, MISSING, ClaimedLine
 from domain.settlement.external_payments import AdoptPayment
 from domain.settlement.posting import MatchResult, PostLines
 from domain.settlement.provider_accounts import our_payment_id
-from domain.settlement.resolutions import DOES_NOT_FIT, plan, unmatched_line_of
+from domain.settlement.resolutions import plan, unmatched_line_of
 from domain.settlement.results import RecordLineResults
 
 
 class ResolutionOption(NamedTuple):
     """A resolution that fits a case in its current state."""
 
-    action: Literal["write_off", "adjust", "dismiss", "split"]
+    action: Literal["write_off", "adjust", "dismiss", "split", "match"]
     accounts: tuple[str, ...]
     takes_amount: bool
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from domain.bank.resolutions import BANK_CASES, plan_bank_case
 from domain.core.decision import Decision
 from domain.core.ids import HOUSE, book_of
 from domain.core.money import format_money
@@ -12,7 +13,7 @@ from domain.ledger.chart import AVAILABLE, Account
 from domain.ledger.entries import Entry
 from domain.ledger.funds import funds_of
 from domain.ledger.journal import post
-from domain.operations.cases import Case, Resolution, case_id, close_case
+from domain.operations.cases import DOES_NOT_FIT, Case, Resolution, case_id, close_case
 from domain.payments.advance import advance
 from domain.payments.attempt import Attempt, AttemptUnparked, SuspenseCleared
 from domain.payments.compensation import compensated, compensations_for, record_compensation
@@ -42,8 +43,6 @@ from domain.settlement.items import items_of
 from domain.settlement.lost_splits import is_known_to_be_split, plan_splits
 from domain.settlement.posting import settle_items
 
-DOES_NOT_FIT = "remedy_does_not_fit"
-
 
 class Plan(NamedTuple):
     """A resolution that has been checked against its case, and is ready to be carried out."""
@@ -67,6 +66,10 @@ def plan(decision: Decision, case: Case, resolution: Resolution) -> Plan:
     kind = case.opened.kind
     if kind == UNRESOLVED:
         raise _unfit("It closes by itself once the outcome is known. Record the outcome instead.")
+    if kind in BANK_CASES:
+        return Plan(*plan_bank_case(decision, case, resolution))
+    if resolution.action == "match":
+        raise _unfit("It is not about an entry on a bank statement.")
     planner = _Planner(decision, case, resolution)
     if kind in (SHARES_UNKNOWN, REFUND_SHARES_UNKNOWN):
         return planner.for_lost_splits()

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from domain.core.money import major_units
 from domain.core.values import Instant, rfc3339
-from domain.ledger.chart import MERCHANT_ACCOUNTS, definition_of
+from domain.ledger.chart import MERCHANT_ACCOUNTS, definition_of, is_cash
 from finance.reports.calendar import ONE_DAY, Span
 from finance.reports.journal import account_codes, entry_name
 from finance.reports.report import Row
@@ -38,6 +38,9 @@ def account_name(account: str, book: str) -> str:
     if account in MERCHANT_ACCOUNTS:
         return f"{root}:Merchants:{_component(book)}:{MERCHANT_ACCOUNTS[account].title()}"
     family, colon, member = account.partition(":")
+    if colon and is_cash(account):
+        # Beancount's balance of `Assets:Bank` would include every account below it.
+        family = "bank_accounts"
     name = f"{root}:{family.title().replace('_', '')}"
     return f"{name}:{_component(member)}" if colon else name
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from domain.core.money import major_units
 from domain.core.refusals import invalid
-from domain.ledger.chart import BANK
+from domain.ledger.chart import is_cash
 from domain.operations.wording import account_title
 from finance.reports.calendar import Span
 from finance.reports.formats import csv_text
@@ -153,10 +153,13 @@ class ImportLayout(NamedTuple):
         """What the system calls each account of these journals."""
         table = getattr(snapshot.settings.finance, self.setting) if given is None else given
         used = {account for journal in journals for account in journal.amounts}
-        if BANK in used and (BANK_CLEARING in table or not self.takes_bank_accounts):
-            used = used - {BANK} | {BANK_CLEARING}
+        cash = set(filter(is_cash, used))
+        if cash and (BANK_CLEARING in table or not self.takes_bank_accounts):
+            used = used - cash | {BANK_CLEARING}
         found = await look_up(snapshot, used, table, self.setting)
-        return found | {BANK: found[BANK_CLEARING]} if BANK_CLEARING in found else found
+        return (
+            found | dict.fromkeys(cash, found[BANK_CLEARING]) if BANK_CLEARING in found else found
+        )
 
     async def write(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 
+from domain.bank.cash_book import THE_BANK
 from domain.core.ids import HOUSE
 from domain.core.refusals import invalid
 from domain.core.values import rfc3339
@@ -60,9 +61,10 @@ async def look_up(
             )
         raise invalid("account_code_missing", detail)
     posted = {account for account, _ in await snapshot.account_totals()}
+    members = {*snapshot.settings.providers, *snapshot.settings.bank_accounts, THE_BANK}
     for name in table.keys() - posted:
         # A misspelt name would silently leave its account under the code of its parent account.
-        if ":" in name and name.partition(":")[2] not in snapshot.settings.providers:
+        if ":" in name and name.partition(":")[2] not in members:
             raise invalid("account_unknown", f"A code is given for {name}, which is no account.")
     return found
 

@@ -1,10 +1,16 @@
 """`counterfoil.toml`. A variable such as `COUNTERFOIL_DATABASE__POOL_SIZE` overrides it."""
 
-from pydantic import Field
+from functools import partial
+from typing import Self
+
+from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from domain.bank.cash_book import THE_BANK
+from domain.bank.resolutions import accounts_for, allowed_account
 from domain.core.policy import Policy
-from infra.settings.bank_accounts import BankAccounts
+from infra.settings.bank import BankSettings
+from infra.settings.bank_accounts import BankAccounts, receiving_account
 from infra.settings.base import Secret, in_domain_units
 from infra.settings.database import DatabaseSettings
 from infra.settings.finance import FinanceSettings
@@ -37,6 +43,7 @@ class Settings(BaseSettings):
     database: DatabaseSettings = DatabaseSettings()
     providers: Providers = {}
     bank_accounts: BankAccounts = {}
+    bank: BankSettings = BankSettings()
     payments: PaymentSettings = PaymentSettings()
     routing: RoutingSettings = RoutingSettings()
     card_networks: NetworkSettings = NetworkSettings()
@@ -50,6 +57,21 @@ class Settings(BaseSettings):
     notifications: NotificationSettings = NotificationSettings()
     limits: LimitSettings = LimitSettings()
     vault: VaultSettings | None = None
+
+    @model_validator(mode="after")
+    def _bank_rules_fit(self) -> Self:
+        if self.bank_accounts and THE_BANK in self.providers:
+            raise ValueError(f"with bank accounts, no provider can be named {THE_BANK}")
+        allowed = accounts_for(self.providers)
+        for name, rule in self.bank.rules.items():
+            if not allowed_account(rule.account, allowed):
+                choices = f"{', '.join(allowed)} or other_system:NAME"
+                raise ValueError(f"bank.rules.{name}.account must be one of {choices}")
+            if rule.bank_account not in (None, *self.bank_accounts):
+                raise ValueError(f"bank.rules.{name}.bank_account is not in [bank_accounts]")
+        if unknown := self.bank.senders.keys() - self.providers.keys():
+            raise ValueError(f"bank.senders.{min(unknown)} is not in [providers]")
+        return self
 
     @classmethod
     def settings_customise_sources(
@@ -70,5 +92,7 @@ class Settings(BaseSettings):
             network=self.card_networks.rules(),
             risk=self.fraud.policy(),
             order_key=order_key,
+            bank_currencies={name: each.currency for name, each in self.bank_accounts.items()},
+            receiving_account=partial(receiving_account, self.bank_accounts),
             **values,
         )

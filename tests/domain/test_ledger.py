@@ -13,6 +13,7 @@ import pytest
 from domain.core.decision import Decision
 from domain.core.events import BrokenInvariantError
 from domain.ledger import (
+    bank_rules,
     case_rules,
     manual_rules,
     payment_rules,
@@ -31,7 +32,7 @@ from tests.reconciliation.memory import SettlingBooks, line
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "ledger.md").read_text()
 RULES = (payment_rules, payout_rules, settlement_rules, case_rules, reserve_rules, manual_rules)
-RULES += (transfer_rules,)
+RULES += (transfer_rules, bank_rules)
 
 
 def table(heading):
@@ -121,6 +122,11 @@ def settlement_entries():
     yield rules.opening_balance(AVAILABLE, "USD", amount=100)
 
 
+def bank_entries():
+    yield bank_rules.statement_entry("bank:NAME", "USD", amount=100, account="ACCOUNT", charges=2)
+    yield bank_rules.transfer("USD", amount=100, source="CREDITED", target="DEBITED")
+
+
 def case_entries(account):
     rules, facts = case_rules, {"currency": "USD", "amount": 100, "account": account}
     yield rules.unmatched_line("P", line("unknown", 100), account)
@@ -140,7 +146,7 @@ def row_of(entry):
 
 def test_the_manual_lists_every_entry_as_its_rule_makes_it():
     made = [*payment_entries(), *payout_entries(), *settlement_entries(), *case_entries("ACCOUNT")]
-    made += transfer_entries()
+    made += [*transfer_entries(), *bank_entries()]
     made += reserve_and_manual_entries()
     listed = {
         (
@@ -176,7 +182,7 @@ def test_the_manual_lists_the_chart_of_accounts():
     listed = {quoted(name)[0]: tuple(facts) for name, *facts, _ in table("Accounts")}
     chart = {}
     for name, account in CHART.items():
-        member = {"other_system:": "NAME"}.get(name, "P" if name.endswith(":") else "")
+        member = "NAME" if name in ("other_system:", "bank:") else "P" * name.endswith(":")
         kind = f"{account.type.title()}, {account.normal_side}"
         chart[name + member] = account.title.format(member), kind
     assert listed == chart
@@ -196,7 +202,7 @@ def test_only_the_ledger_package_makes_entries():
     [
         ("typo", BANK, "USD", "typo is not a kind of entry"),
         ("adjustment", "typo", "USD", "typo is not in the chart"),
-        ("adjustment", "bank:main", "USD", "bank:main is not in the chart"),
+        ("adjustment", "fx:main", "USD", "fx:main is not in the chart"),
         ("adjustment", "provider_fees", "USD", "provider_fees is not in the chart"),
         ("adjustment", receivable(""), "USD", "provider_receivable: is not in the chart"),
         ("adjustment", BANK, "XYZ", "XYZ is not an ISO 4217 currency"),

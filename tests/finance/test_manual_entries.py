@@ -66,6 +66,8 @@ async def test_every_platform_account_is_open_but_the_control_accounts(firm, ent
         posting = entries.post(asked(account), move(5, "USD", debit=account, credit=other))
         if definition.is_merchants:
             assert await refusal(posting) == "merchant_account"
+        elif account == "bank:a":
+            assert await refusal(posting) == "unknown_account"
         elif account in TIED:
             assert await refusal(posting) == "control_account"
         else:

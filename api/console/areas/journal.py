@@ -55,7 +55,9 @@ async def journal_page(request: ConsoleRequest) -> View:
     context = {
         "page": page,
         "status": status,
-        "accounts": open_accounts(service.settings.providers, {name for name, _ in totals}),
+        "accounts": open_accounts(
+            service.settings.providers, service.settings.bank_accounts, {name for name, _ in totals}
+        ),
         "lines": _LINES,
         "names": await request.merchant_names(row["id"] for row in page.rows if row["merchant_id"]),
     }

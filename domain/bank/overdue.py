@@ -1,0 +1,61 @@
+"""Items that the statements should have shown by now."""
+
+from dataclasses import dataclass
+
+from domain.bank.cash_book import THE_BANK, TRANSFER, confirmed_by
+from domain.bank.matching import Item, days_between
+from domain.core.decision import Command, Decision
+from domain.core.ids import HOUSE
+from domain.core.money import format_money
+from domain.operations.cases import CaseOpened, case_id, close_case, raise_case
+from domain.settlement.batching import for_each
+
+MISSING_FROM_BANK = "missing_from_bank"
+
+
+def is_overdue(item: Item, last_day: str | None, within: int) -> bool:
+    """Only a statement can show that money has not come, so the clock does not count."""
+    is_expected = bool(item.provider) or item.id.startswith(TRANSFER)
+    if last_day is None or item.is_earlier or not is_expected:
+        return False
+    return days_between(max(item.day, item.due_on or ""), last_day) > within
+
+
+def overdue_case_id(item: Item) -> str:
+    return case_id(HOUSE, MISSING_FROM_BANK, f"{item.id}/{item.account}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOverdue(Command[None]):
+    items: tuple[Item, ...]
+    ended: tuple[str, ...]
+    """The open cases of items that are no longer overdue."""
+
+    def streams(self) -> list[str]:
+        return [*self.ended, *map(overdue_case_id, self.items)]
+
+    def decide(self, decision: Decision) -> None:
+        for_each(self.items, lambda item: _report(decision, item))
+        for stream in self.ended:
+            close_case(decision, stream, "resolved", "It has arrived, or is no longer expected.")
+
+
+def _report(decision: Decision, item: Item) -> None:
+    if confirmed_by(decision, item.match):
+        return
+    what = "transfer between our accounts"
+    if item.provider:
+        what = " ".join(filter(None, (f"payout by {item.provider}", item.reference)))
+    opened = CaseOpened(
+        kind=MISSING_FROM_BANK,
+        subject=f"{item.id}/{item.account}",
+        summary=(
+            f"No statement shows the {what} of {format_money(abs(item.amount), item.currency)}, "
+            f"which was due on {max(item.day, item.due_on or '')}."
+        ),
+        at=decision.now,
+        provider=THE_BANK,
+        amount=item.amount,
+        currency=item.currency,
+    )
+    raise_case(decision, HOUSE, opened)
