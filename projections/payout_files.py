@@ -31,6 +31,12 @@ async def sharing_traces(connection: AsyncConnection, first: int) -> list[int]:
     return [row["number"] for row in await select_rows(connection, query, first, TRACE_CYCLE)]
 
 
+async def flags(connection: AsyncConnection, book: str) -> dict[str, dict[str, Any]]:
+    """A merchant's flagged bank details, by digest."""
+    rows = await select_rows(connection, "SELECT * FROM flagged_details WHERE book = %s", book)
+    return {row["digest"]: row for row in rows}
+
+
 async def epoch(connection: AsyncConnection) -> int:
     """It rises with each restore and promotion."""
     (row,) = await select_rows(connection, "SELECT epoch FROM shard")

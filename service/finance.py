@@ -11,8 +11,10 @@ from domain.payouts.payout import NewOutcome, Reason, ReportedOutcome
 from finance.audit.records import refuse_if_damaged
 from finance.closing import Closing, close_period
 from finance.manual_entries import ManualEntries
+from finance.payouts.answers import BankAnswers
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.pay_runs import PayRunService
+from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.service import PayoutService, Signatory
 from finance.reports.calendar import Period, parse_day
 from finance.reports.report import Writer
@@ -20,17 +22,26 @@ from finance.reports.snapshot import LedgerSnapshot, open_snapshot
 from finance.transfers import TransferService
 from infra.projector.replay import Progress
 from infra.security.beneficiaries import BeneficiaryStore
+from reconciliation.own_payouts import OwnPayouts
 from service.wiring import Service
 
 _KEPT_IN_MEMORY_BYTES = 1024 * 1024
 
 
-def payout_service_of(service: Service) -> PayoutService:
+def _bank_details_of(service: Service) -> BeneficiaryStore:
     house = service.at(HOUSE)
-    store = BeneficiaryStore(house.database, house.shard, service.installation)
+    return BeneficiaryStore(house.database, house.shard, service.installation)
+
+
+def payout_service_of(service: Service) -> PayoutService:
+    store = _bank_details_of(service)
     thresholds = service.settings.reconciliation.thresholds()
     reads = [shard.reads for shard in service.shards]
-    return PayoutService(service.bus, reads, store, thresholds, partial(_refuse_damage, service))
+    paying = PayingAccounts(service.settings.bank_accounts, service.settings.finance.time_zone)
+    before_export = partial(_refuse_damage, service)
+    return PayoutService(
+        service.bus, reads, store, thresholds, paying, service.clock, before_export
+    )
 
 
 def pay_run_service_of(service: Service) -> PayRunService:
@@ -45,6 +56,17 @@ async def _refuse_damage(service: Service) -> None:
 
 def payout_outcomes(service: Service) -> OutcomeService:
     return OutcomeService(payout_service_of(service), service.clock)
+
+
+def bank_answers(service: Service) -> BankAnswers:
+    return BankAnswers(
+        payout_service_of(service),
+        payout_outcomes(service),
+        OwnPayouts([shard.reads for shard in service.shards]),
+        _bank_details_of(service),
+        service.settings.finance.time_zone,
+        service.clock,
+    )
 
 
 def transfer_service(service: Service) -> TransferService:

@@ -25,7 +25,7 @@ from api.cli.common import (
 )
 from domain.core.money import format_money, known_currency
 from domain.ledger.payout_rules import Outcome
-from domain.operations.wording import account_title, counted, reason_text, spaced
+from domain.operations.wording import account_title, capitalized, counted, reason_text, spaced
 from domain.payouts.batches import MAX_BATCH_NUMBER
 from domain.payouts.payout import NewOutcome, Reason
 from finance.payouts.outcomes import Marks
@@ -80,8 +80,8 @@ async def _payouts_in(folder: Path) -> AsyncIterator[PayoutService]:
 
 
 def _print_withheld(batch: dict[str, Any]) -> None:
-    for payout_id in batch["withheld"]:
-        print(f"  Withheld {payout_id}: funds no longer cover it, or its details were removed.")
+    for payout_id, why in batch["withheld_for"].items():
+        print(f"  Withheld {payout_id}: {reason_text(why)}.")
 
 
 def batch_headline(batch: dict[str, Any]) -> str:
@@ -157,11 +157,14 @@ async def show(
         print_json(batch)
         return
     print(f"{batch_headline(batch)}, made by {batch['made_by']}: {spaced(batch['status'])}")
+    if (file := batch["file"])["bank_account"]:
+        facts = (f"{spaced(name)}: {value}" for name, value in file.items() if value)
+        print(f"  {capitalized('; '.join(facts))}")
     for line in batch["lines"]:
         print_line(line, batch["currency"])
         if line["held_for"]:
-            fate = "wait" if line["held_for"] == "payouts_suspended" else "be withheld"
-            print(f"    It will {fate}: {reason_text(line['held_for'])}.")
+            fate = "wait" if line["waits"] else "be withheld"
+            print(f"    It will {fate}: {line['problem'] or reason_text(line['held_for'])}.")
 
 
 async def approve(

@@ -29,6 +29,8 @@ _INVALID = frozenset(
     | {"R03", "R04", "R13", "R20", "R28"}
 )
 _BLOCKED = frozenset({"AC06", "AG01", "R16"})
+_SENT_TWICE = frozenset({"AM05", "DUPL", "R24"})
+"""What comes back for this reason is a second copy, and the first may stay paid."""
 
 
 def reason_for(code: str | None) -> Reason:
@@ -57,7 +59,7 @@ class BankOutcome(NamedTuple):
 
 def marks_for(payout: Payout, said: BankOutcome, now: Instant) -> list[PayoutMarked]:
     """The outcomes to book. There are none if it is known, or if it contradicts the log."""
-    if said.source in payout.sources:
+    if said.source in payout.sources or (said.outcome != "paid" and said.code in _SENT_TWICE):
         return []
     earliest = max([payout.created_at, *(each.effective_at for each in payout.marks)])
     at = max(min(said.at, now), earliest)
@@ -113,9 +115,9 @@ def book_bank_outcome(decision: Decision, payout_id: str, said: BankOutcome) -> 
         book_outcome(decision, payout_id, mark)
     if said.outcome == "returned" and effect != "contradicts":
         flag(decision, payout.currency, flag_on(payout, "returned", said.code))
-    if said.outcome != "paid" and effect == "booked":
+    if effect == "booked":
         unclear = case_id(book_of(payout_id), REJECTION_UNCLEAR, payout_id)
-        close_case(decision, unclear, "rematched", "The bank has given the money back.")
+        close_case(decision, unclear, "rematched", f"The bank says that it is {said.outcome}.")
     return effect
 
 

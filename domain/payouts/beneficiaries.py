@@ -123,8 +123,14 @@ def withdraw_flag(decision: Decision, payout_id: str, *, by: str) -> None:
             decision.record(stream, FlagCleared(digest=each.digest, by=by, reversed=True))
 
 
+def notice_subject(book: str, currency: str) -> str:
+    return f"{book}/{currency}"
+
+
 def _close_notice(decision: Decision, book: str, currency: str, why: str) -> None:
-    close_case(decision, case_id(book, CHANGE_NOTICE, f"{book}/{currency}"), "corrected", why)
+    close_case(
+        decision, case_id(book, CHANGE_NOTICE, notice_subject(book, currency)), "corrected", why
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

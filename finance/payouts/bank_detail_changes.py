@@ -56,7 +56,7 @@ async def details_for_review(
         old, is_changed = earlier[book, digest], approved.get(book) != digest
         document = account(book, digest) | {"details_changed": is_changed, "previous": None}
         if is_changed and old:
-            fields = _differences(found.get((book, old)), found.get((book, digest)))
+            fields = differences(found.get((book, old)), found.get((book, digest)))
             document["previous"] = account(book, old) | {"changed_fields": fields}
         latest = histories[book][-1] if histories[book] else None
         replaced_at = latest["changed_at"] if latest and latest["digest"] != digest else None
@@ -98,7 +98,7 @@ def _digest_before(history: Sequence[Row], digest: str) -> str | None:
     return before
 
 
-def _differences(old: BankDetails | None, new: BankDetails | None) -> list[str]:
+def differences(old: BankDetails | None, new: BankDetails | None) -> list[str]:
     """Name the fields that differ, because two accounts can end in the same four digits."""
     if old is None or new is None:
         return []

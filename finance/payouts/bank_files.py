@@ -1,16 +1,15 @@
-"""A batch of payouts as a CSV file for the bank, and putting that file in a folder."""
+"""A batch of payouts as a file for the bank, and putting that file in a folder."""
 
-import csv
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from domain.core.ids import book_of
-from domain.core.money import major_units
 from domain.core.refusals import conflict
 from domain.payouts.batches import PayoutBatch
+from domain.payouts.files import PayoutFormat
+from finance.payouts.formats import nacha, pain001
+from finance.payouts.formats.rows import write_csv
 from infra.security.beneficiaries import BankDetails
 from infra.settings.installation import sync_to_disk
 
@@ -21,11 +20,20 @@ Delivery = Literal[
     "not_here",
 ]
 
-_DETAILS = ("name", "iban", "bic", "account_number", "routing_number", "sort_code")
+_KINDS = {"csv": ("csv", "text/csv"), "nacha": ("ach", "text/plain")}
+_XML = ("xml", "application/xml")
+
+
+def format_of(batch: PayoutBatch) -> PayoutFormat:
+    return batch.file.format if batch.file else "csv"
+
+
+def _stem(batch: PayoutBatch) -> str:
+    return f"payouts-{batch.number:06}-{batch.currency}"
 
 
 def file_name(batch: PayoutBatch) -> str:
-    return f"payouts-{batch.number:06}-{batch.currency}.csv"
+    return f"{_stem(batch)}.{_KINDS.get(format_of(batch), _XML)[0]}"
 
 
 class BankFile(NamedTuple):
@@ -38,9 +46,16 @@ class BankFile(NamedTuple):
     def name(self) -> str:
         return file_name(self.batch)
 
+    @property
+    def media_type(self) -> str:
+        return _KINDS.get(format_of(self.batch), _XML)[1]
+
     def stage(self, folder: Path, ticket: str) -> None:
-        if (folder / self.name).exists() and not self._is_in(folder):
-            raise conflict("file_in_the_way", f"{folder / self.name} exists, and is another file.")
+        # A file of this batch that a lost log exported may still wait here, in any format.
+        for extension, _ in (*_KINDS.values(), _XML):
+            path = folder / f"{_stem(self.batch)}.{extension}"
+            if path.exists() and not (path.name == self.name and self._is_in(folder)):
+                raise conflict("file_in_the_way", f"{path} exists, and is another file.")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with os.fdopen(os.open(self._staged(folder, ticket), flags, 0o600), "wb") as file:
@@ -60,7 +75,7 @@ class BankFile(NamedTuple):
             sync_to_disk(folder)
         except FileNotFoundError:
             delivery = "already_there" if self._is_in(folder) else "not_here"
-        for loser in folder.glob(self._staged(folder, "*").name):
+        for loser in folder.glob(f".{_stem(self.batch)}.*.part"):
             loser.unlink(missing_ok=True)
         return delivery
 
@@ -74,16 +89,9 @@ class BankFile(NamedTuple):
             return False
 
 
-def bank_file(batch: PayoutBatch, details: Mapping[tuple[str, str], BankDetails]) -> BankFile:
-    """These bytes are a stored format: a batch's file is checked against its first digest."""
-    text = io.StringIO()
-    rows = csv.writer(text)
-    rows.writerow(("batch", "payout_id", "reference", "amount", "currency", *_DETAILS))
-    for payout_id, amount, digest in batch.lines:
-        account = details[book_of(payout_id), digest]
-        # An end-to-end id may have 35 characters, and no underscore.
-        reference = f"PO{payout_id[4:].upper()}"
-        money = (f"{major_units(amount, batch.currency):f}", batch.currency)
-        fields = (getattr(account, name) for name in _DETAILS)
-        rows.writerow((batch.number, payout_id, reference, *money, *fields))
-    return BankFile(batch, text.getvalue())
+def bank_file(batch: PayoutBatch, payees: Mapping[str, BankDetails]) -> BankFile:
+    """`payees` has the details of each payout."""
+    if batch.file is None or batch.file.format == "csv":
+        return BankFile(batch, write_csv(batch, payees))
+    write = nacha.write if batch.file.format == "nacha" else pain001.write
+    return BankFile(batch, write(batch, batch.file, payees))

@@ -1,66 +1,70 @@
 """Reads exported bank files, to recover payouts that the event log has lost."""
 
 import csv
-import re
-from collections.abc import Mapping
-from decimal import Decimal
+import io
+from collections.abc import Iterable
 from pathlib import Path
 
-from domain.core.ids import book_of, is_merchant_id
-from domain.core.money import EXPONENTS, MAX_AMOUNT
 from domain.core.refusals import RefusalError, invalid
 from domain.payouts.batches import MAX_BATCH_LINES, BatchLine
+from domain.payouts.files import PayoutFile
 from domain.payouts.recovery import UNKNOWN, LostBatch
+from finance.payouts.formats import nacha, pain001
+from finance.payouts.formats.rows import FileRow, read_csv
 
-_COLUMNS = {
-    "batch": r"[1-9][0-9]{0,8}",
-    "reference": r"PO[0-9A-F]{32}",
-    "amount": r"[0-9]{1,18}(\.[0-9]{1,4})?",
-    "currency": "|".join(EXPONENTS),
-}
+MAX_FILE_BYTES = 64 * 1024 * 1024
+
+_Found = dict[int, tuple[str, dict[str, int]]]
 
 
 def read_bank_files(folder: Path) -> list[LostBatch]:
     """Read every file, in subfolders too: payouts in a skipped file would be paid twice."""
     if not folder.is_dir():
         raise _refusal(f"{folder} is not a folder.")
-    found: dict[int, tuple[str, dict[str, int]]] = {}
+    found: _Found = {}
+    headers: dict[int, PayoutFile] = {}
     for path in sorted(folder.rglob("*")):
         if path.is_dir() or path.name.startswith("."):
             continue
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            rows = csv.DictReader(file)
-            try:
-                if not _COLUMNS.keys() <= set(rows.fieldnames or ()):
-                    raise ValueError(f"it needs the columns {', '.join(_COLUMNS)}")
-                for row in rows:
-                    _add_row(row, found)
-            except (ValueError, csv.Error) as error:
-                raise _refusal(f"{path}, line {rows.line_num}: {error}.") from None
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise _refusal(f"{path} is larger than any export, at over {MAX_FILE_BYTES >> 20} MiB.")
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip()
+        if not data.startswith((b"<", b"101")):
+            _add_csv(path, data, found)
+            continue
+        try:
+            header, rows = (pain001 if data.startswith(b"<") else nacha).read(data)
+            _add(rows, found)
+            if headers.setdefault(rows[0].batch, header).message_id != header.message_id:
+                raise ValueError("another file has its batch. Keep the one that the bank has had")
+        except ValueError as error:
+            raise _refusal(f"{path}: {error}.") from None
     return [
-        LostBatch(number, currency, tuple(BatchLine(*line, UNKNOWN) for line in amounts.items()))
+        LostBatch(
+            number,
+            currency,
+            tuple(BatchLine(*line, UNKNOWN) for line in amounts.items()),
+            file=headers.get(number),
+        )
         for number, (currency, amounts) in sorted(found.items())
     ]
 
 
-def _add_row(row: Mapping[str, str | None], found: dict[int, tuple[str, dict[str, int]]]) -> None:
-    cells = {name: (row[name] or "").strip() for name in _COLUMNS}
-    if not any(cells.values()):
-        return
-    for name, pattern in _COLUMNS.items():
-        if not re.fullmatch(pattern, cells[name]):
-            raise ValueError(f"its {name} is not as an export writes it")
-    payout_id, currency = f"pyo_{cells['reference'][2:].lower()}", cells["currency"]
-    amount, parts = Decimal(cells["amount"]).scaleb(EXPONENTS[currency]).as_integer_ratio()
-    if parts != 1 or not 0 < amount <= MAX_AMOUNT:
-        raise ValueError(f"its amount is no amount of {currency}")
-    if not is_merchant_id(book_of(payout_id)):
-        raise ValueError("its reference names no merchant")
-    known_currency, amounts = found.setdefault(int(cells["batch"]), (currency, {}))
-    if (known_currency, amounts.setdefault(payout_id, amount)) != (currency, amount):
-        raise ValueError("it contradicts an earlier row of its batch")
-    if len(amounts) > MAX_BATCH_LINES:
-        raise ValueError(f"a batch holds at most {MAX_BATCH_LINES:,} payouts")
+def _add_csv(path: Path, data: bytes, found: _Found) -> None:
+    rows = csv.DictReader(io.StringIO(data.decode(errors="replace"), newline=""))
+    try:
+        _add(read_csv(rows), found)
+    except (ValueError, csv.Error) as error:
+        raise _refusal(f"{path}, line {rows.line_num}: {error}.") from None
+
+
+def _add(rows: Iterable[FileRow], found: _Found) -> None:
+    for number, payout_id, amount, currency in rows:
+        known_currency, amounts = found.setdefault(number, (currency, {}))
+        if (known_currency, amounts.setdefault(payout_id, amount)) != (currency, amount):
+            raise ValueError("it contradicts an earlier row of its batch")
+        if len(amounts) > MAX_BATCH_LINES:
+            raise ValueError(f"a batch holds at most {MAX_BATCH_LINES:,} payouts")
 
 
 def _refusal(detail: str) -> RefusalError:

@@ -15,19 +15,29 @@ from domain.payouts import batches
 from domain.payouts.batches import PayoutBatch
 from domain.payouts.payout import HoldReason
 from domain.payouts.recovery import LostBatch
+from finance.payouts.paying_accounts import Obstacle, PayingAccounts, Unsupported
 from infra.event_store.routing import for_shard_of
 from infra.projector.reads import Reads
+from infra.security.beneficiaries import BeneficiaryStore
 from projections import merchants, payouts
 from projections.funds import read_funds
 from projections.paging import PageRequest
 
 Item = TypeVar("Item")
+Unpayable = HoldReason | Unsupported
+
+WAITING: tuple[HoldReason, ...] = ("payouts_suspended", "bank_details_flagged")
+"""For these reasons a batched payout waits for another batch. For any other it fails."""
 
 
 class PayoutReads:
     """The read-only part of `PayoutService`."""
 
-    def __init__(self, shards: Sequence[Reads]) -> None:
+    def __init__(
+        self, shards: Sequence[Reads], store: BeneficiaryStore, paying: PayingAccounts
+    ) -> None:
+        self._store = store
+        self.paying = paying
         self._shards = shards
         self._house = shards[0]
 
@@ -73,11 +83,27 @@ class PayoutReads:
         ids = [line.payout_id for line in batch.lines]
         return await self.everywhere(partial(payouts.payouts_by_id, ids=ids))
 
-    async def _unpayable(self, batch: PayoutBatch) -> dict[str, HoldReason]:
-        # A suspended merchant's payout is only held. It is judged when it can go out again.
-        suspended = tuple(row["id"] for row in await self._payouts_of(batch) if row["suspended"])
-        unpayable: dict[str, HoldReason] = dict.fromkeys(suspended, "payouts_suspended")
-        batch = batch.without(suspended)
+    async def _obstacles(self, batch: PayoutBatch) -> dict[str, Obstacle]:
+        """The payouts that the file for the batch's currency could not carry."""
+        if self.paying.format_for(batch.currency) == "csv":
+            return {}
+        keys = [(book_of(line.payout_id), line.beneficiary) for line in batch.lines]
+        found = await self._store.find(set(keys))
+        return {
+            line.payout_id: obstacle
+            for line, key in zip(batch.lines, keys, strict=True)
+            if key in found
+            and (obstacle := self.paying.obstacle(batch.currency, found[key], line.amount))
+        }
+
+    async def _unpayable(self, batch: PayoutBatch) -> dict[str, Unpayable]:
+        # A payout that only waits is judged when it can go out again.
+        rows = await self._payouts_of(batch)
+        unpayable: dict[str, Unpayable] = {
+            row["id"]: why for row in rows if (why := payouts.waits_for(row))
+        }
+        batch = batch.without(tuple(unpayable))
+        obstacles = await self._obstacles(batch)
         removed = _removed(await self.everywhere(partial(payouts.changes_for, batch=batch)))
         # Later payouts are not counted, because they are held for as long as there is a shortfall.
         owners = {book_of(line.payout_id) for line in batch.lines}
@@ -85,6 +111,9 @@ class PayoutReads:
         for payout_id, amount, digest in batch.lines:
             if (book_of(payout_id), digest) in removed:
                 unpayable[payout_id] = "no_beneficiary"
+            elif payout_id in obstacles:
+                unpayable[payout_id] = obstacles[payout_id].reason
+            if payout_id in unpayable:
                 funds.release(book_of(payout_id), batch.currency, amount)
         uncovered = batches.uncovered(batch.without(tuple(unpayable)), funds)
         return unpayable | dict.fromkeys(uncovered, "negative_balance")

@@ -11,38 +11,34 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from domain.core.events import BrokenInvariantError
 from domain.core.ids import book_of
-from domain.core.refusals import RefusalError, conflict, invalid
+from domain.core.refusals import conflict
 from domain.operations.approvals import Thresholds, is_credential, person
 from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch
-from domain.payouts.beneficiaries import ChangeBeneficiary
+from domain.payouts.files import full_reference, payout_reference
 from domain.payouts.pay_runs import DraftRunBatch
 from domain.payouts.payout import (
     AssignToBatch,
     PayoutReply,
     RequestPayout,
 )
-from domain.payouts.recovery import UNKNOWN, LostBatch, RecoverBatch, RecoverPayout
-from finance.payouts.bank_detail_changes import details_for_review, most_unreviewed, shown
-from finance.payouts.bank_files import BankFile, Delivery, bank_file, file_name
-from finance.payouts.withholding import Withholding, each_of
-from infra.event_store.routing import for_shard_of
+from domain.payouts.recovery import LostBatch, RecoverBatch, RecoverPayout
+from finance.payouts.bank_detail_changes import details_for_review, most_unreviewed
+from finance.payouts.bank_details import BankDetailKeeping
+from finance.payouts.bank_files import format_of
+from finance.payouts.exporting import Exporting
+from finance.payouts.exporting import Signatory as Signatory
+from finance.payouts.paying_accounts import PayingAccounts
+from finance.payouts.reads import WAITING
+from finance.payouts.withholding import each_of, withheld_document
 from infra.projector.reads import Reads
 from infra.projector.replay import Progress
 from infra.security.approvals import refuse_own_bank_details
-from infra.security.beneficiaries import BankDetails, BeneficiaryStore
-from orchestration.ports import CommandBus
+from infra.security.beneficiaries import BeneficiaryStore
+from orchestration.ports import Clock, CommandBus
 from projections import payouts
 from projections.funds import read_funds
-
-
-class Signatory(NamedTuple):
-    """Who takes a finance action: the credential that was used, and the name that was given."""
-
-    actor: str
-    name: str
 
 
 class RecoveredBatches(NamedTuple):
@@ -62,11 +58,7 @@ def _require_same(known: PayoutBatch, lost: LostBatch) -> None:
         raise conflict("batch_differs", detail)
 
 
-def _beneficiaries_of(batch: PayoutBatch) -> set[tuple[str, str]]:
-    return {(book_of(line.payout_id), line.beneficiary) for line in batch.lines}
-
-
-class PayoutService(Withholding):
+class PayoutService(Exporting, BankDetailKeeping):
     """Requests, batches, approves and exports payouts."""
 
     def __init__(
@@ -75,10 +67,13 @@ class PayoutService(Withholding):
         shards: Sequence[Reads],
         store: BeneficiaryStore,
         thresholds: Thresholds,
+        paying: PayingAccounts,
+        clock: Clock,
         before_export: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        super().__init__(bus, shards)
-        self._store = store
+        super().__init__(bus, shards, store, paying)
+        self._clock = clock
+        self._new_ticket = partial(secrets.token_hex, 8)
         self._before_export = before_export
         self.thresholds = thresholds
 
@@ -94,34 +89,6 @@ class PayoutService(Withholding):
                 other_debts=debts,
             )
         )
-
-    async def set_beneficiary(
-        self, signatory: Signatory, book: str, currency: str, details: BankDetails | None
-    ) -> bool:
-        """Return whether anything changed. Payouts that are already batched keep their details."""
-        by = person(signatory.name)
-        await self._known_merchant(book)
-        if details and details.only_currency not in (None, currency):
-            detail = (
-                f"account: these domestic details receive only {details.only_currency}. For "
-                f"{currency}, give an iban, or an account_number with only a bic"
-            )
-            raise invalid("currency_not_receivable", detail, "account")
-        digest = await self._store.keep(book, details) if details else None
-        return await self.bus.submit(
-            ChangeBeneficiary(
-                actor=signatory.actor, book=book, currency=currency, digest=digest, by=by
-            )
-        )
-
-    async def beneficiaries(self, book: str) -> list[dict[str, Any]]:
-        await self._known_merchant(book)
-        changes = await for_shard_of(book, self._shards).query(payouts.beneficiaries, book)
-        found = await self._store.find([(book, change["digest"]) for change in changes])
-        return [
-            {"currency": change["currency"]} | shown(change, found.get((book, change["digest"])))
-            for change in changes
-        ]
 
     async def gather(
         self, signatory: Signatory, run: int | None = None
@@ -191,6 +158,8 @@ class PayoutService(Withholding):
                 _require_same(payouts.batch_from(row), each)
         fitting, unexplained = [], []
         for each in lost:
+            if each.file:
+                each = each._replace(file=self.paying.with_account(each.file, each.currency))
             recall = partial(RecoverPayout, actor=actor, batch=each.number, currency=each.currency)
             left = await self._batches_left(each, lost)
             commands = [recall(line=line, left=left.get(line.payout_id)) for line in each.lines]
@@ -220,14 +189,30 @@ class PayoutService(Withholding):
         batch = payouts.batch_from(row)
         details = await details_for_review(self._shards, self._store, batch, row["created_at"])
         unpayable = {} if batch.file_digest else await self._unpayable(batch)
+        obstacles = {} if batch.file_digest else await self._obstacles(batch)
+        problems = {payout_id: each.detail for payout_id, each in obstacles.items()}
+        file = self._file_document(batch)
+        reference_of = full_reference if file["format"] == "csv" else payout_reference
         lines = [
             {"payout_id": payout_id, "merchant_id": book_of(payout_id), "amount": amount}
-            | {"held_for": unpayable.get(payout_id)}
+            | {"held_for": unpayable.get(payout_id), "waits": unpayable.get(payout_id) in WAITING}
+            | {"reference": reference_of(payout_id), "problem": problems.get(payout_id)}
             | details[book_of(payout_id), digest]
             for payout_id, amount, digest in batch.lines
         ]
         status = (await self.statuses([batch]))[number]
-        return payouts.batch_document(batch) | {"lines": lines, "status": status}
+        return payouts.batch_document(batch) | {"lines": lines, "status": status, "file": file}
+
+    def _file_document(self, batch: PayoutBatch) -> dict[str, Any]:
+        """The file as it was exported or, until then, as the settings would have it."""
+        file, currency, is_written = batch.file, batch.currency, batch.file_digest is not None
+        return {
+            "bank_account": batch.bank_account if is_written else self.paying.name_for(currency),
+            "format": format_of(batch) if is_written else self.paying.format_for(currency),
+            "message_id": file and file.message_id,
+            "execution_date": file.execution_date if file and file.message_id else None,
+            "bank_status": batch.bank_status,
+        }
 
     async def refuse_own_details(self, actor: str, number: int) -> None:
         """Refuse an approver who alone would have redirected a payout of this batch."""
@@ -243,28 +228,7 @@ class PayoutService(Withholding):
         approval = batches.ApproveBatch(actor=signatory.actor, number=number, by=signatory.name)
         await self.bus.submit(approval)
         batch, withheld = await self._withhold_unpayable(*signatory, number)
-        return payouts.batch_document(batch) | {"withheld": withheld}
-
-    async def export(self, signatory: Signatory, number: int) -> tuple[BankFile, bool]:
-        """The file, and whether this call was the first. Every call gives the same bytes."""
-        before = await self.batch(number)
-        batch, withheld = await self._ready_for_export(signatory, number)
-        if not batch.lines and len(withheld) < len(before.lines):
-            detail = (
-                f"Batch {number} has nothing left to pay. The payouts of suspended merchants are "
-                "held, and join the next batch that is made after the suspension is lifted."
-            )
-            raise conflict("payouts_suspended", detail)
-        if withheld and not batch.lines:
-            detail = (
-                f"Every payout of batch {number} is withheld: funds no longer cover it, or its "
-                "bank details were removed."
-            )
-            raise conflict("payouts_withheld", detail)
-        file = await self._prepare(batch)
-        first = await self._record_export(signatory, file, secrets.token_hex(8))
-        await self.bus.submit(batches.RecordDelivery(actor=signatory.actor, number=number))
-        return file, first
+        return payouts.batch_document(batch) | withheld_document(withheld)
 
     async def pay_run(
         self, signatory: Signatory, folder: Path, progress: Progress
@@ -276,82 +240,10 @@ class PayoutService(Withholding):
         numbers = await self._house.query(payouts.undelivered)
         results = []
         for done, number in enumerate(numbers, 1):
-            batch, problem = await self.batch(number), None
-            if batch.delivered:
-                continue
-            withheld: list[str] = []
-            try:
-                batch, withheld = await self._ready_for_export(signatory, number)
-                is_due = batch.stage in ("ready", "exported")
-                result: str = (
-                    await self._deliver(signatory, batch, folder) if is_due else batch.stage
-                )
-            except RefusalError as refusal:
-                result, problem = "refused", refusal.detail
-            path = folder / file_name(batch) if result in ("written", "already_there") else None
-            outcome = {
-                "result": result,
-                "file": path and str(path),
-                "problem": problem,
-                "withheld": withheld,
-            }
-            results.append(payouts.batch_document(await self.batch(number)) | outcome)
-            progress(done, len(numbers))
+            if not (await self.batch(number)).delivered:
+                results.append(await self.deliver(signatory, folder, number))
+                progress(done, len(numbers))
         return results
-
-    async def _deliver(self, signatory: Signatory, batch: PayoutBatch, folder: Path) -> Delivery:
-        """Put a batch's file in a folder exactly once, despite crashes and concurrent runs.
-
-        The file is first written under a hidden name that contains a ticket. The log then records
-        one ticket, and whichever run gets there first renames that file.
-        """
-        file = await self._prepare(batch)
-        if batch.ticket is None:
-            ticket = secrets.token_hex(8)
-            file.stage(folder, ticket)
-            try:
-                await self._record_export(signatory, file, ticket)
-            except RefusalError:
-                file.discard(folder, ticket)
-                raise
-            batch = await self.batch(batch.number)
-        delivery = file.publish(folder, batch.ticket or "")
-        if delivery != "not_here":
-            await self.bus.submit(
-                batches.RecordDelivery(actor=signatory.actor, number=batch.number)
-            )
-        return delivery
-
-    async def _ready_for_export(
-        self, signatory: Signatory, number: int
-    ) -> tuple[PayoutBatch, list[str]]:
-        """The batch as it can go to the bank now, and the payouts that have failed."""
-        batch, withheld = await self._withhold_unpayable(*signatory, number)
-        if await self._hold_suspended(*signatory, number):
-            batch = await self.batch(number)
-        return batch, withheld
-
-    async def _prepare(self, batch: PayoutBatch) -> BankFile:
-        if batch.ticket == UNKNOWN:
-            detail = f"Batch {batch.number} was brought back from its file. The bank has that."
-            raise conflict("batch_recalled", detail)
-        if batch.ticket is None and self._before_export:
-            await self._before_export()
-        return bank_file(batch, await self._store.all_of(_beneficiaries_of(batch)))
-
-    async def _record_export(self, signatory: Signatory, file: BankFile, ticket: str) -> bool:
-        export = batches.ExportBatch(
-            actor=signatory.actor,
-            number=file.batch.number,
-            line_count=len(file.batch.lines),
-            file_digest=self._store.digest(file.text),
-            ticket=ticket,
-            by=signatory.name,
-        )
-        batch = await self.bus.submit(export)
-        if batch.file_digest != export.file_digest:
-            raise BrokenInvariantError(f"the file of batch {batch.number} differs from its first")
-        return batch.ticket == ticket
 
     async def _seal(self, signatory: Signatory, batch: PayoutBatch) -> PayoutBatch:
         if batch.sealed:

@@ -13,19 +13,30 @@ from typing import Any, TypeVar
 from domain.core.refusals import RefusalError
 from domain.payouts import batches
 from domain.payouts.batches import PayoutBatch
-from domain.payouts.payout import HoldReason, MarkPayout, Reason, UnbatchPayout
-from finance.payouts.reads import PayoutReads
+from domain.payouts.payout import MarkPayout, Reason, UnbatchPayout
+from finance.payouts.paying_accounts import PayingAccounts
+from finance.payouts.reads import PayoutReads, Unpayable
 from infra.projector.reads import Reads
+from infra.security.beneficiaries import BeneficiaryStore
 from orchestration.ports import CommandBus
 from projections import payouts
 
 Item = TypeVar("Item")
 
 _AT_ONCE = 100
-_WITHHELD_AS: dict[HoldReason, Reason] = {
+_WITHHELD_AS: dict[Unpayable, Reason] = {
     "negative_balance": "insufficient_funds",
     "no_beneficiary": "withheld",
+    "unsupported_bank_details": "unsupported_bank_details",
+    "amount_too_large": "amount_too_large",
 }
+
+Withheld = dict[str, Unpayable]
+"""Payouts that have left their batch and failed, each with the cause."""
+
+
+def withheld_document(withheld: Withheld) -> dict[str, Any]:
+    return {"withheld": sorted(withheld), "withheld_for": withheld}
 
 
 async def each_of(items: Sequence[Item], work: Callable[[Item], Awaitable[Any]]) -> list[Any]:
@@ -39,12 +50,18 @@ async def each_of(items: Sequence[Item], work: Callable[[Item], Awaitable[Any]])
 class Withholding(PayoutReads):
     """The part of `PayoutService` that judges a batch's payouts again."""
 
-    def __init__(self, bus: CommandBus, shards: Sequence[Reads]) -> None:
-        super().__init__(shards)
+    def __init__(
+        self,
+        bus: CommandBus,
+        shards: Sequence[Reads],
+        store: BeneficiaryStore,
+        paying: PayingAccounts,
+    ) -> None:
+        super().__init__(shards, store, paying)
         self.bus = bus
 
-    async def _hold_suspended(self, actor: str, by: str, number: int) -> bool:
-        """Return whether any payout left. Call it last, since a suspension may be lifted in time.
+    async def _hold_waiting(self, actor: str, by: str, number: int) -> bool:
+        """Return whether any payout left. Call it last, since a suspension or flag may be lifted.
 
         A payout whose own book does not have it in this batch leaves too. A loss of data that cut
         two shards at different points can leave one, and another batch may pay it.
@@ -55,7 +72,7 @@ class Withholding(PayoutReads):
         payable = {
             row["id"]
             for row in await self._payouts_of(batch)
-            if (row["stage"], row["batch"]) == ("batched", number) and not row["suspended"]
+            if (row["stage"], row["batch"]) == ("batched", number) and not payouts.waits_for(row)
         }
         if held := tuple(x.payout_id for x in batch.lines if x.payout_id not in payable):
             await self.bus.submit(
@@ -66,11 +83,11 @@ class Withholding(PayoutReads):
 
     async def _withhold_unpayable(
         self, actor: str, by: str, number: int
-    ) -> tuple[PayoutBatch, list[str]]:
-        """Fail a ready batch's payouts that have lost their funds or their bank details."""
+    ) -> tuple[PayoutBatch, Withheld]:
+        """Fail a ready batch's payouts that lack funds, or bank details that can be paid."""
         batch = await self.batch(number)
         if batch.stage != "ready" or not await self._failing(batch):
-            return batch, []
+            return batch, {}
         # Releasing the money of payouts that have left their batches may cover the shortfall.
         await self._finish_removals(actor)
         failing = await self._failing(batch)
@@ -84,9 +101,10 @@ class Withholding(PayoutReads):
             )
             batch = await self.bus.submit(removal)
         await self._finish_removals(actor, number)
-        return batch, sorted(failing.keys() - {line.payout_id for line in batch.lines})
+        kept = {line.payout_id for line in batch.lines}
+        return batch, {each: why for each, why in failing.items() if each not in kept}
 
-    async def _failing(self, batch: PayoutBatch) -> dict[str, HoldReason]:
+    async def _failing(self, batch: PayoutBatch) -> Withheld:
         unpayable = await self._unpayable(batch)
         return {each: why for each, why in unpayable.items() if why in _WITHHELD_AS}
 

@@ -31,6 +31,10 @@ _NEW_OUTCOMES: tuple[NewOutcome, ...] = get_args(NewOutcome)
 _REASONS: tuple[Reason, ...] = get_args(Reason)
 _MARK_FIELDS = ("payout", "outcome", "instead_of", "reason", "date")
 _RUNS_SHOWN = 7
+_HELD_UNTIL = {
+    "payouts_suspended": "a suspension is lifted",
+    "bank_details_flagged": "flagged bank details are put right",
+}
 NO_ENTRY_YET = "None yet. Each payout is booked when you record the bank's outcome."
 
 
@@ -122,8 +126,7 @@ async def gather(request: ConsoleRequest) -> Done | Preview:
 async def _preview_batch(request: ConsoleRequest, then: str) -> Preview:
     """Approving and exporting both withhold the payouts that may no longer be paid."""
     batch = await finance.payout_service_of(request.service).review(_number(request))
-    reasons = {line["payout_id"]: line["held_for"] for line in batch["lines"] if line["held_for"]}
-    held = [each for each, why in reasons.items() if why != "payouts_suspended"]
+    held = [x["payout_id"] for x in batch["lines"] if x["held_for"] and not x["waits"]]
     paid = [line["amount"] for line in batch["lines"] if not line["held_for"]]
     withholding = await finance.payout_outcomes(request.service).mark(
         signatory(request), held, ReportedOutcome("failed", "withheld"), dry_run=True
@@ -134,10 +137,11 @@ async def _preview_batch(request: ConsoleRequest, then: str) -> Preview:
         follows = follows.noting(
             f"Withheld, and available to merchants again: {counted_payouts(len(held))}."
         )
-    if suspended := len(reasons) - len(held):
-        follows = follows.noting(
-            f"Held until a suspension is lifted: {counted_payouts(suspended)}."
-        )
+    for why, until in _HELD_UNTIL.items():
+        if waiting := sum(line["held_for"] == why for line in batch["lines"]):
+            follows = follows.noting(f"Held until {until}: {counted_payouts(waiting)}.")
+    if account := batch["file"]["bank_account"]:
+        follows = follows.noting(f"It is paid from {account}, as {batch['file']['format']}.")
     approver = batch["approved_by"] and f"Approved by {batch['approved_by'].removeprefix(ACCOUNT)}."
     return Preview(follows, approver, NO_ENTRY_YET)
 
@@ -176,7 +180,7 @@ async def export(request: ConsoleRequest) -> Response | Preview:
     if request.is_preview:
         return await _preview_batch(request, "The file tells the bank to pay")
     file, _ = await payout_service.export(signatory(request), number)
-    response = attachment(Response(file.text, media_type="text/csv"), file.name)
+    response = attachment(Response(file.text, media_type=file.media_type), file.name)
     withheld = len(before.lines) - len(file.batch.lines)
     message = f"{file.name} pays {format_money(file.batch.total, file.batch.currency)}."
     message += (

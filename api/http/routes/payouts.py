@@ -1,5 +1,6 @@
 """Payouts for merchants; beneficiaries, batches and the bank's answers for the platform."""
 
+from datetime import date as Day
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -25,10 +26,12 @@ from domain.core.ids import derive_id
 from domain.core.refusals import not_found
 from domain.core.values import to_instant
 from domain.ledger.payout_rules import Outcome
-from domain.payouts.batches import MAX_BATCH_LINES, MAX_BATCH_NUMBER, BatchStage
+from domain.payouts.batches import MAX_BATCH_LINES, MAX_BATCH_NUMBER, BankStatus, BatchStage
+from domain.payouts.files import PayoutFormat
 from domain.payouts.payout import PAYOUT, CancelPayout, HoldReason, NewOutcome, Reason, Stage
 from domain.payouts.proposals import ProposalStatus
 from finance.payouts.outcomes import OutcomeService
+from finance.payouts.reads import Unpayable
 from finance.payouts.service import PayoutService, Signatory
 from infra.security.beneficiaries import BankDetails
 from projections import payouts
@@ -40,6 +43,8 @@ reading = guarded_router("Payouts", "finance", "admin")
 # A merchant's key cannot say where its money goes, so a stolen one cannot redirect it.
 acting = guarded_router("Payouts", "admin")
 routers = [own, reading, acting]
+
+_FILE_TYPES = ("text/csv", "application/xml", "text/plain")
 
 BatchNumber = Annotated[int, Path(ge=1, le=MAX_BATCH_NUMBER)]
 
@@ -108,19 +113,30 @@ class PayoutBatchLine(Account):
     payout_id: str
     merchant_id: str
     amount: int
-    held_for: HoldReason | None = Field(
-        description="Why the batch goes without it. It waits if suspended, and otherwise fails."
-    )
+    held_for: Unpayable | None = Field(description="Why the batch goes without it.")
+    waits: bool = Field(description="Whether it then waits for another batch. Otherwise it fails.")
+    problem: str | None = Field(description="What the bank's file cannot carry, if anything.")
+    reference: str = Field(description="What the bank's statements and answers call it.")
 
 
 class ApprovedBatch(Batch):
     withheld: list[str] = Field(
         description="Payouts that could no longer be paid. They have failed."
     )
+    withheld_for: dict[str, Unpayable]
+
+
+class BatchFile(BaseModel):
+    bank_account: str | None
+    format: PayoutFormat
+    message_id: str | None
+    execution_date: Day | None
+    bank_status: BankStatus | None = Field(description="Accepted does not yet mean paid.")
 
 
 class ReviewedBatch(Batch):
     lines: list[PayoutBatchLine]
+    file: BatchFile
 
 
 class NewPayoutOutcome(Signed):
@@ -301,7 +317,7 @@ async def approve_payout_batch(request: Request, number: BatchNumber, body: Sign
 @acting.post(
     "/v1/payout-batches/{number}/export",
     response_class=Response,
-    responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}},
+    responses={200: {"content": {each: {"schema": {"type": "string"}} for each in _FILE_TYPES}}},
 )
 async def export_payout_batch(request: Request, number: BatchNumber, body: Signed) -> Response:
     """Returns the file for the bank. Every call after the first has `Idempotent-Replayed: true`."""
@@ -311,7 +327,7 @@ async def export_payout_batch(request: Request, number: BatchNumber, body: Signe
         "Cache-Control": "no-store",
         **({} if first else {"Idempotent-Replayed": "true"}),
     }
-    return Response(file.text, headers=headers, media_type="text/csv")
+    return Response(file.text, headers=headers, media_type=file.media_type)
 
 
 @acting.post(

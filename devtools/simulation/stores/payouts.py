@@ -34,6 +34,8 @@ class OneBankAccount:
     async def all_of(self, wanted: Collection[Any]) -> dict[Any, BankDetails]:
         return dict.fromkeys(wanted, _DETAILS)
 
+    find = all_of
+
 
 def _payouts(database: Database) -> list[dict[str, Any]]:
     rows = []
