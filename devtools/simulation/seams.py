@@ -107,7 +107,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         "changes_for",
     ):
         yield projected_payouts, name, getattr(payouts, name)
-    for name in ("by_reference", "exported", "unanswered", "sharing_traces"):
+    for name in ("by_reference", "exported", "unanswered", "sharing_traces", "epoch"):
         yield payout_files, name, getattr(payouts, name)
     yield snapshot, "_begin_snapshot", closes.begin_snapshot
     yield periods, "copy_closes", _nothing

@@ -137,3 +137,7 @@ async def funds(connect: Connect, query: str, books: Iterable[str]) -> list[tupl
                 parts = (row["pending"], row["available"], row["held"])
                 rows.append((book, row["currency"], *parts, unbatched))
     return rows
+
+
+async def epoch(database: Database) -> int:
+    return max(row.epoch for row in database.log.rows)
