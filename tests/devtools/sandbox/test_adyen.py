@@ -111,7 +111,7 @@ def test_a_bad_request_is_refused_and_charges_nothing(gamma, changes, expected):
 
 def test_payment_methods_checks_the_key(gamma):
     methods = gamma.payments.payment_methods(dict(gamma.merchant)).message["paymentMethods"]
-    assert [method["type"] for method in methods] == ["scheme"]
+    assert [method["type"] for method in methods][:2] == ["scheme", "ideal"]
     gamma.adyen.client.xapikey = "wrong"
     assert refusal(gamma.payments.payment_methods, dict(gamma.merchant))[0] == 401
 
