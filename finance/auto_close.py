@@ -4,6 +4,7 @@ from datetime import date, timedelta
 from typing import NamedTuple
 
 from domain.core.values import Instant, rfc3339
+from domain.operations.wording import case_title
 from finance.awaited_files import awaited_files
 from finance.closing import blocking
 from finance.reports.calendar import ONE_DAY, Period
@@ -41,7 +42,7 @@ async def next_close(snapshot: LedgerSnapshot) -> NextClose:
         if await unchecked_loss(connection) and _LOSS not in waits:
             waits.append(_LOSS)
     _, blockers, count = await blocking(snapshot, period)
-    waits += (f"{each.id}: {each.detail}" for each in blockers)
+    waits += (f"{case_title(each.kind)} ({each.id}): {each.detail}" for each in blockers)
     if count > len(blockers):
         waits.append(f"{count - len(blockers):,} more unknown outcomes, cases or transfers.")
     return NextClose(period, due_at, tuple(waits))

@@ -3,8 +3,10 @@
 from datetime import date
 
 from domain.core.values import Instant
+from finance.payouts.banking_days import is_banking_day
+from finance.reports.calendar import ONE_DAY
 from finance.reports.snapshot import LedgerSnapshot
-from projections import settlement_files
+from projections import bank_queries, settlement_files
 from projections.settlement_queries import UnsettledItems, payments_with_held_lines
 from reconciliation.fetching import queue
 
@@ -15,7 +17,20 @@ async def awaited_files(snapshot: LedgerSnapshot, day: date) -> list[str]:
     found = [
         await _of_provider(snapshot, name, day, ends_at) for name in snapshot.settings.providers
     ]
+    found += [await _of_account(snapshot, name, day) for name in snapshot.settings.bank_accounts]
     return list(filter(None, found))
+
+
+async def _of_account(snapshot: LedgerSnapshot, name: str, day: date) -> str | None:
+    """A weekend or a holiday needs only the statement of the last banking day before it."""
+    account = snapshot.settings.bank_accounts[name]
+    while not is_banking_day(day, account.currency):
+        day -= ONE_DAY
+    if not account.daily_statements or day < (account.cut_over or day):
+        return None
+    if await bank_queries.has_stated(snapshot.house, name, day, snapshot.calendar.end_of(day)):
+        return None
+    return f"The bank account {name} has no statement up to the end of {day}."
 
 
 async def _of_provider(

@@ -33,6 +33,8 @@ def switched_on(settings: Settings) -> Watched:
     found = [("fetch", name) for name, each in settings.providers.items() if each.fetch]
     if settings.finance.auto_close:
         found.append(("close", None))
+    if settings.finance.payout_folder:
+        found.append(("payout_files", None))
     return found
 
 

@@ -5,7 +5,7 @@ two of them, so the shards' results are simply put together.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import date
+from datetime import date, timedelta
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -76,6 +76,25 @@ async def balances(
 ) -> Chain:
     """The bank's balance after each day that has a statement, given the account's settings."""
     return follow(await links(connection, account), str(cut_over) if cut_over else None, opening)
+
+
+async def has_stated(
+    connection: AsyncConnection, account: str, day: date, ends_at: Instant
+) -> bool:
+    """Whether the statements reach the end of that day.
+
+    A day's only statement may come on its evening. If the bank has lately sent several a day, one
+    counts only if it came after the day had ended.
+    """
+    query = """
+        WITH recent AS (
+            SELECT day, received_at FROM statement_days JOIN settlement_files AS f ON f.id = file_id
+            WHERE account = %(account)s AND day >= %(since)s AND status = 'imported')
+        SELECT 1 FROM recent WHERE day > %(day)s OR (day = %(day)s AND (
+            received_at >= %(ends_at)s
+            OR (SELECT count(*) = count(DISTINCT day) FROM recent))) LIMIT 1"""
+    values = {"day": str(day), "since": str(day - timedelta(30)), "ends_at": ends_at}
+    return bool(await _rows(connection, query, account=account, **values))
 
 
 async def cash_accounts(connection: AsyncConnection) -> list[CashAccount]:

@@ -408,8 +408,9 @@ async def batches(connection: AsyncConnection, page: PageRequest, only: int | No
     return await fetch_page(connection, select, {"number = %s": only}, ("number",), page)
 
 
-async def undelivered(connection: AsyncConnection) -> list[int]:
-    where = "NOT delivered AND stage NOT IN ('drafted', 'empty')"
+async def undelivered(connection: AsyncConnection, *, only_ready: bool = False) -> list[int]:
+    stages = "IN ('ready', 'exported')" if only_ready else "NOT IN ('drafted', 'empty')"
+    where = f"NOT delivered AND stage {stages}"
     query = f"SELECT number FROM payout_batches WHERE {where} ORDER BY number"
     return [row["number"] for row in await select_rows(connection, query)]
 

@@ -46,7 +46,8 @@ def payout_service_of(service: Service) -> PayoutService:
 
 def pay_run_service_of(service: Service) -> PayRunService:
     reads, time_zone = [each.reads for each in service.shards], service.settings.finance.time_zone
-    return PayRunService(payout_service_of(service), reads, time_zone, service.clock)
+    payouts, is_automatic = payout_service_of(service), bool(service.settings.finance.payout_folder)
+    return PayRunService(payouts, reads, time_zone, service.clock, batches_requests=is_automatic)
 
 
 async def _refuse_damage(service: Service) -> None:

@@ -28,10 +28,8 @@ from operations.waiting_work import waiting_work
 from reconciliation.fetching.adyen import AdyenFetcher
 from reconciliation.fetching.fetcher import Fetcher
 from reconciliation.fetching.queue import FetchQueue
-from reconciliation.fetching.stripe import StripeFetcher
+from reconciliation.fetching.stripe import MAX_DAYS_BACK, StripeFetcher
 from service.workers.fetching import fetcher_of
-
-_MOST_DAYS_BACK = 400
 
 
 def register(app: typer.Typer) -> None:
@@ -85,8 +83,8 @@ async def now(
 async def _read_again(fetcher: Fetcher, day: date) -> None:
     if not isinstance(fetcher, StripeFetcher):
         raise invalid("invalid_request", "--from is for Stripe. For Adyen, give --report.")
-    if not -1 <= (to_datetime(fetcher.poster.clock()).date() - day).days <= _MOST_DAYS_BACK:
-        raise invalid("invalid_request", f"--from must be in the last {_MOST_DAYS_BACK} days.")
+    if not -1 <= (to_datetime(fetcher.poster.clock()).date() - day).days <= MAX_DAYS_BACK:
+        raise invalid("invalid_request", f"--from must be in the last {MAX_DAYS_BACK} days.")
     await fetcher.read_again_from(day)
 
 

@@ -28,6 +28,8 @@ async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -
         f"{each['provider']} is fetched. Last read: {each['read_at'] or 'never'}."
         for each in fetched
     ]
+    if payout_folder := service.settings.finance.payout_folder:
+        lines.append(f"Payout files are written to {payout_folder}.")
     if upcoming:
         waiting += filter(None, [as_waiting(upcoming)])
         lines.append(

@@ -41,8 +41,16 @@ _SCHEDULE = Signatory("system", MAKER)
 
 class PayRunService:
     def __init__(
-        self, payouts: PayoutService, shards: Sequence[Reads], time_zone: str, clock: Clock
+        self,
+        payouts: PayoutService,
+        shards: Sequence[Reads],
+        time_zone: str,
+        clock: Clock,
+        *,
+        batches_requests: bool = False,
     ) -> None:
+        """With `batches_requests`, requested payouts get the day's run even without a schedule."""
+        self._batches_requests = batches_requests
         self._payouts = payouts
         self._bus = payouts.bus
         self._shards = shards
@@ -117,7 +125,8 @@ class PayRunService:
             for shard in self._shards:
                 if await shard.query(pay_runs.scheduled, 0, "", 1):
                     return run
-            return None
+            is_due = self._batches_requests and await self._payouts.waiting(("", ""), 1)
+            return run if is_due else None
         day_before = date.fromisoformat(last.day) - timedelta(1)
         run = PayRun(last.number + 1, last.day, day_before.isoformat(), now)
         set_after = max(last.started_at, self._schedules_seen_until)

@@ -55,6 +55,9 @@ class PayoutReads:
     async def batch(self, number: int) -> PayoutBatch:
         return payouts.batch_from(await self._existing_row(number))
 
+    async def ready_for_delivery(self) -> list[int]:
+        return await self._house.query(payouts.undelivered, only_ready=True)
+
     async def statuses(self, found: Sequence[PayoutBatch]) -> dict[int, str]:
         """Each batch's stage or, once the bank has answered, what became of its payouts."""
         ids = [line.payout_id for batch in found if batch.file_digest for line in batch.lines]

@@ -37,6 +37,8 @@ class BankAccountSettings(Section):
 
     statement_ids: tuple[Annotated[str, Field(pattern="[0-9A-Za-z]")], ...] = ()
     """What else its statements call it."""
+    daily_statements: bool = True
+    """Whether each banking day has a statement, even with no entries. A close then waits for it."""
     providers: tuple[str, ...] = ()
     """The providers that pay into it, if its currency has several accounts."""
     cut_over: date | None = None

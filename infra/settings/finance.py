@@ -1,5 +1,6 @@
 """`[finance]`: periods and reports."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -32,6 +33,8 @@ class FinanceSettings(Section):
     auto_close: bool = False
     auto_close_after_seconds: float = Field(default=3600, ge=0, le=31 * 86_400)
     """How long after its end a day stays open in any case."""
+    payout_folder: Path | None = None
+    """Where the files of payout batches are written as soon as they are ready."""
     account_codes: AccountCodes = {}
     """Codes by account. `provider_fees` covers every `provider_fees:NAME` that is not listed."""
     account_names: dict[str, Name] = {}

@@ -13,6 +13,7 @@ from domain.core.refusals import RefusalError
 from domain.core.values import HOUR, SECOND, Duration, Instant
 from domain.settlement.files import file_id
 from infra.settings.base import SettingsError, duration
+from orchestration.ports import UnavailableError
 from orchestration.providers import ProviderUnreachableError
 from reconciliation.fetching.queue import Fetch, FetchQueue
 from reconciliation.importing.importer import check_file, import_files, in_zones
@@ -98,6 +99,12 @@ class Fetcher(ABC):
                     await self._record_failure(fetch, why)
                 except (FetchError, RefusalError) as error:
                     await self._record_failure(fetch, str(error))
+                except UnavailableError:
+                    raise
+                except Exception as error:
+                    # A worker that keeps crashing would make the whole service unready.
+                    log.exception("fetch_crashed", provider=self.poster.provider, fetch=fetch.id)
+                    await self._record_failure(fetch, f"internal error: {type(error).__name__}")
                 progress(len(tried), total)
         return tally
 

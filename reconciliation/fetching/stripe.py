@@ -26,6 +26,7 @@ from reconciliation.fetching.queue import LISTED_WITHIN, FetchQueue
 from reconciliation.importing.line_poster import LinePoster, end_of_day
 
 LINES_PER_FILE = 20_000
+MAX_DAYS_BACK = 400
 
 _LONGEST_POLL = 10 * MINUTE
 _COLUMNS = (
@@ -76,7 +77,7 @@ class StripeFetcher(Fetcher):
         if day:
             # A file's last day may be in another zone, or be incomplete.
             times.append(self._start_of(date.fromisoformat(day)) - (DAY if file else 0))
-        return min([now, *times])
+        return max(min([now, *times]), now - MAX_DAYS_BACK * DAY)
 
     async def read(self, reading: Reading) -> Instant | None:
         if reading.fetch.kind == "payout":

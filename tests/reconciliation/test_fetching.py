@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import pytest
 
+from tests.api.console.support import first_admin
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.reconciliation.support import Sheet, upload
 from tests.site import Site, eventually
@@ -18,6 +19,7 @@ def shared_site(postgres, tmp_path_factory):
         with site.edit() as settings:
             for name in sandbox.providers:
                 settings["providers"][name]["fetch"] = True
+            settings["finance"] = {"auto_close": True, "auto_close_after_seconds": 86_400}
             settings["providers"]["alpha"]["fetch_every_seconds"] = 0.2
         site.serve()
         yield site
@@ -146,6 +148,8 @@ def test_a_failure_shows_everywhere_until_it_is_given_up(site):
     assert site.admin.get("/v1/status")["automatic_work"][0]["reasons"] == [failure]
     assert "automatic_work" not in site.merchant().get("/v1/status")
     assert f"{gauge} 1.0" in site.admin.http.get("/metrics").text
+    operator = first_admin(site)
+    assert failure in operator.read("") and failure in operator.read("/reconciliation")
     found = site.json("doctor", status=1)["findings"]
     assert any(failure in each["detail"] for each in found if each["status"] == "fault")
     assert [each["status"] for each in found if each["check"].startswith("fetch ")] == ["ok"] * 3
@@ -153,3 +157,8 @@ def test_a_failure_shows_everywhere_until_it_is_given_up(site):
     site.run("fetch", "skip", f"GammaECOM/{name}", "--provider", "gamma", "--why", "A typo")
     assert site.admin.get("/v1/status")["automatic_work"] == []
     assert f"{gauge} 0.0" in site.admin.http.get("/metrics").text
+
+
+def test_the_day_that_closes_next_is_shown(site):
+    assert " is next, from " in site.run("status").stdout
+    assert " is next. From " in first_admin(site, "closer").read("/close")
