@@ -71,6 +71,9 @@ def in_zones(options: ReadOptions, settings: Settings, provider: str) -> ReadOpt
     """Return the options with the time zones of the books and of this provider's reports."""
     theirs = settings.providers[provider].report_time_zone
     ours = ZoneInfo(settings.finance.time_zone)
+    if settings.providers[provider].fetch:
+        # Those times then decide what is booked, so the first reading must check them too.
+        options = replace(options, on_available=lambda key, time: None)
     return replace(options, books_zone=ours, file_zone=ZoneInfo(theirs) if theirs else None)
 
 
@@ -122,7 +125,7 @@ async def _claims(poster: LinePoster, file: CheckedFile, stream: str) -> AsyncIt
         return ImportedLine(line, max(booked_at, available.get(line.key, 0)), target)
 
     options = in_zones(file.options, poster.settings, poster.provider)
-    if poster.settings.providers[poster.provider].fetch:
+    if options.on_available:
         # A line that is not available yet can be left out, since it is fetched once it is.
         options = replace(options, on_available=available.__setitem__)
     chunks = _chunks(file._replace(options=options))

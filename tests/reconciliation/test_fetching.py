@@ -6,7 +6,7 @@ import pytest
 
 from tests.api.console.support import first_admin
 from tests.devtools.sandbox.process import SandboxProcess
-from tests.reconciliation.support import Sheet, upload
+from tests.reconciliation.support import Sheet, send, upload
 from tests.site import Site, eventually
 
 
@@ -162,3 +162,13 @@ def test_a_failure_shows_everywhere_until_it_is_given_up(site):
 def test_the_day_that_closes_next_is_shown(site):
     assert " is next, from " in site.run("status").stdout
     assert " is next. From " in first_admin(site, "closer").read("/close")
+
+
+def test_a_file_with_an_unreadable_available_on_is_refused_whole(site):
+    rows = (f"txn_f{n},{'2024-03-01' if n < 600 else 'soon'},usd,-1,0,-1,fee" for n in range(601))
+    header = "balance_transaction_id,available_on_utc,currency,gross,fee,net,reporting_category"
+
+    refusal = send(site, "alpha", "\n".join([header, *rows, ""]))
+
+    assert "line 602: available_on_utc 'soon' is not a date" in refusal.json()["detail"]
+    assert site.sql("SELECT id FROM settlement_files WHERE lines = 601") == []
