@@ -106,8 +106,11 @@ WITH lines AS (
     UNION SELECT 'case', id, summary, CASE WHEN is_open THEN 'open' ELSE 'closed' END,
                  amount, currency, NULL
     FROM cases WHERE ({HAS_ID}) OR id = ANY(ARRAY(SELECT case_id FROM lines))
-    UNION SELECT 'payout', id, 'PO' || upper(substr(id, 5)), stage, amount, currency, batch
-    FROM payouts WHERE {HAS_ID}
+    UNION SELECT 'payout', id,
+                 CASE reference WHEN %(upper)s THEN reference
+                      ELSE 'PO' || upper(substr(id, 5)) END,
+                 stage, amount, currency, batch
+    FROM payouts WHERE ({HAS_ID}) OR reference = %(upper)s
     UNION SELECT 'key', id, coalesce(label, role),
                  CASE WHEN revoked_at IS NOT NULL THEN 'revoked' END, NULL, NULL, NULL
     FROM api_keys WHERE {HAS_ID}
@@ -130,6 +133,10 @@ SELECT * FROM found ORDER BY kind, id LIMIT %(limit)s
 
 async def others(connection: AsyncConnection, term: Term, limit: int) -> list[dict[str, Any]]:
     """Whatever matches in one shard, except payments. A provider's payout has its file's id."""
-    values = term._asdict() | {"lower": term.text.lower(), "limit": limit}
+    values = term._asdict() | {
+        "lower": term.text.lower(),
+        "upper": term.text.upper(),
+        "limit": limit,
+    }
     cursor = await connection.cursor(row_factory=dict_row).execute(_OTHERS, values, prepare=False)
     return await cursor.fetchall()

@@ -34,7 +34,7 @@ COMMANDS = {
     "operators": "operators",
     "payouts": "payouts",
     "pay-run": "pay_runs",
-    "beneficiary": "payouts",
+    "beneficiary": "beneficiaries",
     "provider": "providers",
     "reconcile": "reconcile",
     "redact": "redact",

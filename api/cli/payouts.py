@@ -1,14 +1,12 @@
-"""`counterfoil payouts` and `counterfoil beneficiary`."""
+"""`counterfoil payouts`."""
 
 import sys
-import tomllib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
 from api.cli.commands import add_commands, add_group
 from api.cli.common import (
@@ -23,7 +21,7 @@ from api.cli.common import (
     run,
     service_in,
 )
-from domain.core.money import format_money, known_currency
+from domain.core.money import format_money
 from domain.ledger.payout_rules import Outcome
 from domain.operations.wording import account_title, capitalized, counted, reason_text, spaced
 from domain.payouts.batches import MAX_BATCH_NUMBER
@@ -31,7 +29,6 @@ from domain.payouts.payout import NewOutcome, Reason
 from finance.payouts.outcomes import Marks
 from finance.payouts.service import PayoutService, Signatory
 from finance.reports.formats import printable
-from infra.security.beneficiaries import BankDetails
 from projections.payouts import proposal_document
 from service import finance
 
@@ -42,10 +39,7 @@ BatchArgument = Annotated[
 ProposalArgument = Annotated[
     str, typer.Argument(metavar="PROPOSAL", help="An id from `payouts proposals`.")
 ]
-CurrencyArgument = Annotated[str, typer.Argument(help="Such as EUR.")]
-MerchantArgument = Annotated[str, typer.Argument(help="The merchant's id.")]
 
-_MAX_DETAILS_BYTES = 64 * 1024
 _NEXT_STEPS = {
     "awaiting_approval": "somebody else must run `counterfoil payouts approve {number}`, after "
     "`counterfoil payouts show {number}`",
@@ -64,17 +58,10 @@ def register(app: typer.Typer) -> None:
     add_commands(
         payouts, export, show, approve, file, mark, proposals, approve_outcome, reject_outcome
     )
-    beneficiary = add_group(app, "beneficiary", "Manage merchants' bank details.")
-    add_commands(
-        beneficiary,
-        ("set", set_beneficiary),
-        ("remove", remove_beneficiary),
-        ("show", show_beneficiaries),
-    )
 
 
 @asynccontextmanager
-async def _payouts_in(folder: Path) -> AsyncIterator[PayoutService]:
+async def payouts_in(folder: Path) -> AsyncIterator[PayoutService]:
     async with service_in(folder) as service:
         yield finance.payout_service_of(service)
 
@@ -89,7 +76,7 @@ def batch_headline(batch: dict[str, Any]) -> str:
     return f"Payout batch {batch['number']}, {counted(batch['payouts'], 'payout')}, {total}"
 
 
-def _account(shown: dict[str, Any]) -> str:
+def account_text(shown: dict[str, Any]) -> str:
     account = f"{shown['name']}, ending {shown['account_ends_in']}" if shown["name"] else "erased"
     when = _minute(shown["given_at"])
     return printable(
@@ -104,7 +91,7 @@ def _minute(time: str) -> str:
 def _changes(line: dict[str, Any]) -> Iterator[str]:
     if previous := line["previous"]:
         fields = ", ".join(previous["changed_fields"]) or "details"
-        yield f"CHANGED {fields} on {_minute(line['given_at'])}. Before: {_account(previous)}"
+        yield f"CHANGED {fields} on {_minute(line['given_at'])}. Before: {account_text(previous)}"
     elif line["details_changed"]:
         yield "NEW: no approved batch has gone to these details."
     if line["replaced_at"]:
@@ -112,7 +99,9 @@ def _changes(line: dict[str, Any]) -> Iterator[str]:
 
 
 def print_line(line: dict[str, Any], currency: str) -> None:
-    print(f"  {line['payout_id']}  {format_money(line['amount'], currency):>20}  {_account(line)}")
+    print(
+        f"  {line['payout_id']}  {format_money(line['amount'], currency):>20}  {account_text(line)}"
+    )
     for change in _changes(line):
         print(f"    {change}")
 
@@ -127,7 +116,7 @@ async def export(
 
     Exits with 1 if a batch needs attention other than an approval.
     """
-    async with _payouts_in(folder) as payouts:
+    async with payouts_in(folder) as payouts:
         with progress_bar("Batches") as progress:
             batches = await payouts.pay_run(Signatory(actor(), by), out, progress)
         held = await payouts.holds()
@@ -151,7 +140,7 @@ async def show(
     number: BatchArgument, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
 ) -> None:
     """Show a payout batch: who gets how much, and which bank details changed."""
-    async with _payouts_in(folder) as payouts:
+    async with payouts_in(folder) as payouts:
         batch = await payouts.review(number)
     if as_json:
         print_json(batch)
@@ -174,7 +163,7 @@ async def approve(
     as_json: JsonOption = False,
 ) -> None:
     """Approve a payout batch that somebody else made. The next export writes it."""
-    async with _payouts_in(folder) as payouts:
+    async with payouts_in(folder) as payouts:
         reviewed = await payouts.review(number)
         changed = [line for line in reviewed["lines"] if any(_changes(line))]
         if changed and not as_json:
@@ -191,7 +180,7 @@ async def approve(
 
 async def file(number: BatchArgument, by: ByOption, folder: DirOption = DEFAULT_DIR) -> None:
     """Print a payout batch's bank file, byte for byte as it was first exported."""
-    async with _payouts_in(folder) as payouts:
+    async with payouts_in(folder) as payouts:
         made, first = await payouts.export(Signatory(actor(), by), number)
     if not first:
         print(f"Batch {number} was exported before. The bank must get it once.", file=sys.stderr)
@@ -342,59 +331,3 @@ def _proposal_headline(proposal: dict[str, Any]) -> str:
 def _print_refused(marks: dict[str, Any]) -> None:
     for refused in marks["refused"]:
         print(printable(f"Refused {refused['id']}: {refused['detail']}"))
-
-
-def set_beneficiary(
-    merchant: MerchantArgument,
-    currency: CurrencyArgument,
-    details: Annotated[
-        typer.FileBinaryRead,
-        typer.Argument(help='A file of lines such as `iban = "DE89..."`, or - for standard input.'),
-    ],
-    by: ByOption,
-    folder: DirOption = DEFAULT_DIR,
-) -> None:
-    """Set a merchant's bank details. They are read from a file, to stay out of shell history."""
-    try:
-        text = details.read(_MAX_DETAILS_BYTES).decode("utf-8-sig")
-        account = BankDetails(**tomllib.loads(text))
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        fail(f"The details cannot be read as TOML: {error}")
-    except ValidationError as error:
-        faults = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
-        fail("; ".join(faults).replace("Value error, ", ""))
-    run(_change(folder, Signatory(actor(), by), merchant, currency, account))
-
-
-async def remove_beneficiary(
-    merchant: MerchantArgument,
-    currency: CurrencyArgument,
-    by: ByOption,
-    folder: DirOption = DEFAULT_DIR,
-) -> None:
-    """Remove a merchant's bank details in a currency. Payouts that are not yet exported stop."""
-    await _change(folder, Signatory(actor(), by), merchant, currency, None)
-
-
-async def _change(
-    folder: Path, signatory: Signatory, book: str, code: str, account: BankDetails | None
-) -> None:
-    try:
-        currency = known_currency(code)
-    except ValueError as error:
-        fail(f"{printable(code)} {error}.")
-    async with _payouts_in(folder) as payouts:
-        changed = await payouts.set_beneficiary(signatory, book, currency, account)
-    print("Changed." if changed else "Nothing has changed.")
-
-
-async def show_beneficiaries(
-    merchant: MerchantArgument, folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False
-) -> None:
-    """Show a merchant's bank details in each currency."""
-    async with _payouts_in(folder) as payouts:
-        accounts = await payouts.beneficiaries(merchant)
-    if as_json:
-        print_json({"data": accounts})
-    else:
-        print("\n".join(f"{each['currency']}  {_account(each)}" for each in accounts) or "None.")

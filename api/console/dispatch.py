@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from api.console import browser, rendering
 from api.console.areas import (
     audit,
+    bank_details,
     cases,
     incidents,
     journal,
@@ -53,6 +54,7 @@ log = structlog.get_logger()
 
 AREAS = (
     audit.area,
+    bank_details.area,
     cases.area,
     sessions.area,
     incidents.area,

@@ -12,6 +12,7 @@ from api.http.openapi import DESCRIPTION, DescribedApi
 from api.http.problems import answer_errors_with_problems
 from api.http.regions import RegionLayer
 from api.http.routes import (
+    beneficiaries,
     cases,
     console,
     dead_letters,
@@ -44,6 +45,7 @@ from service.wiring import Service
 ROUTERS = (
     *ledger.routers,
     *payments.routers,
+    *beneficiaries.routers,
     *cases.routers,
     *console.routers,
     *dead_letters.routers,

@@ -30,6 +30,11 @@ _CASES = {
     "unmatched_bank_entry": "Unmatched bank entry",
     "statement_gap": "Bank statement missing",
     "missing_from_bank": "Money has not reached the bank",
+    "payout_file_duplicate": "Payout file rejected as a duplicate",
+    "payout_rejection_unclear": "Payout may have been rejected",
+    "payout_return_unclear": "Unexpected return of a payout",
+    "unknown_bank_answer": "Unrecognized answer from the bank",
+    "bank_details_change_notice": "Bank asks to change bank details",
     "void_write": "Records lost in a failover",
 }
 _ENDINGS = {
@@ -110,6 +115,9 @@ _REASONS = {
     "undo_failed": "its void or refund failed",
     "voided_at_provider": "it was voided at the provider",
     "payouts_suspended": "the merchant's payouts are suspended",
+    "bank_details_flagged": "a bank has flagged the merchant's bank details",
+    "unsupported_bank_details": "the bank's file cannot pay the merchant's bank details",
+    "amount_too_large": "it is more than the bank's file allows in one payout",
     "no_beneficiary": "the merchant has no bank details",
     "negative_balance": "the merchant's balance does not cover it",
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 from domain.core.refusals import conflict, invalid
 from domain.operations.approvals import person
+from domain.operations.wording import spaced
 from domain.payouts.beneficiaries import ChangeBeneficiary, ClearFlag
 from finance.payouts.bank_detail_changes import differences, shown
 from finance.payouts.exporting import Signatory
@@ -12,6 +13,20 @@ from finance.payouts.withholding import Withholding
 from infra.event_store.routing import for_shard_of
 from infra.security.beneficiaries import BankDetails
 from projections import payout_files, payouts
+
+_CAUSES = {
+    "returned": "A payout to them was returned",
+    "rejected": "The bank rejected a payout to them",
+    "change_notice": "The payee's bank asks for a change",
+}
+
+
+def _flag_sentence(flag: Mapping[str, Any]) -> str:
+    sentence = _CAUSES[flag["cause"]] + (f" ({flag['code']})." if flag["code"] else ".")
+    if new := flag["correction"]:
+        fields = spaced(" and ".join(new["changed_fields"]))
+        sentence += f" It gives another {fields}, for an account ending {new['account_ends_in']}."
+    return sentence
 
 
 class BankDetailKeeping(Withholding):
@@ -49,7 +64,10 @@ class BankDetailKeeping(Withholding):
                 "account_ends_in": new.ends_in,
                 "changed_fields": differences(found.get((book, digest)), new),
             }
-            return {x: flag[x] for x in ("cause", "code", "payout_id")} | {"correction": correction}
+            facts = {x: flag[x] for x in ("cause", "code", "payout_id")} | {
+                "correction": correction
+            }
+            return facts | {"summary": _flag_sentence(facts)}
 
         return [
             {"currency": change["currency"], "flag": flag_of(change["digest"])}

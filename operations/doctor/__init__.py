@@ -6,7 +6,14 @@ from pathlib import Path
 from infra.postgres.cluster import ClusterError
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
-from operations.doctor import automatic_work, configuration, database, machine, remote
+from operations.doctor import (
+    automatic_work,
+    bank_accounts,
+    configuration,
+    database,
+    machine,
+    remote,
+)
 from operations.doctor.findings import Finding, Findings, fault, first_line
 from orchestration.ports import UnavailableError
 
@@ -21,6 +28,7 @@ async def examine(folder: Path, seconds: float) -> list[Finding]:
     checks = {
         "secrets": configuration.check_secrets(installation),
         "settings": configuration.check_choices(installation),
+        "bank accounts": bank_accounts.check_accounts(installation),
         **machine.checks(installation),
         **database.checks(installation),
         **remote.checks(installation),

@@ -42,7 +42,7 @@ def usable_settings(folder: Path) -> tuple[Settings | None, list[Finding]]:
 
 def _leave_out(document: dict[str, Any], location: tuple[int | str, ...]) -> bool:
     section, *within = map(str, location)
-    if section == "providers" and within:
+    if section in ("providers", "bank_accounts") and within:
         document.get(section, {}).pop(within[0], None)
     else:
         document.pop(section, None)

@@ -1,4 +1,4 @@
-"""Payouts for merchants; beneficiaries, batches and the bank's answers for the platform."""
+"""Payouts for merchants; batches and the bank's answers for the platform."""
 
 from datetime import date as Day
 from datetime import datetime
@@ -24,7 +24,6 @@ from api.http.fields import (
 from api.http.guard import caller_of, guarded_router, json_response, own_id, service_of
 from domain.core.ids import derive_id
 from domain.core.refusals import not_found
-from domain.core.values import to_instant
 from domain.ledger.payout_rules import Outcome
 from domain.payouts.batches import MAX_BATCH_LINES, MAX_BATCH_NUMBER, BankStatus, BatchStage
 from domain.payouts.files import PayoutFormat
@@ -33,14 +32,12 @@ from domain.payouts.proposals import ProposalStatus
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.reads import Unpayable
 from finance.payouts.service import PayoutService, Signatory
-from infra.security.beneficiaries import BankDetails
 from projections import payouts
 from projections.payouts import batch_document, payout_document, proposal_document, reply_document
 from service import finance
 
 own = guarded_router("Payouts", "merchant")
 reading = guarded_router("Payouts", "finance", "admin")
-# A merchant's key cannot say where its money goes, so a stolen one cannot redirect it.
 acting = guarded_router("Payouts", "admin")
 routers = [own, reading, acting]
 
@@ -73,20 +70,12 @@ class Signed(Input):
     by: Text = Field(description="The name of the person who does this.")
 
 
-class NewBeneficiary(Signed):
-    account: BankDetails | None = Field(description="`null` stops payouts in this currency.")
-
-
 class Account(BaseModel):
     name: str | None = Field(description="`null` if the details were erased.")
     account_ends_in: str | None
     given_by: str
     given_with: str = Field(description="The key, console account or login that gave them.")
     given_at: datetime
-
-
-class Beneficiary(Account):
-    currency: str
 
 
 class Batch(BaseModel):
@@ -208,7 +197,7 @@ def signatory_of(request: Request, body: Signed) -> Signatory:
     return Signatory(caller_of(request).key_id, body.by)
 
 
-def _payout_service(request: Request) -> PayoutService:
+def payout_service(request: Request) -> PayoutService:
     return finance.payout_service_of(service_of(request))
 
 
@@ -224,7 +213,7 @@ async def request_payout(request: Request, body: NewPayout) -> Response:
     """Asks for a payout. The amount leaves your available balance, and is reserved until paid."""
     caller = caller_of(request)
     payout_id = derive_id(PAYOUT, caller.book, idempotency_key(request), callers_key=True)
-    reply = await _payout_service(request).request(
+    reply = await payout_service(request).request(
         caller.key_id, payout_id, body.amount, body.currency
     )
     return json_response(reply_document(reply), 201, replayed=reply.replayed)
@@ -235,7 +224,7 @@ async def list_payouts(request: Request, query: Annotated[PayoutQuery, Query()])
     """Lists your payouts, newest first."""
     book = caller_of(request).book
     page = await service_of(request).reads.query(payouts.payouts, book, query.stage, query.page)
-    rows = await payouts.with_holds(_payout_service(request).connect, page.rows)
+    rows = await payouts.with_holds(payout_service(request).connect, page.rows)
     return json_response(listing(page._replace(rows=rows), payout_document))
 
 
@@ -246,7 +235,7 @@ async def get_payout(request: Request, payout_id: str) -> Any:
     rows = await service_of(request).reads.query(payouts.payouts_by_id, ids)
     if not rows:
         raise not_found("payout")
-    (row,) = await payouts.with_holds(_payout_service(request).connect, rows)
+    (row,) = await payouts.with_holds(payout_service(request).connect, rows)
     return json_response(payout_document(row))
 
 
@@ -257,40 +246,11 @@ async def cancel_payout(request: Request, payout_id: str) -> Any:
     return json_response(reply_document(await service_of(request).bus.submit(command)))
 
 
-@reading.get("/v1/merchants/{merchant_id}/beneficiaries", response_model=Listing[Beneficiary])
-async def list_beneficiaries(
-    request: Request, merchant_id: str, query: Annotated[TimeBounds, Query()]
-) -> Any:
-    """Lists the bank account that the merchant is paid to in each currency."""
-    found = [
-        each
-        for each in await _payout_service(request).beneficiaries(merchant_id)
-        if query.includes(to_instant(datetime.fromisoformat(each["given_at"])))
-    ]
-    return {"data": found, "next_cursor": None}
-
-
-@acting.put(
-    "/v1/merchants/{merchant_id}/beneficiaries/{currency}", response_model=Listing[Beneficiary]
-)
-async def set_beneficiary(
-    request: Request, merchant_id: str, currency: CurrencyCode, body: NewBeneficiary
-) -> Any:
-    """Sets or removes the bank account that the merchant is paid to in one currency.
-
-    Payouts that are already in a batch keep the old account, unless it is removed.
-    """
-    signatory = signatory_of(request, body)
-    await _payout_service(request).set_beneficiary(signatory, merchant_id, currency, body.account)
-    return await list_beneficiaries(request, merchant_id, TimeBounds())
-
-
 @acting.post("/v1/payout-batches", response_model=Listing[Batch])
 async def make_payout_batches(request: Request, body: Signed) -> Any:
     """Puts every payout that can be paid into a batch for the bank, and lists the new batches."""
     made = [
-        batch_document(b)
-        async for b in _payout_service(request).gather(signatory_of(request, body))
+        batch_document(b) async for b in payout_service(request).gather(signatory_of(request, body))
     ]
     return {"data": made[::-1], "next_cursor": None}
 
@@ -305,13 +265,13 @@ async def list_payout_batches(request: Request, query: Annotated[PageQuery, Quer
 @reading.get("/v1/payout-batches/{number}", response_model=ReviewedBatch)
 async def get_payout_batch(request: Request, number: BatchNumber) -> Any:
     """Returns a payout batch: who gets how much, and whose bank details have changed."""
-    return await _payout_service(request).review(number)
+    return await payout_service(request).review(number)
 
 
 @acting.post("/v1/payout-batches/{number}/approve", response_model=ApprovedBatch)
 async def approve_payout_batch(request: Request, number: BatchNumber, body: Signed) -> Any:
     """Approves a payout batch that somebody else made. Safe to repeat."""
-    return await _payout_service(request).approve(signatory_of(request, body), number)
+    return await payout_service(request).approve(signatory_of(request, body), number)
 
 
 @acting.post(
@@ -321,7 +281,7 @@ async def approve_payout_batch(request: Request, number: BatchNumber, body: Sign
 )
 async def export_payout_batch(request: Request, number: BatchNumber, body: Signed) -> Response:
     """Returns the file for the bank. Every call after the first has `Idempotent-Replayed: true`."""
-    file, first = await _payout_service(request).export(signatory_of(request, body), number)
+    file, first = await payout_service(request).export(signatory_of(request, body), number)
     headers = {
         "Content-Disposition": f'attachment; filename="{file.name}"',
         "Cache-Control": "no-store",

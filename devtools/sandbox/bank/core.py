@@ -15,8 +15,8 @@ from devtools.sandbox.bank import ach_files, iso_files, text_statements
 from devtools.sandbox.bank.records import (
     Account,
     Block,
+    Booking,
     Document,
-    Entry,
     EntryKind,
     PaymentFile,
     RejectedError,
@@ -111,7 +111,7 @@ class Bank:
         account = self._newest(lambda each: each.currency == sent.currency)
         if account and sent.amount:
             kind: EntryKind = "credit" if sent.amount > 0 else "debit"
-            entry = Entry("", 0, sent.amount, kind, sent.text, sent.sender)
+            entry = Booking("", 0, sent.amount, kind, sent.text, sent.sender)
             at = self._world.now() + self.behavior.delay_seconds
             self._later(at, partial(self._book, account, entry))
 
@@ -119,7 +119,7 @@ class Bank:
         """Book something that no file ordered, such as a fee or a stranger's money."""
         self.catch_up()
         self._book(
-            self._account(number), Entry("", 0, amount, kind, text, party), self._world.now()
+            self._account(number), Booking("", 0, amount, kind, text, party), self._world.now()
         )
 
     def submit(self, data: bytes) -> Receipt:
@@ -183,7 +183,7 @@ class Bank:
     def _later(self, at: float, work: Callable[[float], object]) -> None:
         heapq.heappush(self._due, (at, next(self._serials), work))
 
-    def _book(self, account: Account, entry: Entry, at: float) -> None:
+    def _book(self, account: Account, entry: Booking, at: float) -> None:
         account.entries.append(entry._replace(id=f"BK{next(self._serials):010}", at=at))
         account.balance += entry.amount
 
@@ -257,7 +257,7 @@ class Bank:
         for group in [paid] if as_one and paid else [[each] for each in paid]:
             total = sum(each.amount for each in group)
             listed = () if as_one and behavior.booking != "itemized_block" else tuple(group)
-            entry = Entry("", 0, -total - charge, "payout", transfers=listed, charge=charge)
+            entry = Booking("", 0, -total - charge, "payout", transfers=listed, charge=charge)
             self._book(account, entry._replace(block_id=block.id if as_one else None), at)
             account.committed -= total
         for transfer in paid:
@@ -277,7 +277,7 @@ class Bank:
         if not code or (len(code) == 3) != bool(transfer.ach_entry):
             code = "R02" if transfer.ach_entry else "AC04"
         transfer.status, transfer.reason = "returned", code
-        entry = Entry("", 0, transfer.amount, "return", transfers=(transfer,))
+        entry = Booking("", 0, transfer.amount, "return", transfers=(transfer,))
         self._book(account, entry, at)
         self._answer_ach(transfer, code, "", at)
 

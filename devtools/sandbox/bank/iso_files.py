@@ -11,7 +11,7 @@ from stdnum import iban
 
 from devtools.sandbox.bank.records import (
     Block,
-    Entry,
+    Booking,
     PaymentFile,
     RejectedError,
     Statement,
@@ -206,7 +206,7 @@ def camt_053(statement: Statement) -> str:
     return _serialized(root)
 
 
-def _entry(element: Element, entry: Entry, currency: str) -> None:
+def _entry(element: Element, entry: Booking, currency: str) -> None:
     _money(element, entry.amount, currency)
     _add(element, "Sts", "BOOK")
     _add(element, "BookgDt/Dt", stamp(entry.at))

@@ -55,8 +55,8 @@ class PaymentFile(NamedTuple):
     blocks: list[Block]
 
 
-class Entry(NamedTuple):
-    """A booking on an account. A credit is positive."""
+class Booking(NamedTuple):
+    """An entry on an account. A credit is positive."""
 
     id: str
     at: float
@@ -82,7 +82,7 @@ class Account:
     balance: int
     committed: int = 0
     """What accepted files have yet to take out."""
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Booking] = field(default_factory=list)
     statements: list[tuple[int, float]] = field(default_factory=list)
     """Where and when each statement ended."""
 
@@ -93,7 +93,7 @@ class Statement(NamedTuple):
     since: float
     until: float
     opening: int
-    entries: list[Entry]
+    entries: list[Booking]
 
     @property
     def closing(self) -> int:

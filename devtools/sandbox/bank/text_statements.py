@@ -1,13 +1,13 @@
 """Statements as MT940 and BAI2. Neither lists what a block holds."""
 
-from devtools.sandbox.bank.records import Entry, Statement, decimal, stamp
+from devtools.sandbox.bank.records import Booking, Statement, decimal, stamp
 
 _DAY = "%y%m%d"
 _SWIFT = {"fee": "NCHG", "interest": "NINT", "return": "NRTI", "debit": "NDDT"}
 _BAI = {"payout": 455, "return": 168, "credit": 165, "debit": 451, "fee": 698, "interest": 354}
 
 
-def _reference(entry: Entry) -> str:
+def _reference(entry: Booking) -> str:
     return entry.block_id or (entry.transfers[0].reference if entry.transfers else "")
 
 

@@ -9,6 +9,7 @@ from devtools.sandbox.bank.core import Behavior, Trouble
 from domain.core.refusals import RefusalError
 from domain.payouts.bank_outcomes import BankOutcome, BookBankOutcome, UndoBankOutcome
 from domain.payouts.files import payout_reference
+from finance.payouts.lost_payouts import read_bank_files
 from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.service import Signatory
 from infra.security.beneficiaries import BankDetails
@@ -229,3 +230,25 @@ async def test_a_notice_of_change_holds_payouts_until_a_person_accepts_it(treasu
     await service.approve(BOB, batch.number)
     await treasury.send()
     assert treasury.bank.transfers[-1].account == "99990001"
+
+
+@pytest.mark.parametrize("currency", ["EUR", "USD"])
+async def test_a_file_whose_export_was_lost_is_not_paid_again_and_is_answered(
+    treasury, firm, currency
+):
+    service, book = firm.payout_service, await treasury.seller(currency)
+    payout = await firm.payout(book, 500, currency)
+    (batch,) = [each async for each in service.gather(ANN)]
+    sent = await service._prepare(batch, "the ticket of an export that the log has lost")
+    treasury.bank.troubles = dict.fromkeys((IBAN, THEIRS), Trouble(action="reject"))
+    treasury.bank.submit(sent.text.encode())
+    (kept := treasury.folder / "sent").mkdir()
+    (kept / sent.name).write_text(sent.text)
+
+    assert await service.recover("test", read_bank_files(kept)) == ([1], [])
+
+    assert await treasury.send() == []
+    assert (await service.batch(1)).bank_account == sent.batch.bank_account
+    assert not (await treasury.take_in(treasury.bank.take_answers()[0].text)).cases
+    assert (await treasury.stage(payout))[0] == {"EUR": "failed", "USD": "returned"}[currency]
+    assert await firm.balance(book, currency) == (0, 100_000, 0)

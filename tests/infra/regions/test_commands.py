@@ -22,7 +22,7 @@ WRITES = [
 ]
 # `payouts file` may be a batch's first export, and `provider certify` makes test payments.
 HOME_ONLY = {
-    "beneficiary": "remove set",
+    "beneficiary": "accept-change confirm remove set",
     "cases": "adjust adopt approve assign dismiss note reject rematch split write-off",
     "close": "day month",
     "dead-letters": "cancel correct redrive settle",
