@@ -26,6 +26,7 @@ HOME_ONLY = {
     "cases": "adjust adopt approve assign dismiss note reject rematch split write-off",
     "close": "day month",
     "dead-letters": "cancel correct redrive settle",
+    "fetch": "now skip",
     "fraud": "approve reject",
     "incident": "close note open",
     "journal": "approve post reject reverse write-off",
