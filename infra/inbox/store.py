@@ -59,7 +59,7 @@ WITH recorded AS (
         retry_at = (result->>4)::bigint, due_at = (result->>5)::bigint, early = (result->>6)::bool
     FROM jsonb_array_elements(%s::jsonb) AS result
     WHERE number = (result->>0)::bigint AND state <> 'canceled'
-    RETURNING number, subject, state = 'done' AND NOT early AS is_finished
+    RETURNING number, subject, state IN ('done', 'ignored') AND NOT early AS is_finished
 )
 DELETE FROM inbox_payloads WHERE number = ANY(ARRAY(
     SELECT number FROM recorded

@@ -12,6 +12,8 @@ from infra.kafka.subscriber import KafkaSubscriber
 from infra.regions.peer import Peer
 from infra.regions.signatures import DOMAIN_HEADER, ORIGIN_HEADER, SIGNATURE_HEADER
 from infra.settings.installation import Installation
+from tests.operations.erasure.support import found_in, readable
+from tests.operations.recovery.support import Copy, new_database
 from tests.site import checked, eventually, payment_body
 
 
@@ -149,6 +151,41 @@ def test_a_forwarded_request_is_never_taken_for_the_other_region_s_own_call(pair
         for each in requests
     ]
     assert statuses == [200, 404]
+
+
+def test_redacted_text_is_in_neither_region_nor_in_a_restored_backup(pair, tmp_path):
+    home, standby = pair.settle()
+    shop, backup, copy = home.merchant(), tmp_path / "backup", Copy(home, tmp_path)
+    copy.schema = home.schema
+    words = ["4000056655665556", "zelda@example.com", "back-to-zelda", "Zelda Quince", "too-small"]
+    text = {"reference": words[0], "order_id": words[1], "metadata": {"name": words[3]}}
+    text |= {"return_url": f"https://shop.example/{words[2]}"}
+    payment = shop.charge(via=["gamma"], key="k", shopper={"email": words[1]}, **text)
+    path, kept = f"/v1/payments/{payment['id']}", shop.charge(reference="kept-as-it-is")
+    checked(shop.post(f"{path}/refunds", {"amount": 100, "reason": words[4]}))
+    shop.wait_for(payment, amount_refunded=100)
+    home.run("backup", backup)
+    pair.settle()
+    assert found_in(readable(standby), words) == words
+
+    redacted = checked(shop.post(f"{path}/redact"))
+
+    assert (redacted["metadata"], redacted["reference"], redacted["amount"]) == ({}, None, 1000)
+    shop.wait_for(payment, redaction="completed")
+    repeat = payment_body(via=["gamma"], **text)
+    assert checked(shop.post("/v1/payments", repeat, "k"))["metadata"] == {}
+    assert shop.post("/v1/payments", repeat).json()["code"] == "order_has_payment"
+    home.run("replay")
+    copy.run("restore", backup, "--database-url", new_database(pair.postgres))
+    pair.settle()
+    with copy:
+        seen = [readable(each) for each in (home, standby, copy)]
+    seen += [repr(shop.get(x)) for x in (path, f"{path}/events", "/v1/payments", "/v1/events")]
+    seen += [each.run("export", "journal", "--format", "csv").stdout for each in (home, copy)]
+    seen += [server.log.read_text() for each in pair.regions for server in each.servers]
+    assert found_in("".join(seen), words) == []
+    assert sum(kept["reference"] in each for each in seen) == 7
+    assert home.json("audit", "verify")["ok"] and copy.json("audit", "verify")["ok"]
 
 
 def test_a_standby_in_another_domain_is_refused_and_gets_nothing(pair, tmp_path):

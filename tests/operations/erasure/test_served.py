@@ -1,0 +1,124 @@
+"""Redacting by the API, the command line and the console, in an installation of two shards."""
+
+import pytest
+
+from tests.api.console.support import first_admin, give_bank_details, hidden
+from tests.devtools.sandbox.process import SandboxProcess
+from tests.operations.erasure.support import found_in, readable
+from tests.site import Site, checked, eventually, payment_body
+
+
+@pytest.fixture(scope="module")
+def shared_site(postgres, tmp_path_factory):
+    with (
+        SandboxProcess() as sandbox,
+        Site(tmp_path_factory.mktemp("erasure"), sandbox, postgres) as site,
+    ):
+        with site.edit() as settings:
+            settings["database"]["more_shards"] = [{}]
+            settings["payments"]["answer_wait_seconds"] = 1
+        site.serve()
+        yield site
+        assert site.server.errors() == []
+
+
+@pytest.fixture(scope="module")
+def root(shared_site):
+    return first_admin(shared_site)
+
+
+def redact(shop, payment):
+    return checked(shop.post(f"/v1/payments/{payment['id']}/redact"))
+
+
+def test_a_redaction_waits_for_a_challenge_and_takes_the_later_webhooks_too(site):
+    shop, url = site.merchant(shard=1), "https://shop.example/back?for=ottoline"
+    fields = {"token": "pm_card_threeDSecure2Required", "return_url": url}
+    payment = shop.wait_for(shop.pay(metadata={"to": "ottoline"}, **fields), "requires_action")
+
+    hidden_now = redact(shop, payment)
+
+    assert (hidden_now["metadata"], hidden_now["redaction"]) == ({}, "pending")
+    assert "ottoline" in readable(site)
+    assert site.merchant().post(f"/v1/payments/{payment['id']}/redact").status_code == 404
+    shop.cancel(payment)
+    shop.wait_for(payment, "canceled", redaction="completed")
+    about = "SELECT state, payload FROM inbox NATURAL LEFT JOIN inbox_payloads WHERE subject = %s"
+    site.sandbox.wait_for_webhooks("alpha")
+    intent = payment["attempts"][0]["provider_reference"]
+    eventually(lambda: set(site.sql(about, intent)) == {("done", None)})
+    assert "ottoline" not in readable(site)
+
+
+def test_a_shoppers_payments_are_found_by_customer_or_reference_and_redacted_together(site, root):
+    shop, other = site.merchant(shard=1), site.merchant(shard=1)
+
+    def pay(client, customer, **fields):
+        body = payment_body(via=["gamma"], **fields)
+        body["payment_method"]["provider_customers"] = {"gamma": customer}
+        return checked(client.post("/v1/payments", body))["id"]
+
+    hers = [pay(shop, "wilhelmina@example.com") for _ in range(2)]
+    his = [pay(shop, "cus-17", reference="Barnaby") for _ in range(2)]
+    theirs = pay(other, "cus-17", reference="Barnaby")
+    last = [pay(shop, "cus-18", order_id="Cuthbert")]
+
+    def listed(client, **query):
+        return [each["id"] for each in client.everything("/v1/payments", **query)][::-1]
+
+    assert (listed(shop, customer="cus-17"), listed(shop, reference="barnaby")) == (his, [])
+    asked = {"customer": "wilhelmina@example.com"}
+    preview = checked(shop.post("/v1/redactions", asked | {"dry_run": True}))
+    assert "e-mail address" in preview["consequences"][0] and listed(shop, **asked) == hers
+    assert shop.post("/v1/redactions", {}).status_code == 422
+    assert [x["id"] for x in checked(shop.post("/v1/redactions", asked))["data"]] == hers[::-1]
+    done = site.json("redact", "payments", "--merchant", shop.id, "--reference", "Barnaby")
+    assert done["redacted"] == his[::-1]
+    form = {"payments": " ".join(last)}
+    assert "its order id" in root.post("/search/redact", preview="1", **form).text
+    root.do("/search/redact", **form)
+
+    for each in (*hers, *his, *last):
+        shop.wait_for({"id": each}, redaction="completed", reference=None, order_id=None)
+    assert listed(shop, **asked) == listed(shop, customer="cus-17") == []
+    assert listed(other, reference="Barnaby") == [theirs]
+    assert found_in(readable(site), ["wilhelmina", "Cuthbert", "Barnaby"]) == ["Barnaby"]
+    pay(other, "cus-19", reference="Barnaby")
+    assert len(hidden(root.get("/search", q="BARNABY"), "payments").split()) == 2
+
+
+def test_a_departed_merchant_is_redacted_with_its_sub_accounts_and_bank_details(site, root):
+    words = ["philippa@example.com", "Philippa Quill", "Old Quill"]
+    body = {"name": "Old Quill", "shard": 0, "legal_details": {"legal_name": words[1]}}
+    shop = checked(site.admin.post("/v1/merchants", body))
+    path = f"/v1/merchants/{shop['id']}"
+    account = checked(site.admin.http.put(f"{path}/sub_accounts/eu", json={"shard": 1}))
+    checked(site.admin.http.patch(path, json={"name": words[0]}))
+    give_bank_details(site, site.client("", shop["id"]))
+    assert site.admin.get(f"/v1/merchants/{account['id']}")["name"] == words[0]
+    assert root.read("/merchants", q="PHILIPPA").count(words[0]) == 2
+    assert site.admin.post(f"{path}/redact").json()["code"] == "merchant_is_active"
+    checked(site.admin.http.patch(path, json={"payments_enabled": False}))
+    assert found_in(readable(site), words) == words
+
+    assert "its bank details" in root.post(f"{path[3:]}/redact", preview="1").text
+    root.do(f"{path[3:]}/redact")
+
+    assert found_in(readable(site), words) == []
+    assert site.sql("SELECT 1 FROM beneficiaries WHERE book = %s", shop["id"]) == []
+    for each in (shop, account):
+        assert site.admin.get(f"/v1/merchants/{each['id']}")["name"] == shop["id"]
+
+
+def test_payments_share_the_commits_of_their_keys_and_a_plain_one_has_none(site):
+    shop = site.merchant(shard=0)
+    requests = "SELECT convert_from(state, 'UTF8')::json->'request'->'sealed'->>'key' FROM events"
+
+    def key_of(payment):
+        return site.sql(f"{requests} WHERE stream = %s AND version = 1", payment["id"])[0][0]
+
+    keys = [key_of(shop.pay(reference="r")) for _ in range(4)]
+
+    commits = site.sql("SELECT xmin::text FROM text_keys WHERE subject = ANY(%s)", keys)
+    assert len(commits) == 4 > len(set(commits))
+    assert key_of(shop.pay()) is None
