@@ -51,8 +51,9 @@ class Clients:
             command = CreateMerchant(merchant_id=merchant, profile=profile, key_digest=merchant)
             await self._operate(command)
             for currency in self._currencies if self._site.scene.plan.payout_runs else ():
+                digest = "routing_number" if currency == "USD" else "iban"
                 await self._operate(
-                    ChangeBeneficiary(book=merchant, currency=currency, digest="iban", by="Ann")
+                    ChangeBeneficiary(book=merchant, currency=currency, digest=digest, by="Ann")
                 )
 
     def now(self) -> int:

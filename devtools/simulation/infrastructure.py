@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from devtools.simulation.providers import Providers
 from devtools.simulation.scene import Scene
-from devtools.simulation.settings import settings_for
+from devtools.simulation.settings import Banking, settings_for
 from devtools.simulation.stores.database import Database
 from devtools.simulation.stores.stream import MemoryStream
 from devtools.simulation.stores.witness import MemoryWitness
@@ -30,8 +30,12 @@ class Infrastructure(Generic[NodeT]):
             )
             for name, each in providers.by_name.items()
         )
+        bank = None
+        if plan.bank_accounts:
+            is_newer, has_cut_over = (scene.random.random() < 0.5 for _ in range(2))
+            bank = Banking("pain.001.001.09" if is_newer else "pain.001.001.03", has_cut_over)
         self.settings = settings_for(
-            contracts, plan.max_retries, plan.calls_per_second, plan.shards
+            contracts, plan.max_retries, plan.calls_per_second, plan.shards, bank
         )
         self.sweeps = plan.loses_webhooks and "days_pass" not in plan.faults
         """Whether sweeps run. They list ten minutes at a time, so days would take too long."""

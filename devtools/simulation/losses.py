@@ -85,6 +85,7 @@ class Losses:
         # Refused, unless the product lets payouts go on before they are confirmed.
         await self._bank.pay_run()
         await self._site.insist(self._confirm, _COMMAND_SECONDS)
+        await self._bank.import_files(again=True)
 
     async def _work_to_lose(self) -> None:
         """Left to chance, few runs would export a payout in the time that is lost."""
@@ -93,6 +94,7 @@ class Losses:
             await self._bookkeeper.settle_all()
             await self._clients.ask_for_payouts()
             await self._bank.pay_run()
+            await self._bank.import_files()
 
         if self._random.random() < 0.6:
             self._paying_out = asyncio.create_task(pay_out())

@@ -12,7 +12,7 @@ from devtools.sandbox.outbox import DeliveryFaults
 from devtools.simulation.infrastructure import FIRST_HOME, STANDBY
 from devtools.simulation.network import Server
 from devtools.simulation.node import Node
-from devtools.simulation.plan import LOSSES, MISHAPS, PROVIDER_FAULTS
+from devtools.simulation.plan import AT_THE_BANK, LOSSES, MISHAPS, PROVIDER_FAULTS
 from devtools.simulation.scheduler import Process
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError
@@ -63,7 +63,7 @@ class Nemesis:
     async def rage(self) -> None:
         """Returns once every fault has ended and every process runs again."""
         plan, scene = self._scene.plan, self._scene
-        faults = sorted(plan.faults.difference(_SET_OFF_ELSEWHERE, LOSSES))
+        faults = sorted(plan.faults.difference(_SET_OFF_ELSEWHERE, LOSSES, AT_THE_BANK))
         for fault in self._random.choices(faults, k=plan.blows) if faults else ():
             self._later(self._strike(fault, self._random.uniform(0, plan.seconds)))
         await asyncio.sleep(plan.seconds + 0.5)

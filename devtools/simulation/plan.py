@@ -32,7 +32,8 @@ _IN_A_PAIR = (
 )
 LOSSES = ("restore", "lossy_promotion")
 """A run has at most one: the first in a lone region, the second in a pair."""
-FAULTS = (*_ANYWHERE, *_IN_A_PAIR, *LOSSES)
+AT_THE_BANK = ("bank_rejects", "bank_returns", "bank_delays", "bank_repeats")
+FAULTS = (*_ANYWHERE, *_IN_A_PAIR, *LOSSES, *AT_THE_BANK)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,8 @@ class Plan:
     """The operator imports the latest files before settling an attempt by hand."""
     marketplace: bool = False
     """A platform splits payments and moves money between its sellers, and the first day ends."""
+    bank_accounts: bool = False
+    """Payouts leave as pain.001 and NACHA, and the bank's answers and statements are imported."""
 
     @property
     def has_loss(self) -> bool:
@@ -75,8 +78,22 @@ class Plan:
 
 
 def plan_of(seed: int, random: Random) -> Plan:
-    """A marketplace is chosen by its own generator, so the choice changes no other seed's run."""
-    plan, own = _plain_plan(random), Random(f"marketplace {seed}")
+    """A marketplace and a bank each have their own generator, and so change no other seed's run."""
+    plan = _perhaps_a_marketplace(_plain_plan(random), Random(f"marketplace {seed}"))
+    return _perhaps_with_a_bank(plan, Random(f"bank {seed}"))
+
+
+def _perhaps_with_a_bank(plan: Plan, own: Random) -> Plan:
+    if own.random() >= 0.2:
+        return plan
+    faults = plan.faults.union(name for name in AT_THE_BANK if own.random() < 0.6)
+    if own.random() < 0.15:
+        faults = _with_loss(faults, plan.paired)
+    plan = replace(plan, faults=faults, payments=min(plan.payments, 6))
+    return replace(plan, bank_accounts=True, payout_runs=own.randint(1, 2))
+
+
+def _perhaps_a_marketplace(plan: Plan, own: Random) -> Plan:
     if own.random() >= 0.2:
         return plan
     if own.random() < 0.15:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from devtools.simulation import http_api, lost_splits, operators
-from devtools.simulation.bank import Bank
+from devtools.simulation.bank import AnsweringBank, Bank
 from devtools.simulation.clients import Clients
 from devtools.simulation.infrastructure import STANDBY
 from devtools.simulation.losses import Losses
@@ -90,7 +90,7 @@ class Run:
         tally.note(f"seed {self._seed}: {vars(scene.plan) | {'faults': sorted(scene.plan.faults)}}")
         with TemporaryDirectory(prefix="counterfoil-") as folder, product_in_memory(self.providers):
             bookkeeper, troubles = Bookkeeper(self.site, Path(folder)), []
-            self.bank = Bank(self.site, Path(folder))
+            self.bank = self._bank(Path(folder), bookkeeper)
             self.losses = Losses(self.site, self.nemesis, self.clients, bookkeeper, self.bank)
             main = scene.network.outside.create_task(self._story(bookkeeper))
             try:
@@ -107,6 +107,14 @@ class Run:
             finally:
                 tally.stop_tracing()
                 scene.scheduler.close()
+
+    def _bank(self, folder: Path, bookkeeper: Bookkeeper) -> Bank:
+        async def earn() -> None:
+            await bookkeeper.settle_all()
+            await self.clients.ask_for_payouts()
+
+        is_answering = self.scene.plan.bank_accounts
+        return AnsweringBank(self.site, folder, earn) if is_answering else Bank(self.site, folder)
 
     async def _story(self, bookkeeper: Bookkeeper) -> None:
         site, plan = self.site, self.scene.plan
@@ -146,6 +154,7 @@ class Run:
             await self._until_at_rest(bookkeeper)
         if plan.payout_runs:
             await self.bank.pay_run()
+            await self.bank.finish()
             await self._until_at_rest(bookkeeper)
         self._has_ended = True
         post.cancel()
@@ -244,6 +253,7 @@ class Run:
             writes=site.writes,
             loss=self.losses.loss,
             bank_files=self.bank.files,
+            bank=self.bank.books(),
             all_exported=self._has_ended
             and all(x.stage != "awaiting_approval" for x in databases[0].models.all(PayoutBatch)),
             copies={} if standby is databases else {each.name: _rows(each) for each in standby},

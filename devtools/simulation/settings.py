@@ -2,11 +2,16 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from devtools.sandbox.adyen.account import MERCHANT_ACCOUNT
-from domain.core.values import MINUTE, SECOND
+from devtools.simulation.scheduler import START
+from domain.core.values import MINUTE, SECOND, to_datetime
 from domain.merchants.pricing import Quote
+from domain.payouts.files import PayoutFormat
 from infra.settings import Settings
+from infra.settings.bank import BankRule, BankSettings
+from infra.settings.bank_accounts import BankAccountSettings
 from infra.settings.base import Secret
 from infra.settings.database import DatabaseSettings, ShardSettings
 from infra.settings.payments import BreakerSettings, PaymentSettings
@@ -20,6 +25,27 @@ SWEEPS = (
     Schedule(kind="backfill", every=3 * SECOND, overlap=10 * MINUTE),
     Schedule(kind="comparison", every=7 * SECOND, overlap=10 * MINUTE),
 )
+OPENING_BALANCE = 10**8
+_IBANS = {"EUR": "DE02120300000000202051", "JPY": "DE02500105170137075030"}
+
+
+class Banking(NamedTuple):
+    version: PayoutFormat
+    has_cut_over: bool
+
+
+def _bank_accounts(bank: Banking) -> dict[str, BankAccountSettings]:
+    shared: dict[str, Any] = {"name": "Platform"}
+    if bank.has_cut_over:
+        shared |= {"cut_over": to_datetime(START).date(), "opening_balance": OPENING_BALANCE}
+    accounts = {
+        currency.lower(): BankAccountSettings(
+            currency=currency, iban=iban, payout_format=bank.version, **shared
+        )
+        for currency, iban in _IBANS.items()
+    }
+    domestic: dict[str, Any] = {"routing_number": "021000021", "account_number": "123456789"}
+    return accounts | {"usd": BankAccountSettings(currency="USD", **domestic, **shared)}
 
 
 @cache
@@ -28,6 +54,7 @@ def settings_for(
     max_retries: int,
     calls_per_second: int,
     shards: int,
+    bank: Banking | None = None,
 ) -> Settings:
     """A contract is a provider's name, protocol, percentage and fixed fee."""
     providers = {
@@ -62,6 +89,8 @@ def settings_for(
         providers=providers,
         database=DatabaseSettings(more_shards=(ShardSettings(),) * (shards - 1)),
         payments=payments,
+        bank_accounts=_bank_accounts(bank) if bank else {},
+        bank=BankSettings(rules={"fees": BankRule(account="bank_fees", text="ACCOUNT FEE")}),
         breakers=BreakerSettings(
             min_failures=3, open_first_seconds=1, open_longest_seconds=4, ramp_seconds=2
         ),

@@ -37,7 +37,7 @@ _ENTRIES = (
     *("capture_reversed", "refund_reversed"),
     *("reserve_held", "reserve_drawn", "reserve_released", "dispute_fee"),
     *("share", "share_refund", "share_refund_released", "share_chargeback", "share_reversed"),
-    *("share_voided", "held_for_sellers"),
+    *("share_voided", "held_for_sellers", "payout_paid", "payout_returned"),
 )
 _SOURCES = ("lookup", "webhook", "settlement")
 _LOGGED = (

@@ -5,6 +5,7 @@ promises, and not how the product keeps them.
 """
 
 from devtools.simulation.model import (
+    bank,
     books,
     charges,
     funds,
@@ -19,6 +20,7 @@ from devtools.simulation.model import (
 )
 from devtools.simulation.model.evidence import (
     PLATFORM,
+    BankBooks,
     Call,
     Evidence,
     Json,
@@ -31,6 +33,7 @@ from devtools.simulation.model.evidence import (
 
 __all__ = [
     "PLATFORM",
+    "BankBooks",
     "Call",
     "Evidence",
     "Json",
@@ -55,7 +58,7 @@ def judge(evidence: Evidence) -> list[Violation]:
         *history.check(binding, entries),
         *books.check(asked, entries),
         *funds.check(asked, entries),
-        *payouts.check(evidence),
+        *(bank.check(evidence, entries) if evidence.bank else payouts.check(evidence)),
         *shares.check(evidence, entries),
         *transfers.check(binding, entries),
         *reserves.check(binding, entries),

@@ -79,6 +79,20 @@ class ProviderBooks(NamedTuple):
     can_be_listed: bool = True
 
 
+class BankBooks(NamedTuple):
+    """The books of a bank with one account of ours in each currency."""
+
+    transfers: Sequence[Json]
+    """Every order in a file that it took, and whether it was paid, rejected or returned."""
+    refused_files: Sequence[str]
+    repeated_files: int
+    entries: Sequence[Json]
+    balances: Mapping[str, int]
+    """By currency, for each account that has an entry."""
+    is_imported: bool
+    """It has nothing left to do, and all that it has sent has been imported."""
+
+
 class Loss(NamedTuple):
     """A loss of data that an operator accepted, in a restore or a promotion."""
 
@@ -114,5 +128,7 @@ class Evidence:
     loss: Loss | None = None
     bank_files: Sequence[str] = ()
     """The text of each payout file that the bank was given."""
+    bank: BankBooks | None = None
+    """None if the files are CSV, which the bank pays without a word."""
     all_exported: bool = False
     """A payout run has ended since the last fault, and no batch awaits approval."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from devtools.simulation.model import books, funds, losses, shares
+from devtools.simulation.model import bank, books, funds, losses, shares
 from devtools.simulation.model.evidence import Evidence, Json, Violation
 from devtools.simulation.model.log import Entry, events
 
@@ -85,7 +85,9 @@ def _held(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
     for case in evidence.open_cases:
         # Every line is true and every provider answers again, so only a real loss is left.
         if not (
-            _is_a_real_loss(case, evidence) or losses.was_adopted_after_its_refund(case, evidence)
+            _is_a_real_loss(case, evidence)
+            or bank.needs_a_person(case, evidence)
+            or losses.was_adopted_after_its_refund(case, evidence)
         ):
             yield Violation("settles", f"a case is open: {case['kind']}, {case['summary']}")
 

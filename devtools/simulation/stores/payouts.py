@@ -19,11 +19,14 @@ from infra.security.beneficiaries import BankDetails
 from projections.funds import Connect
 from projections.paging import Page, PageRequest
 
-_DETAILS = BankDetails(name="Shop", iban="DE89370400440532013000")
+_DETAILS = {
+    "iban": BankDetails(name="Shop", iban="DE89370400440532013000"),
+    "routing_number": BankDetails(name="Shop", routing_number="011000015", account_number="555012"),
+}
 
 
 class OneBankAccount:
-    """Stands in for `BeneficiaryStore`. Every merchant is paid to the same account."""
+    """Stands in for `BeneficiaryStore`. Every merchant has the same account in a currency."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -32,7 +35,7 @@ class OneBankAccount:
         return sha256(text.encode()).hexdigest()
 
     async def all_of(self, wanted: Collection[Any]) -> dict[Any, BankDetails]:
-        return dict.fromkeys(wanted, _DETAILS)
+        return {key: _DETAILS[key[1]] for key in wanted if key[1] in _DETAILS}
 
     find = all_of
 
@@ -140,4 +143,4 @@ async def funds(connect: Connect, query: str, books: Iterable[str]) -> list[tupl
 
 
 async def epoch(database: Database) -> int:
-    return max(row.epoch for row in database.log.rows)
+    return database.log.epoch
