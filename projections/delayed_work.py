@@ -4,7 +4,7 @@ A payment that succeeds at once, at any provider, has no row here.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
 
@@ -20,6 +20,7 @@ from domain.payments.attempt import (
 from domain.payments.payment import PaymentFailed, PaymentQueued
 from domain.routing.traffic import Priority
 from projections.costs import QUARTER
+from projections.merchants import NAME
 from projections.model import Batch, ReadModel, insert
 
 MAX_COUNTED = 2_000
@@ -68,7 +69,8 @@ MODEL = ReadModel(_SCHEMA, _project)
 
 class Affected(NamedTuple):
     merchant_id: str
-    merchant: str
+    merchant: Any
+    """Its name, which may be sealed."""
     kind: str
     outcome: str
     currency: str
@@ -76,7 +78,7 @@ class Affected(NamedTuple):
     amount: int
 
 
-_AFFECTED = """
+_AFFECTED = f"""
 WITH subjects AS (
     SELECT subject FROM setbacks WHERE at BETWEEN %(since)s AND %(until)s
     UNION
@@ -93,7 +95,7 @@ WITH subjects AS (
         ELSE 'failed' END, currency, amount
     FROM subjects JOIN attempts ON id = subject
 )
-SELECT coalesce(parent_id, id), profile ->> 'name', kind, status, currency, counted, amount
+SELECT coalesce(parent_id, id), {NAME}, kind, status, currency, counted, amount
 FROM (
     SELECT book, kind, status, currency, count(*) AS counted, sum(amount) AS amount
     FROM affected GROUP BY book, kind, status, currency

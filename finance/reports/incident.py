@@ -47,7 +47,7 @@ async def incident(
         affected = [each for each in affected if each.kind == "refund"]
 
     window = {"incident_id": found["id"], "from": rfc3339(since), "to": rfc3339(until)}
-    names = {each.merchant_id: each.merchant for each in affected}
+    names = await snapshot.texts.reveal({each.merchant_id: each.merchant for each in affected})
     facts = {
         **window,
         "title": found["title"],
