@@ -74,6 +74,14 @@ class Provider(Protocol):
         """Whether it may itself try again a capture or refund that it has reported as failed."""
 
     @property
+    def has_final_capture(self) -> bool:
+        """Whether one of several captures can say that it is the last, and release the rest."""
+
+    @property
+    def saves_vault_cards(self) -> bool:
+        """Whether it can verify a card from the vault without a charge."""
+
+    @property
     def key_lifetime(self) -> Duration:
         """How long after the first send a resend with the same key is safe."""
 

@@ -58,7 +58,7 @@ async def _project(batch: Batch) -> None:
     for logged in batch.events(FailoverCosted):
         event, quarter = logged.event, logged.recorded_at // QUARTER * QUARTER
         tally = failovers[quarter, logged.book, event.instead_of, event.provider, event.currency]
-        tally["payments"] += 1
+        tally["payments"] += not event.is_later
         tally["volume"] += event.amount
         tally["extra_cost"] += event.extra_cost
         tally["passed_on"] += event.fee

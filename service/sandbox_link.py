@@ -29,6 +29,7 @@ _PROVIDER_SETTINGS = {
     "not_found_is_final_after_seconds": 10,
     "calls_per_second": 100_000,
     "max_connections": 256,
+    "multiple_captures": True,
 }
 
 

@@ -49,13 +49,26 @@ class Charge:
     refunded: int = 0
     charged_back: int = 0
     disputed: bool = False
-    capture: "Movement | None" = None
+    held: int = 0
+    """What is still reserved on the card."""
+    keeps_remainder: bool = False
+    """A capture that is not final leaves the rest of the hold for further ones."""
+    captures: "tuple[Movement, ...]" = ()
     capture_failures: int = 0
     was_voided: bool = False
-    to_retry: "Movement | None" = None
-    """The failed capture, while the provider can still retry it."""
+    to_retry: "tuple[Movement, ...]" = ()
+    """The failed captures that the provider can still retry."""
     failure: "Movement | None" = None
     """What took back the credit of a direct debit that has failed."""
+
+    @property
+    def capture(self) -> "Movement | None":
+        """The first of the captures that stand."""
+        return self.captures[0] if self.captures else None
+
+    @property
+    def is_held(self) -> bool:
+        return self.status in ("authorized", "captured") and self.held > 0
 
     @property
     def refundable(self) -> int:
@@ -158,42 +171,58 @@ class Books:
     def record(self, charge: Charge) -> None:
         if charge.decline_code is not None:
             charge.status = "declined"
+        charge.held = charge.amount if charge.status == "authorized" else 0
         self.charges[charge.id] = charge
 
     def capture(
-        self, charge: Charge, amount: int, source_id: str, reference: str | None = None
+        self,
+        charge: Charge,
+        amount: int,
+        source_id: str,
+        reference: str | None = None,
+        *,
+        final: bool = False,
     ) -> Movement:
-        """A charge is captured only once, so a partial capture releases the remainder."""
-        _expect(charge, "authorized")
-        if not 0 < amount <= charge.amount:
-            raise ImpossibleError(f"{charge.id} holds {charge.amount}, not {amount}")
+        if not charge.is_held:
+            raise ImpossibleError(f"{charge.id} is {charge.status}, and holds nothing")
+        if not 0 < amount <= charge.held:
+            raise ImpossibleError(f"{charge.id} holds {charge.held}, not {amount}")
         fee = self.pricing.fee(amount, charge.currency, self._exponents[charge.currency])
-        charge.status, charge.captured, charge.to_retry = "captured", amount, None
-        charge.capture = self._move(Cause.CAPTURE, charge, source_id, reference, amount, fee)
-        return charge.capture
+        charge.status, charge.captured = "captured", charge.captured + amount
+        charge.held = charge.held - amount if charge.keeps_remainder and not final else 0
+        room = charge.amount - charge.captured if charge.keeps_remainder else 0
+        charge.to_retry = tuple(each for each in charge.to_retry if each.gross <= room)
+        made = self._move(Cause.CAPTURE, charge, source_id, reference, amount, fee)
+        charge.captures += (made,)
+        return made
 
-    def fail_capture(self, charge: Charge, *, final: bool) -> Movement:
-        """Reverses the capture and its fee. The authorization can be captured again."""
-        capture = charge.capture
+    def fail_capture(self, charge: Charge, capture_id: str | None, *, final: bool) -> Movement:
+        """Reverses a capture, by default the latest, and its fee. It can be captured again."""
+        capture = _named(charge.captures, capture_id)
         if capture is None:
-            raise ImpossibleError(f"{charge.id} is {charge.status}, not captured")
-        if charge.refunded or charge.disputed:
+            raise ImpossibleError(f"{charge.id} is {charge.status}, and has no such capture")
+        if charge.refunded > charge.captured - capture.gross or charge.disputed:
             raise ImpossibleError(f"{charge.id} has been refunded or disputed")
-        charge.status = "voided" if charge.was_voided else "authorized"
-        charge.captured, charge.capture = 0, None
+        charge.captures = tuple(each for each in charge.captures if each is not capture)
+        charge.captured -= capture.gross
+        if not charge.captures:
+            charge.status = "voided" if charge.was_voided else "authorized"
+        if not charge.was_voided:
+            charge.held = charge.held + capture.gross if charge.keeps_remainder else charge.amount
         charge.capture_failures += 1
-        charge.to_retry = None if final else capture
+        charge.to_retry += () if final else (capture,)
         source_id, reference = capture.source_id, capture.reference
         return self._move(
             Cause.CAPTURE_FAILED, charge, source_id, reference, -capture.gross, -capture.fee
         )
 
-    def retry_capture(self, charge: Charge, new_id: str | None) -> Movement:
+    def retry_capture(self, charge: Charge, capture_id: str | None, new_id: str | None) -> Movement:
         """A retry is allowed even after a cancel, which is not documented to stop it."""
-        failed = charge.to_retry
+        failed = _named(charge.to_retry, capture_id)
         if failed is None:
             raise ImpossibleError(f"{charge.id} has no failed capture that can be retried")
-        charge.status = "authorized"
+        charge.to_retry = tuple(each for each in charge.to_retry if each is not failed)
+        charge.status, charge.held = "authorized", max(charge.held, failed.gross)
         return self.capture(charge, failed.gross, new_id or failed.source_id, failed.reference)
 
     def submit_debit(self, charge: Charge) -> Movement:
@@ -227,8 +256,11 @@ class Books:
         return dispute
 
     def void(self, charge: Charge) -> None:
-        _expect(charge, "authorized")
-        charge.status, charge.was_voided = "voided", True
+        """Releases the hold, or what captures have left of it."""
+        if not (charge.status == "captured" and charge.is_held):
+            _expect(charge, "authorized")
+            charge.status, charge.was_voided = "voided", True
+        charge.held = 0
 
     def refund(self, refund: Refund, source_id: str | None = None) -> None:
         charge = refund.charge
@@ -340,3 +372,7 @@ class Books:
 def _expect(charge: Charge, status: str) -> None:
     if charge.status != status:
         raise ImpossibleError(f"{charge.id} is {charge.status}, not {status}")
+
+
+def _named(captures: tuple[Movement, ...], capture_id: str | None) -> Movement | None:
+    return next((each for each in reversed(captures) if capture_id in (None, each.source_id)), None)

@@ -51,6 +51,7 @@ class Token:
 _TEST_CARDS = {
     "pm_card_visa": Card("visa", "US", "4242"),
     "pm_card_mastercard": Card("mastercard", "US", "4444"),
+    "pm_card_unionpay": Card("unionpay", "CN", "0005"),
     "pm_card_br": Card("visa", "BR", "0002"),
     "pm_card_de": Card("visa", "DE", "0016"),
     "pm_card_fr": Card("visa", "FR", "0003"),

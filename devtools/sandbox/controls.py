@@ -86,6 +86,14 @@ class _Retry(ControlRequest):
     new_reference: bool = False
 
 
+class _CaptureFailure(_Failure):
+    capture: str | None = None
+
+
+class _CaptureRetry(_Retry):
+    capture: str | None = None
+
+
 class _RefundFailure(_Failure):
     reversed: bool = False
 
@@ -197,9 +205,11 @@ def _control_charge(provider: Provider, request: Request, charge: Charge, action
         case "expire":
             provider.expire(charge)
         case "fail_capture":
-            provider.fail_capture(charge, final=read_body(_Failure, request).final)
+            failure = read_body(_CaptureFailure, request)
+            provider.fail_capture(charge, failure.capture, final=failure.final)
         case "retry_capture":
-            provider.retry_capture(charge, new_reference=read_body(_Retry, request).new_reference)
+            retry = read_body(_CaptureRetry, request)
+            provider.retry_capture(charge, retry.capture, new_reference=retry.new_reference)
         case _:
             raise refusal(404, f"a charge has no action {action}")
     return _charge_row(charge)
@@ -269,6 +279,11 @@ def _charge_row(charge: Charge) -> Json:
         "currency": charge.currency,
         "amount": charge.amount,
         "captured": charge.captured,
+        "held": charge.held * charge.is_held,
+        "captures": [
+            {"id": each.source_id, "reference": each.reference, "amount": each.gross}
+            for each in charge.captures
+        ],
         "refunded": charge.refunded,
         "charged_back": charge.charged_back,
         "capture_failures": charge.capture_failures,

@@ -171,7 +171,7 @@ class Provider(ABC):
     @abstractmethod
     def return_debit(self, charge: Charge) -> Dispute: ...
 
-    def retry_capture(self, charge: Charge, *, new_reference: bool) -> None:
+    def retry_capture(self, charge: Charge, capture_id: str | None, *, new_reference: bool) -> None:
         raise ImpossibleError(f"{self.protocol} does not retry a failed capture")
 
     def retry_refund(self, refund: Refund, *, new_reference: bool) -> None:
@@ -192,7 +192,7 @@ class Provider(ABC):
     def expire(self, charge: Charge) -> None: ...
 
     @abstractmethod
-    def fail_capture(self, charge: Charge, *, final: bool) -> None: ...
+    def fail_capture(self, charge: Charge, capture_id: str | None, *, final: bool) -> None: ...
 
     @abstractmethod
     def fail_refund(self, refund: Refund, *, returned: bool, final: bool) -> None: ...

@@ -19,6 +19,12 @@ class ProviderTerms:
     has_lookup: bool
     retries_failures: bool = False
     """The provider may itself retry a capture or refund that succeeded and then failed."""
+    multiple_captures: bool = False
+    """The account takes several captures of one hold."""
+    has_final_capture: bool = True
+    """A capture can say that it is the last. If not, such an account keeps every remainder."""
+    saves_vault_cards: bool = True
+    """It can verify a card from the vault without a charge."""
     key_lifetime: Duration
     cannot_carry: Callable[[int, str], str | None]
     cannot_charge: Callable[[str | None, str | None], str | None] = lambda token, customer: None

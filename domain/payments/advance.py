@@ -4,9 +4,11 @@ from domain.payments.authorizing import route
 from domain.payments.compensation import review_compensations
 from domain.payments.context import PaymentContext
 from domain.payments.ending import stop, undo_unwanted
+from domain.payments.lost_capture_splits import review_lost_captures
 from domain.payments.lost_shares import review_excess_refunds, review_lost_shares
 from domain.payments.operations import end_collection, send_queued
 from domain.payments.reauthorizing import replace_authorization
+from domain.payments.remainder import review_remainder, review_unfunded_refunds
 from domain.payments.responses import close_resolved_unknowns
 from domain.payments.retries import give_up
 from domain.payments.state import PaymentState, Task
@@ -17,19 +19,28 @@ from domain.risk.holds import enforce_rejection, time_out_hold
 
 def advance(context: PaymentContext) -> PaymentState:
     tried: set[tuple[str, str]] = set()
-    undo_unwanted(context)
+    _undo(context)
     while task := _next_task(context, tried):
         tried.add((task.kind, task.attempt_id))
         _run_task(context, task)
-        undo_unwanted(context)
+        _undo(context)
     close_resolved_unknowns(context)
     review_suspense(context)
+    if context.payment.hold:
+        review_lost_captures(context)
+        review_unfunded_refunds(context)
     review_lost_shares(context)
     review_excess_refunds(context)
     review_compensations(context)
     # Requests that are waiting on this payment get its state once the decision commits.
     context.decision.effects.append(context.state)
     return context.state
+
+
+def _undo(context: PaymentContext) -> None:
+    if context.payment.request.capture == "manual":
+        review_remainder(context)
+    undo_unwanted(context)
 
 
 def _next_task(context: PaymentContext, tried: set[tuple[str, str]]) -> Task | None:

@@ -131,6 +131,15 @@ class Attempt(NamedTuple):
         return self.by_hand and self.status == "reversed"
 
     @property
+    def releases_remainder(self) -> bool:
+        return bool(self.instruction.remainder)
+
+    @property
+    def capture_id(self) -> str | None:
+        """For a refund: the one of several captures that it names."""
+        return self.asked.capture_id if self.asked else None
+
+    @property
     def action(self) -> Action:
         return self.instruction.action
 

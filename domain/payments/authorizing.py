@@ -24,7 +24,13 @@ from domain.payments.payment import (
     PaymentRequested,
     PaymentRouted,
 )
-from domain.payments.providers import CARD_GONE, CVC_GONE, REVISION, Instruction
+from domain.payments.providers import (
+    CARD_GONE,
+    CVC_GONE,
+    REVISION,
+    Instruction,
+    authorization_reference,
+)
 from domain.payments.request import PaymentRequest
 from domain.routing.failover import preferred_providers
 from domain.routing.ranking import Routing, exclusions, rank
@@ -205,7 +211,10 @@ def _start(
     request = payment.request
     number = 1 + sum(attempt.provider == provider for attempt in context.state.authorizations)
     # A charge recovered after data loss keeps its own number, which may be a higher one.
-    while (attempt_id := f"{payment.id}-{provider}-{number}") in payment.attempts:
+    several = payment.hold is not None
+    while (
+        attempt_id := authorization_reference(payment.id, provider, number, several=several)
+    ) in payment.attempts:
         number += 1
     order = request.order_key and order_stream(context.book, request.order_key)
     instruction = Instruction(
@@ -233,13 +242,14 @@ def _start(
         revision=REVISION,
         split=len(request.splits) if request.splits else None,
         order=order and mask_order(context, order),
+        multiple_captures=request.multiple_captures,
         sealed=_sealed_for(request, provider) if request.sealed else None,
     )
     started = AttemptStarted(
         provider=provider,
         instruction=instruction,
         send=context.new_send(terms),
-        cost=terms.fee.fee(request.amount, request.currency),
+        cost=terms.fee.fee(request.amount, request.currency) if request.amount else None,
         preferred=preferred_providers(context, routing, provider),
     )
     routed = PaymentRouted(attempt_id=attempt_id, provider=provider, routing=routing)

@@ -15,16 +15,19 @@ from domain.merchants.merchant import Merchant, MerchantProfile, require_payment
 from domain.payments.advance import advance
 from domain.payments.attempt import AT_PROVIDER, Attempt, AttemptSent
 from domain.payments.authorizing import open_payment
+from domain.payments.capture_refunds import left_of_capture
 from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.deleted_cards import card_is_deleted, deletion_stream
 from domain.payments.ending import stop
+from domain.payments.hold import FINAL_CAPTURE, MAX_CAPTURES
+from domain.payments.lost_capture_splits import lost_capture_repeated, lost_request_repeated
 from domain.payments.lost_shares import (
     capture_repeated,
     note_split_repeat,
     refund_repeated,
     request_repeated,
 )
-from domain.payments.operations import open_operation
+from domain.payments.operations import close_hold, open_operation
 from domain.payments.orders import order_stream, recover_order, refuse_taken_order
 from domain.payments.payment import Payment
 from domain.payments.request import PLAIN_OPERATION, OperationRequest, PaymentRequest
@@ -35,7 +38,7 @@ from domain.risk.holds import decide_risk
 from domain.routing.platform import PLATFORM_ID, Platform
 from domain.routing.ranking import exclusions
 from domain.transfers.sellers import merchants_in
-from domain.transfers.splits import Split, check_splits, with_terms
+from domain.transfers.splits import Split, check_splits, scaled, with_terms
 
 MAX_OPERATIONS = 200
 """Captures and refunds of one payment, failed ones included."""
@@ -135,7 +138,8 @@ class TakePayment(PaymentCommand):
                 with suppress(RefusalError):
                     splits, currency = request.splits or (), request.currency
                     splits = self.accept_splits(decision, splits, request.amount, currency)
-                    request_repeated(context, splits, request.amount)
+                    repeated = lost_request_repeated if earlier.hold else request_repeated
+                    repeated(context, splits, request.amount)
             return Reply(context.state, replayed=True)
 
         terms, request = self.admit(decision)
@@ -286,16 +290,40 @@ class OperationCommand(PaymentCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class CapturePayment(OperationCommand):
-    """A payment is captured once. Capturing part of it releases the rest."""
+    """Capturing a part releases the rest, unless the payment takes several captures."""
 
     action = "capture"
 
+    @property
+    def _keeps_hold(self) -> bool:
+        return bool(self.asked and self.asked.keeps_hold)
+
     def limit(self, context: PaymentContext) -> int:
+        if context.payment.hold and context.payment.approval and not context.payment.ending:
+            return self._limit_of_several(context.state)
+        if self._keeps_hold and not context.payment.hold:
+            detail = "The payment was made without multiple_captures, so its capture is final."
+            raise invalid("multiple_captures_not_requested", detail, "final")
         if context.state.status != "authorized":
             raise conflict("payment_not_capturable", f"The payment is {context.state.status}.")
         if context.state.open_capture:
             raise conflict("payment_not_capturable", "A capture of it is already under way.")
         return context.payment.request.amount
+
+    def _limit_of_several(self, state: PaymentState) -> int:
+        if not state.capturable:
+            raise conflict("payment_not_capturable", "Nothing of its hold is left to capture.")
+        approval = state.attempt(state.payment.approval or "")
+        if self._keeps_hold and approval.answer and approval.answer.single_capture:
+            detail = f"{approval.provider} allows this card only one capture, which is final."
+            raise conflict("multiple_captures_unavailable", detail)
+        made = sum(
+            each.action == "capture" and each.status != "declined" for each in state.attempts
+        )
+        if self._keeps_hold and made >= MAX_CAPTURES - 1:
+            detail = f"A payment takes at most {MAX_CAPTURES} captures, so this must be final."
+            raise conflict("too_many_operations", detail)
+        return state.capturable
 
     def with_splits(
         self, context: PaymentContext, splits: tuple[Split, ...], amount: int
@@ -304,6 +332,14 @@ class CapturePayment(OperationCommand):
         return self.accept_splits(context.decision, splits, amount, currency)
 
     def repeat_lost(self, context: PaymentContext, lost: Attempt, splits: Sequence[Split]) -> None:
+        if context.payment.hold:
+            with suppress(RefusalError):
+                splits = self.with_splits(context, tuple(splits), lost.amount)
+                lost_capture_repeated(context, lost, splits)
+            if not self._keeps_hold and not context.payment.ending:
+                close_hold(context, FINAL_CAPTURE)
+                advance(context)
+            return
         if splits and context.payment.captured:
             note_split_repeat(context, of_capture=True)
         with suppress(RefusalError):
@@ -329,6 +365,9 @@ class RefundPayment(OperationCommand):
         if context.payment.refunds_are_barred:
             detail = "Part of it is charged back, so its provider will not refund the rest."
             raise conflict("payment_not_refundable", detail)
+        if capture_id := self.asked and self.asked.capture_id:
+            left = left_of_capture(context.state, capture_id)
+            return min(context.payment.refundable, sum(left.values()))
         return context.payment.refundable
 
     def default_amount(self, limit: int) -> int:
@@ -342,6 +381,11 @@ class RefundPayment(OperationCommand):
         return splits
 
     def repeat_lost(self, context: PaymentContext, lost: Attempt, splits: Sequence[Split]) -> None:
+        hold, capture_id = context.payment.hold, self.asked and self.asked.capture_id
+        capture = hold.latest(capture_id) if hold and capture_id and not splits else None
+        if capture and capture.splits is not None:
+            own = Split(merchant_id=context.book, amount=capture.own)
+            splits = scaled((*capture.splits, own), capture.amount, lost.amount)
         refund_repeated(context, lost, splits)
 
 
@@ -352,6 +396,16 @@ class CancelPayment(PaymentCommand):
         payment, capture = context.payment, context.state.open_capture
         if payment.ending == "canceled":
             return Reply(context.state, replayed=True)
+        has_captures = payment.captured or capture or context.state.retrying_capture
+        if payment.hold and has_captures and not payment.ending:
+            if payment.hold.closed != FINAL_CAPTURE:
+                close_hold(context, "requested_by_merchant")
+                return Reply(advance(context), replayed=bool(payment.hold.closed))
+            if not payment.captured:
+                raise conflict("payment_not_cancelable", "Its provider may still capture it.")
+        if payment.is_saved:
+            detail = "The card is saved. Delete it at its provider instead."
+            raise conflict("payment_not_cancelable", detail)
         if payment.captured:
             raise conflict("payment_not_cancelable", "The payment is captured. Refund it instead.")
         if payment.ending:

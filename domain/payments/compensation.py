@@ -81,7 +81,8 @@ def _reopen(context: PaymentContext, case: Case, summary: str) -> None:
 def _take_back_excess(context: PaymentContext, case: Case) -> None:
     """Take back compensation for a refund that was returned or covered, even if funds are short."""
     payment = context.payment
-    excess = compensated(payment, case) - payment.refunds + payment.refunds_covered
+    unfunded = max(0, payment.refunds - payment.refunds_covered - payment.captured)
+    excess = compensated(payment, case) - unfunded
     borne: Counter[Account] = Counter()
     for each in compensations_for(payment, case):
         if each.account:

@@ -21,7 +21,7 @@ from domain.payments.attempt import (
 )
 from domain.payments.payment import Payment
 from domain.payments.state import PaymentState, is_surplus_charge
-from domain.reserves.rolling import HeldPart
+from domain.reserves.rolling import HeldPart, HeldParts
 from domain.routing.platform import PLATFORM_ID, Platform
 from domain.routing.traffic import CardKind, Priority
 from domain.transfers.share import ShareDelivery
@@ -106,21 +106,27 @@ class PaymentContext:
         return changed
 
     @property
-    def held(self) -> HeldPart:
+    def held_part(self) -> HeldPart:
         payment = self.payment
         currency, terms = payment.request.currency, payment.requested.reserve
         return HeldPart(self.decision, payment.id, currency, terms, payment.id)
 
+    @property
+    def held(self) -> HeldPart | HeldParts:
+        """All that the payment has in the rolling reserve."""
+        hold = self.payment.hold
+        return HeldParts(self.held_part, hold.own.settled) if hold else self.held_part
+
     def post(self, source: str, entry: Entry, at: Instant | None = None) -> None:
         """Post the entry for a change that is already recorded, and keep the reserve in step."""
         payment, at = self.payment, at or self.effective_at
-        has_reserve = payment.settled and payment.requested.reserve is not None
+        has_reserve = payment.requested.reserve and (payment.settled or payment.hold)
         if has_reserve and any(each.account == AVAILABLE for each in entry.debits):
             # Drawing first keeps the available balance from dipping between the two entries.
-            self.held.follow(payment.net, at)
+            self.held.follow(payment.reserve_basis, at)
         post(self.decision, self.book, source, entry, payment_id=payment.id, effective_at=at)
         if has_reserve:
-            self.held.follow(payment.net, at)
+            self.held.follow(payment.reserve_basis, at)
 
     def open_case(self, kind: str, attempt: Attempt, summary: str, *, reopen: bool = False) -> None:
         opened = CaseOpened(

@@ -4,7 +4,7 @@ from domain.ledger import payment_rules
 from domain.operations.cases import Case, case_id, close_case
 from domain.payments.attempt import AT_PROVIDER, OPEN, Attempt, AttemptAbandoned, AttemptUnparked
 from domain.payments.context import PaymentContext
-from domain.payments.operations import open_operation, withdraw
+from domain.payments.operations import close_hold, open_operation, withdraw, withdraw_captures
 from domain.payments.payment import (
     Ending,
     PaymentCanceled,
@@ -21,6 +21,11 @@ def stop(
 ) -> None:
     """Begin to end the payment. `undo_unwanted` finishes once no attempt is active or unknown."""
     if context.payment.ending:
+        return
+    if context.payment.hold and (context.payment.captured or context.state.retrying_capture):
+        # What was captured stays, and only the rest of the hold ends.
+        close_hold(context, reason)
+        withdraw_captures(context, reason)
         return
     for attempt in context.state.attempts:
         if attempt.status == "queued" and not attempt.undoes:
@@ -68,7 +73,10 @@ def undo_unwanted(context: PaymentContext) -> None:
         elif attempt.status == "requires_action" and context.payment.ending:
             unfinished |= _cancel_challenge(context, attempt)
         elif attempt.status == "approved" and (
-            context.payment.ending or context.is_surplus(attempt)
+            context.payment.ending
+            or context.is_surplus(attempt)
+            # One of several captures can be a surplus while the others stand.
+            or (context.payment.hold and attempt.captured)
         ):
             unfinished |= _undo(context, attempt)
     payment = context.payment
@@ -90,8 +98,13 @@ def _undo(context: PaymentContext, authorization: Attempt) -> bool:
     undos = _undo_operations(context, authorization)
     if any(undo.is_unfinished for undo in undos):
         return True
-    owed = _unreturned(context, authorization, undos) if authorization.captured else 0
-    if authorization.captured and owed <= 0:
+    if context.payment.request.only_saves_card:
+        # Nothing is held on the card, and neither provider can cancel its verification.
+        return False
+    hold = context.payment.hold
+    is_captured = authorization.captured or (hold and hold.of(authorization.id))
+    owed = _unreturned(context, authorization, undos) if is_captured else 0
+    if is_captured and owed <= 0:
         if authorization.parked:
             context.record_attempt(authorization, AttemptUnparked())
         close_undo_cases(context, authorization, "The charge was returned.")
@@ -119,19 +132,24 @@ def close_undo_cases(context: PaymentContext, authorization: Attempt, why: str) 
 
 
 def _unreturned(context: PaymentContext, authorization: Attempt, undos: list[Attempt]) -> int:
-    if not context.is_surplus(authorization):
+    payment, captured = context.payment, authorization.captured
+    if payment.hold:
+        captures = payment.hold.of(authorization.id)
+        captured = sum(each.amount for each in captures if each.is_surplus and not each.has_failed)
+    elif not context.is_surplus(authorization):
         return 0
     refunded = sum(a.amount for a in undos if a.action == "refund" and a.status == "approved")
     if authorization.id == context.payment.approval:
         # The merchant may have refunded a part before the capture failed and was retried.
-        refunded += context.payment.refunded + context.payment.refunding
+        refunded += max(0, payment.refunds - payment.captured)
     charged_back = sum(
         movement.amount
         for dispute in context.payment.disputes
         if dispute.latest.approval == authorization.id
         for movement in dispute.movements
+        if movement.surplus or not payment.captured
     )
-    return authorization.captured - refunded - max(0, charged_back)
+    return captured - refunded - max(0, charged_back)
 
 
 def _cancel_challenge(context: PaymentContext, authorization: Attempt) -> bool:

@@ -15,7 +15,7 @@ from domain.ledger import transfer_rules
 from domain.ledger.chart import IN_TRANSIT
 from domain.ledger.journal import BookBalance, balance_id
 from domain.operations.cases import Case, CaseOpened, case_id, close_case, raise_case
-from domain.payments.attempt import OPEN, Attempt
+from domain.payments.attempt import Attempt
 from domain.payments.context import PaymentContext
 from domain.payments.lost_shares_events import (
     FeeCorrected,
@@ -63,13 +63,18 @@ def note_evidence(decision: Decision, payment_id: str, found: SellerEvidence) ->
     _add(decision, payment_id, SellerEvidenceFound(found=found))
     if payment := decision.find(payment_id, Payment):
         context = PaymentContext(decision, payment)
-        if not (payment.division or payment.lost_shares or payment.request.splits):
+        if not (payment.division or payment.lost_shares or payment.request.splits or payment.hold):
             # It was split at its capture, or it came back from a provider that keeps no mark.
             is_recovered = not payment.request.tokens
             of_capture = not is_recovered or payment.request.capture == "manual"
             _change(context, of_request=is_recovered, of_capture=of_capture)
         review_lost_shares(context)
-        _review_refunds(context)
+        review_refunds(context)
+
+
+def note_capture_evidence(decision: Decision, capture_id: str, split: Split) -> None:
+    """A seller's book had this part of one of several captures."""
+    _add(decision, capture_id, SellerEvidenceFound(found=SellerEvidence(split=split, refunds={})))
 
 
 def note_lost_request(context: PaymentContext, marked: int | None) -> None:
@@ -79,7 +84,7 @@ def note_lost_request(context: PaymentContext, marked: int | None) -> None:
 
 
 def note_lost_capture(context: PaymentContext, marked: int | None) -> None:
-    if _may_be_split(context, marked):
+    if _may_be_split(context, marked) and not context.payment.hold:
         _change(context, of_capture=True, count=marked)
 
 
@@ -101,7 +106,7 @@ def _change(context: PaymentContext, splits: Sequence[Split] = (), **changes: An
 def note_split_repeat(context: PaymentContext, *, of_capture: bool) -> None:
     """A repeat has splits, although nothing that survived had shown the payment to be split."""
     payment = context.payment
-    if payment.division or payment.lost_shares or payment.request.splits:
+    if payment.division or payment.lost_shares or payment.request.splits or payment.hold:
         return
     is_manual = bool(payment.captured) and payment.request.capture == "manual"
     _change(context, of_request=not payment.request.tokens, of_capture=of_capture or is_manual)
@@ -134,7 +139,7 @@ def _fits(context: PaymentContext, lost: LostShares, splits: Sequence[Split]) ->
 def review_lost_shares(context: PaymentContext) -> None:
     """Book the shares if they are known by now. Otherwise keep the payment's money in suspense."""
     payment = context.payment
-    if (lost := payment.lost_shares) is None:
+    if (lost := payment.lost_shares) is None or payment.hold:
         return
     request, is_known = payment.request, not (lost.of_request or lost.of_capture)
     found = tuple(evidence_of(context.decision, payment.id).splits.values())
@@ -169,20 +174,26 @@ def _update_case(context: PaymentContext, found: Sequence[Split]) -> None:
         close_case(context.decision, stream, "resolved", "Its capture failed.")
         return
     what = f"was split among {lost.count} sellers" if lost.count else "may have been split"
+    summary = (
+        f"This payment of {format_money(payment.captured, currency)} came back from its provider "
+        f"after a loss of data. It {what}, so its money is in suspense until its splits are given."
+    )
+    summary += known_shares(found, currency)
+    open_splits_case(context, SHARES_UNKNOWN, payment.id, summary, lost.held)
+
+
+def known_shares(found: Sequence[Split], currency: str) -> str:
     known = "; ".join(
         f"{each.merchant_id} had {format_money(each.amount, currency)} with a fee of "
         f"{format_money(each.fee_in(currency), currency)}"
         for each in found
     )
-    summary = (
-        f"This payment of {format_money(payment.captured, currency)} came back from its provider "
-        f"after a loss of data. It {what}, so its money is in suspense until its splits are given."
-    )
-    summary += f" By the sellers' books, {known}." if known else ""
-    _open_case(context, SHARES_UNKNOWN, payment.id, summary, lost.held)
+    return f" By the sellers' books, {known}." if known else ""
 
 
-def _open_case(context: PaymentContext, kind: str, subject: str, summary: str, amount: int) -> None:
+def open_splits_case(
+    context: PaymentContext, kind: str, subject: str, summary: str, amount: int
+) -> None:
     payment = context.payment
     opened = CaseOpened(
         kind=kind,
@@ -215,7 +226,7 @@ def split_late(context: PaymentContext, splits: Sequence[Split], why: str) -> No
         if payment.settled:
             follow_settlement(context, context.effective_at)
         divided = 0
-        for refund in _refunds(context):
+        for refund in context.state.active_refunds:
             reassign_refund(
                 context, refund, division_of(context.payment).pro_rata(refund.amount, divided)
             )
@@ -224,18 +235,8 @@ def split_late(context: PaymentContext, splits: Sequence[Split], why: str) -> No
             if _was_lost(refund):
                 _open_refund_case(context, refund)
         follow_chargebacks(context)
-        _correct_fee(context, min(rest, pricing.fee(rest, currency) + extra))
-    _review_refunds(context)
-
-
-def _refunds(context: PaymentContext) -> list[Attempt]:
-    """The merchant's refunds that are done or under way."""
-    return [
-        each
-        for each in context.state.attempts
-        if each.action == "refund" and not each.undoes
-        if each.status in (*OPEN, "approved") or each.id in context.payment.retrying_refunds
-    ]
+        correct_fee(context, min(rest, pricing.fee(rest, currency) + extra))
+    review_refunds(context)
 
 
 def _was_lost(refund: Attempt) -> bool:
@@ -252,7 +253,7 @@ def review_excess_refunds(context: PaymentContext) -> None:
     """
     if not (context.payment.division and context.payment.captured):
         return
-    for refund in _refunds(context):
+    for refund in context.state.active_refunds:
         payment, division = context.payment, division_of(context.payment)
         excess = payment.own_refunds - (division.amount - division.sent)
         if excess <= 0 or not refund.made_elsewhere or refund.status != "approved":
@@ -262,9 +263,11 @@ def review_excess_refunds(context: PaymentContext) -> None:
         if (amount := min(excess, refund.amount - sum(parts.values()), sum(room.values()))) > 0:
             wanted = Counter(parts) + Counter(apportion(amount, room))
             reassign_refund(context, refund, dict(wanted))
+            if payment.hold:
+                correct_fee(context, payment.fee)
 
 
-def _correct_fee(context: PaymentContext, fee: int) -> None:
+def correct_fee(context: PaymentContext, fee: int) -> None:
     before = context.payment
     if fee != before.fee:
         context.record(FeeCorrected(fee=fee, fee_returned=before.fee_returned))
@@ -277,10 +280,10 @@ def _correct_fee(context: PaymentContext, fee: int) -> None:
 
 
 def note_lost_refund(context: PaymentContext, refund: Attempt) -> None:
-    is_active = any(each.id == refund.id for each in _refunds(context))
+    is_active = any(each.id == refund.id for each in context.state.active_refunds)
     if is_active and (context.payment.division or context.payment.lost_shares):
         _open_refund_case(context, refund)
-        _review_refunds(context)
+        review_refunds(context)
 
 
 def _open_refund_case(context: PaymentContext, refund: Attempt) -> None:
@@ -289,7 +292,7 @@ def _open_refund_case(context: PaymentContext, refund: Attempt) -> None:
         "from its provider after a loss of data, without its splits. Until they are given, it "
         "is taken from the shares pro rata."
     )
-    _open_case(context, REFUND_SHARES_UNKNOWN, refund.id, summary, refund.amount)
+    open_splits_case(context, REFUND_SHARES_UNKNOWN, refund.id, summary, refund.amount)
 
 
 def refund_repeated(context: PaymentContext, refund: Attempt, splits: Sequence[Split]) -> None:
@@ -302,15 +305,17 @@ def refund_repeated(context: PaymentContext, refund: Attempt, splits: Sequence[S
     if case and case.is_open:
         parts = {each.merchant_id: each.amount for each in splits}
         _add(context.decision, context.payment.id, RefundRepeated(refund_id=refund.id, parts=parts))
-        _review_refunds(context)
+        review_refunds(context)
 
 
-def _review_refunds(context: PaymentContext) -> None:
+def review_refunds(context: PaymentContext) -> None:
     decision = context.decision
     if context.payment.lost_shares:
         return
     evidence = evidence_of(decision, context.payment.id)
-    refunds = {case_id(context.book, REFUND_SHARES_UNKNOWN, r.id): r for r in _refunds(context)}
+    refunds = {
+        case_id(context.book, REFUND_SHARES_UNKNOWN, r.id): r for r in context.state.active_refunds
+    }
     decision.need(refunds)
     waiting = {s: r for s, r in refunds.items() if (c := decision.find(s, Case)) and c.is_open}
     named, division = {}, context.payment.division
@@ -335,7 +340,7 @@ def divide_refunds(context: PaymentContext, named: dict[str, dict[str, int]]) ->
     those that still have a case, or no longer fit, are spread again over what is left.
     """
     payment, division = context.payment, division_of(context.payment)
-    refunds = {each.id: each for each in _refunds(context)}
+    refunds = {each.id: each for each in context.state.active_refunds}
     if not named or not named.keys() <= refunds.keys():
         return False
     cases = {each: case_id(context.book, REFUND_SHARES_UNKNOWN, each) for each in refunds}
@@ -370,13 +375,13 @@ def divide_refunds(context: PaymentContext, named: dict[str, dict[str, int]]) ->
         reassign_refund(context, refunds[refund_id], wanted[refund_id])
     for refund_id, parts in named.items():
         _add(context.decision, payment.id, RefundRepeated(refund_id=refund_id, parts=parts))
-    _correct_fee(context, payment.fee)
+    correct_fee(context, payment.fee)
     return True
 
 
 def _has_own_parts(refund: Attempt, known: ShareEvidence) -> bool:
     is_named_again = refund.id in known.repeated and known.refunds[refund.id]
-    return bool(is_named_again or (refund.asked and refund.asked.splits))
+    return bool(is_named_again or refund.capture_id or (refund.asked and refund.asked.splits))
 
 
 def _with_rest(parts: dict[str, int], amount: int) -> dict[str, int]:

@@ -17,6 +17,8 @@ class LostSharesChanged(Change[Payment]):
     """Those of its request, which has been repeated."""
 
     def apply(self, payment: Payment) -> Payment:
+        if payment.hold:
+            return payment._replace(hold=payment.hold._replace(has_lost_splits=True))
         if self.splits:
             request = payment.request.model_copy(update={"splits": self.splits})
             payment = payment._replace(

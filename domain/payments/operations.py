@@ -12,12 +12,15 @@ from domain.payments.attempt import (
     OperationOpened,
     OperationRequeued,
 )
+from domain.payments.capture_events import HoldClosed
+from domain.payments.capture_refunds import named_refunds, parts_of_capture
 from domain.payments.context import PaymentContext
 from domain.payments.payment import AttemptAdded, Payment, RefundFailed, RefundRequested
-from domain.payments.providers import Action, Instruction, ProviderResponse
+from domain.payments.providers import Action, Instruction, ProviderResponse, releases_remainder
 from domain.payments.request import OperationRequest
 from domain.payments.share_events import division_of
 from domain.payments.shares import refund_parts, return_parts, take_parts
+from domain.transfers.division import OWN
 
 
 def open_operation(
@@ -40,9 +43,15 @@ def open_operation(
         operation_id = f"{authorization.id}-{action[0]}{earlier + 1}"
     merchants_refund = action == "refund" and not undoes
     splits = asked.splits if asked else None
-    parts = refund_parts(context.payment, amount, splits) if merchants_refund else {}
+    capture_id = asked.capture_id if asked else None
+    if capture_id and not made_elsewhere:
+        parts = parts_of_capture(context.state, capture_id, amount, splits)
+    else:
+        parts = refund_parts(context.payment, amount, splits) if merchants_refund else {}
     own = amount - sum(parts.values())
-    fee_share = fee_share_of(context, own) if merchants_refund else 0
+    fee_share = fee_share_of(context, own, capture_id=capture_id) if merchants_refund else 0
+    is_one_of_several = action == "capture" and context.payment.hold is not None
+    is_final = is_one_of_several and not made_elsewhere and _is_final(context, amount, asked)
     original, requested_splits = authorization.instruction, context.payment.request.splits
     opened = OperationOpened(
         provider=authorization.provider,
@@ -55,6 +64,9 @@ def open_operation(
             endpoint=original.endpoint,
             account=original.account,
             approval_ref=authorization.provider_ref,
+            multiple_captures=is_one_of_several or None,
+            final=is_final or None,
+            remainder=(action == "void" and releases_remainder(operation_id)) or None,
             split=len(splits) if splits and action == "capture" else None,
             payment_split=len(requested_splits)
             if requested_splits and action == "capture"
@@ -87,18 +99,48 @@ def open_operation(
     return operation
 
 
+def _is_final(context: PaymentContext, amount: int, asked: OperationRequest | None) -> bool:
+    takes_all = amount == context.state.capturable and context.state.open_capture is None
+    return takes_all or not (asked and asked.keeps_hold)
+
+
+def close_hold(context: PaymentContext, reason: str) -> None:
+    """Accept no further capture of a hold that allows several."""
+    hold = context.payment.hold
+    if hold and not hold.closed:
+        context.record(HoldClosed(reason=reason))
+
+
+def withdraw_captures(context: PaymentContext, reason: str) -> None:
+    for attempt in context.state.attempts:
+        if (attempt.action, attempt.status) == ("capture", "queued"):
+            withdraw(context, attempt, reason)
+
+
 def dashboard_operation_id(on: Attempt, action: Action, provider_ref: str | None) -> str:
     """Our id for an operation that was made in its provider's dashboard."""
     return derive_id(action[:3], book_of(on.id), f"{on.provider}:{action}:{provider_ref}")
 
 
-def fee_share_of(context: PaymentContext, change: int) -> int:
+def fee_share_of(
+    context: PaymentContext,
+    change: int,
+    *,
+    capture_id: str | None = None,
+    refund_id: str | None = None,
+) -> int:
     """How much more of the fee is returned when the merchant's own refunds grow by `change`.
 
     The total returned depends only on the sum of the refunds. It is therefore the same in any
-    order, and is the whole fee once everything is refunded.
+    order, and is the whole fee once everything is refunded. With several captures, the refund
+    that changes it may name one of them.
     """
     payment = context.payment
+    if payment.hold and not payment.requested.pricing.keep_fee_on_refund:
+        named = named_refunds(context.state, OWN, without=refund_id)
+        named[capture_id or ""] += max(0, change)
+        returned = payment.hold.own.fee_returned(payment.own_refunds + change, named)
+        return returned - payment.fee_returned
     captured, fee = payment.captured, payment.fee
     if context.state.retrying_capture:
         captured, fee = payment.reversed_capture, payment.reversed_fee
@@ -112,8 +154,8 @@ def fee_share_of(context: PaymentContext, change: int) -> int:
 def _fee_kept(context: PaymentContext, failed: Attempt, own: int) -> int:
     """The fee share to take back for a failed refund. Rounding can make it differ from its own."""
     payment = context.payment
-    if payment.captured or context.state.retrying_capture:
-        return -fee_share_of(context, -own)
+    if payment.captured or payment.hold or context.state.retrying_capture:
+        return -fee_share_of(context, -own, refund_id=failed.id)
     # The capture has failed, so there is no fee to share out. The last refund takes what is left.
     is_last = payment.own_refunds == own
     return payment.fee_returned if is_last else min(failed.fee_share, payment.fee_returned)
@@ -130,7 +172,10 @@ def can_afford_refund(context: PaymentContext, amount: int) -> bool:
 
 
 def _own_funds(context: PaymentContext) -> int:
-    return context.held.amount if context.payment.settled else context.payment.pending
+    payment = context.payment
+    if payment.hold:
+        return context.held.amount + max(0, payment.pending)
+    return context.held.amount if payment.settled else payment.pending
 
 
 def _draw_from_available(context: PaymentContext, needed: int) -> int:

@@ -125,7 +125,7 @@ class CancelDeadLetter(DeadLetterCommand):
         for attempt in parked:
             if attempt.action != "authorize":
                 withdraw(context, attempt, GIVEN_UP)
-            if attempt.action == "authorize" or attempt.undoes:
+            if attempt.action == "authorize" or (attempt.undoes and not attempt.releases_remainder):
                 authorization = context.state.attempt(attempt.approval or attempt.id)
                 context.record_attempt(authorization, AttemptUnparked(leave_standing=True))
                 summary = (

@@ -9,6 +9,7 @@ from domain.core.values import Instant, Value
 from domain.erasure.redactions import Redaction
 from domain.ledger.chart import AVAILABLE, PENDING, Account
 from domain.merchants.pricing import Pricing, RollingReserve
+from domain.payments.hold import Hold
 from domain.payments.providers import DisputeStatus
 from domain.payments.request import PaymentRequest
 from domain.risk.screening import Screening
@@ -114,6 +115,10 @@ class Payment(NamedTuple):
     """Under its own id, and under those of the disputes whose evidence is erased."""
     refunds_covered: int = 0
     """The part of `refunded` that a capture has paid for, which came after the payment ended."""
+    hold: Hold | None = None
+    """Set if it takes several captures. `settled` then says that none of them is unsettled."""
+    is_saved: bool = False
+    """It was only to save a card, and has done that."""
 
     @property
     def is_held(self) -> bool:
@@ -167,7 +172,24 @@ class Payment(NamedTuple):
     @property
     def pending(self) -> int:
         """This payment's part of the merchant's pending balance. Settlement releases all of it."""
-        return 0 if self.settled else self.net
+        if self.settled:
+            return 0
+        return self.net - self.hold.own.not_pending if self.hold else self.net
+
+    @property
+    def reserve_basis(self) -> int:
+        """What its part of the rolling reserve follows: this falls as settled money leaves."""
+        if self.hold is None:
+            return self.net
+        return self.net - self.drawn_from_available - self.pending - self.hold.own.released
+
+    @property
+    def is_overrefunded(self) -> bool:
+        """Whether its merchant or a seller pays more for refunds than the captures gave it."""
+        parts = self.division.parts.values() if self.division else ()
+        own = self.captured - sum(part.split.amount for part in parts)
+        is_own = self.own_refunds - self.refunds_covered > own
+        return is_own or any(part.refunded > part.split.amount for part in parts)
 
     @property
     def net(self) -> int:
@@ -195,6 +217,8 @@ class PaymentRequested(Opening[Payment]):
     reserve: RollingReserve | None = None
 
     def open(self, stream: str) -> Payment:
+        if self.request.multiple_captures:
+            return Payment(stream, self, hold=Hold(self.request.amount))
         return Payment(stream, self)
 
 
@@ -269,6 +293,20 @@ class PaymentAuthorized(Change[Payment]):
             authorized_until=self.expires_at,
             reauthorize_at=self.reauthorize_at,
         )
+
+
+class CardSaved(Change[Payment]):
+    """A request without an amount was approved, so its card can be charged later."""
+
+    topic = "payment.card_saved.v1"
+
+    approval: str
+
+    def claim(self, stream: str) -> str:
+        return f"approval:{stream}"
+
+    def apply(self, payment: Payment) -> Payment:
+        return payment._replace(approval=self.approval, is_saved=True)
 
 
 class ReauthorizationRuledOut(Change[Payment]):

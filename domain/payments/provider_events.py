@@ -20,6 +20,7 @@ from domain.payments.attempt import (
 )
 from domain.payments.context import PaymentContext
 from domain.payments.disputes import apply_dispute_event, require_capture
+from domain.payments.found_captures import reported_capture
 from domain.payments.lost_shares import note_lost_capture, note_lost_refund
 from domain.payments.operations import dashboard_operation_id, open_operation
 from domain.payments.payment import AttemptAdded, Payment
@@ -30,10 +31,12 @@ from domain.payments.provider_ids import (
 )
 from domain.payments.providers import (
     AttemptEvent,
+    CaptureReport,
     DisputeEvent,
     ProviderEvent,
     ProviderResponse,
     SplitMarks,
+    releases_remainder,
 )
 from domain.payments.responses import apply_response
 from domain.payments.results import CONFLICT
@@ -130,6 +133,9 @@ def _apply_authorization_event(
     context: PaymentContext, authorization: Attempt, event: AttemptEvent, source: Source
 ) -> None:
     response = event.answer
+    if releases_remainder(event.reference):
+        # Only the remainder was cancelled. The captures stand, even those that we have lost.
+        return
     ref = response.provider_ref if response.outcome == "approved" else None
     if ref and _has_other_ref(authorization, ref) and has_unconfirmed_ref(context, authorization):
         authorization = take_providers_ref(context, authorization, ref)
@@ -158,6 +164,13 @@ def apply_authorization_response(
 ) -> None:
     """Apply a response. A capture that the log lost keeps its id, so a retry is a replay."""
     amount = response.captured if response.outcome == "approved" else 0
+    if context.payment.hold:
+        if amount and response.captures is None and is_id(captured_by or "", "cap"):
+            splits = marks.capture if marks else 0
+            only = CaptureReport(amount=amount, reference=captured_by, splits=splits)
+            response = response.model_copy(update={"captures": (only,)})
+        apply_response(context, authorization, response, source)
+        return
     # An automatic capture counts too: only as an operation can it fail and be retried.
     is_automatic = (captured_by or "").startswith(f"{authorization.id}-c")
     kind = authorization.id[:3] if is_automatic else "cap"
@@ -229,7 +242,14 @@ def _apply_operation_event(
     if _is_about_another_charge(context, authorization, named, event):
         # After a loss, a repeated key can give one reference to operations on two charges.
         named = authorization
-    if operation := _find_operation(context, authorization, named, event):
+    is_early = _has_other_ref(authorization, event.approval_ref) or authorization.status in OPEN
+    if not (context.payment.hold and event.action == "capture"):
+        operation = _find_operation(context, authorization, named, event)
+    elif is_early:
+        operation = None
+    elif (operation := reported_capture(context, authorization, event, source)) is None:
+        return
+    if operation:
         if _agrees(context, operation, event):
             if response.provider_ref and _is_done_without_id(operation):
                 operation = correct_provider_ref(
@@ -238,10 +258,10 @@ def _apply_operation_event(
             if not apply_retry_response(context, operation, response, source):
                 apply_response(context, context.state.attempt(operation.id), response, source)
         return
-    if _has_other_ref(authorization, event.approval_ref) or authorization.status in OPEN:
+    if is_early:
         raise conflict(TOO_EARLY, "The approval that this report acts on is not known yet.")
     if event.action == "void":
-        if response.outcome == "approved":
+        if response.outcome == "approved" and not releases_remainder(event.reference):
             apply_response(context, authorization, ProviderResponse(outcome="voided"), source)
         return
     if _repeats_capture(context, authorization, event):
@@ -343,7 +363,9 @@ def _require_refundable(context: PaymentContext, authorization: Attempt, amount:
         return
     # The provider holds the money of a returned refund, and may use it for this one.
     returned = sum(context.state.attempt(each).amount for each in payment.retrying_refunds)
-    if payment.refunded + payment.refunding - returned + amount > payment.captured:
+    captures = payment.hold.of(authorization.id) if payment.hold else ()
+    captured = sum(each.amount for each in captures if not each.has_failed) or payment.captured
+    if payment.refunded + payment.refunding - returned + amount > captured:
         raise conflict(TOO_EARLY, "With the refunds that we know of, this would pass the capture.")
 
 

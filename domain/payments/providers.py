@@ -38,6 +38,9 @@ KEY_TAKEN = "idempotency_error"
 
 _MARKED = re.compile(r"((?:pay|att|cap)_[0-9a-f]{32}.*)-s([0-9]{1,3})_([0-9]{1,3})")
 
+_SEVERAL = re.compile(r"pay_[0-9a-f]{32}-[a-z0-9_]+-m[0-9]+")
+_REMAINDER = re.compile(r"(?:pay|att)_[0-9a-f]{32}.*-x[0-9]+")
+
 REVISION = 2
 """Raise it when an adapter changes the request that it builds for an authorization."""
 
@@ -94,6 +97,17 @@ class Instruction(Value):
     """Fields that hold personal data, by name. They are opened only for a send."""
     payment_split: int | None = None
     """For a capture: the number of splits in its payment's request."""
+    multiple_captures: bool | None = None
+    """For an authorization that is to take several captures, and for each of those."""
+    final: bool | None = None
+    """For one of several captures: it is the last, so the rest of the hold can be released."""
+    remainder: bool | None = None
+    """For a void: a part has been captured, and only the rest is to be released."""
+
+    @property
+    def only_saves_card(self) -> bool:
+        """It verifies and saves a card without a charge, or cancels that."""
+        return self.amount == 0
 
     @property
     def marked_reference(self) -> str:
@@ -127,6 +141,17 @@ Outcome = Literal[
 ]
 
 
+class CaptureReport(Value):
+    """What a provider has kept of one of several captures."""
+
+    amount: int
+    reference: str | None = None
+    provider_ref: str | None = None
+    splits: int = 0
+    """How many splits it was asked with."""
+    final: bool = False
+
+
 class ProviderResponse(Value):
     """What a provider says about one attempt, in a response, a lookup or an event."""
 
@@ -157,6 +182,12 @@ class ProviderResponse(Value):
     """Other ids that a settlement line may name it by: a charge, a balance transaction."""
     captured: int = 0
     """How much of the authorization is captured by now, where the provider says."""
+    captures: tuple[CaptureReport, ...] | None = None
+    """With several captures: ours among them, if `captured` is the provider's running total."""
+    hold_ended: bool | None = None
+    """With `captures`: nothing more can be captured."""
+    single_capture: bool | None = None
+    """Several captures were asked for, but this card allows only one."""
     expires_at: Instant | None = None
     next_action: str | None = None
     """JSON for the shopper's browser. It can hold a secret, so it is sealed before it is stored."""
@@ -190,6 +221,24 @@ def read_reference(reference: str | None) -> tuple[str | None, SplitMarks | None
     if match := _MARKED.fullmatch(reference or ""):
         return match[1], SplitMarks(request=int(match[2]), capture=int(match[3]))
     return reference, None
+
+
+def authorization_reference(payment_id: str, provider: str, number: int, *, several: bool) -> str:
+    """It is on every settlement line, so that after a loss it shows a hold of several captures."""
+    return f"{payment_id}-{provider}-{'m' if several else ''}{number}"
+
+
+def takes_several_captures(reference: str | None) -> bool:
+    return _SEVERAL.fullmatch(reference or "") is not None
+
+
+def remainder_reference(authorization_id: str, number: int) -> str:
+    """Differs from a void's, since the provider reports both as a cancellation."""
+    return f"{authorization_id}-x{number}"
+
+
+def releases_remainder(reference: str | None) -> bool:
+    return _REMAINDER.fullmatch(reference or "") is not None
 
 
 class AttemptEvent(Value):

@@ -67,8 +67,13 @@ class PaymentRequest(Value):
     details_id: str | None = None
     """The id of the checkout details, stored outside the log. A repeated request gets a new id."""
     splits: tuple[Split, ...] | None = None
+    multiple_captures: bool | None = None
     sealed: SealedFields | None = None
     """If set, the fields that it holds are left out of the stored request."""
+
+    @property
+    def only_saves_card(self) -> bool:
+        return self.amount == 0
 
     @property
     def has_text(self) -> bool:
@@ -126,6 +131,10 @@ class OperationRequest(Value):
     """The platform has said that this refund may overdraw those who pay for it."""
     reason: Sealed | None = None
     reference: Sealed | None = None
+    keeps_hold: bool | None = None
+    """This capture is not the final one."""
+    capture_id: str | None = None
+    """The one of several captures that this refund is of."""
 
     def as_asked(self) -> dict[str, Any]:
         return dict(self) | {"splits": as_asked(self.splits)}

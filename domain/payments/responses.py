@@ -17,6 +17,7 @@ from domain.payments.attempt import (
 )
 from domain.payments.context import PaymentContext
 from domain.payments.ending import stop
+from domain.payments.found_captures import apply_totals
 from domain.payments.operations import requeue
 from domain.payments.providers import REFUNDED_AS_SURPLUS, ProviderResponse
 from domain.payments.unknowns import UNRESOLVED, mark_unknown, next_check
@@ -26,6 +27,10 @@ def apply_response(
     context: PaymentContext, attempt: Attempt, response: ProviderResponse, source: Source
 ) -> None:
     """Apply what the provider says has happened, whether in a response, a lookup or an event."""
+    is_total = response.captures is not None or (response.captured and attempt.approval is None)
+    if is_total and context.payment.hold:
+        _apply_with_totals(context, attempt, response, source)
+        return
     is_final = response.outcome in ("declined", "voided") or response.captured
     if not is_final and _is_being_cancelled(context, attempt):
         # Our void is in flight, and would release any authorization that we adopted now.
@@ -51,6 +56,21 @@ def apply_response(
             _accepted(context, attempt, response, source)
         case _:
             pass
+
+
+def _apply_with_totals(
+    context: PaymentContext, attempt: Attempt, response: ProviderResponse, source: Source
+) -> None:
+    """An approval comes before its captures, and they explain what became of an operation."""
+    own = response.model_copy(update={"captured": 0, "captures": None, "hold_ended": None})
+    if attempt.approval is None:
+        apply_response(context, attempt, own, source)
+    authorization = context.state.attempt(attempt.approval or attempt.id)
+    if authorization.status not in OPEN:
+        apply_totals(context, authorization, response, source)
+    if attempt.approval:
+        own = own.model_copy(update={"aliases": ()})
+        apply_response(context, context.state.attempt(attempt.id), own, source)
 
 
 def _is_being_cancelled(context: PaymentContext, attempt: Attempt) -> bool:

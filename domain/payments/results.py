@@ -21,14 +21,17 @@ from domain.payments.attempt import (
 from domain.payments.cards import record_decline
 from domain.payments.context import PaymentContext
 from domain.payments.ending import close_undo_cases, fail_capture, stop
+from domain.payments.multiple_captures import book_capture, reverse_capture
 from domain.payments.operations import open_operation, release_refund, withdraw
 from domain.payments.payment import (
     CaptureReversed,
+    CardSaved,
     PaymentAuthorized,
     PaymentCaptured,
     RefundSucceeded,
 )
 from domain.payments.providers import Action, ProviderResponse
+from domain.payments.remainder import end_hold
 from domain.payments.retry_events import RefundRetrying
 from domain.payments.shares import follow_capture, send_shares, splits_for
 from domain.risk.holds import hold_capture
@@ -51,25 +54,28 @@ def approved(
     else:
         operation = context.record_attempt(attempt, AttemptApproved(source=source, answer=response))
         authorization = _authorization_of(context, operation)
-        if operation.action == "capture":
+        if operation.action == "capture" and context.payment.hold:
+            book_capture(context, operation, is_wanted=attempt.status in OPEN)
+        elif operation.action == "capture":
             _captured(context, authorization, operation.amount, by=operation)
-        elif operation.action == "void":
-            voided(context, authorization, ProviderResponse(outcome="voided"), source)
-        else:
+        elif operation.action == "refund":
             refunded(context, operation)
+        elif not operation.releases_remainder:
+            voided(context, authorization, ProviderResponse(outcome="voided"), source)
 
 
 def declined(
     context: PaymentContext, attempt: Attempt, response: ProviderResponse, source: Source
 ) -> None:
     if attempt.status not in OPEN:
+        is_operation = attempt.action != "authorize" and not attempt.releases_remainder
         if attempt.is_booked_by_hand and source == "webhook":
             summary = (
                 f"{attempt.provider} reports as declined what an operator booked as done. "
                 "Settle it again, as declined, to reverse that."
             )
             context.open_case(CONFLICT, attempt, summary)
-        elif attempt.status == "approved" and attempt.action != "authorize" and source == "webhook":
+        elif attempt.status == "approved" and is_operation and source == "webhook":
             _open_conflict_case(context, attempt)
         return
     attempt = context.record_attempt(attempt, AttemptDeclined(source=source, answer=response))
@@ -81,8 +87,11 @@ def declined(
         release_refund(context, attempt, after_success=False)
         return
 
+    if attempt.releases_remainder:
+        return
+
     authorization = _authorization_of(context, attempt)
-    if attempt.action != "refund" and response.captured:
+    if attempt.action != "refund" and response.captured and not context.payment.hold:
         # It failed because somebody had captured the authorization first.
         approval = ProviderResponse(
             outcome="approved", captured=response.captured, aliases=response.aliases
@@ -95,12 +104,22 @@ def declined(
         # An undo that never ran was not refused, so it is simply made again. A refused void does
         # not matter either once the authorization is captured, because a refund replaces it.
         is_overtaken = attempt.action == "void" and authorization.captured
-        if response.code != NEVER_RAN and not is_overtaken:
+        if response.code == NEVER_RAN or is_overtaken:
+            return
+        if attempt.action == "void" and _is_released(context, authorization):
+            voided(context, authorization, ProviderResponse(outcome="voided"), source)
+        else:
             undo_failed(context, authorization)
     elif authorization.status == "voided":
         stop(context, "canceled", "voided_at_provider")
     elif context.payment.request.capture == "automatic" and not context.payment.captured:
         stop(context, "failed", "capture_failed")
+
+
+def _is_released(context: PaymentContext, authorization: Attempt) -> bool:
+    """Releasing the remainder after a capture has failed leaves nothing for a void to release."""
+    releases = (each for each in context.state.voids_of(authorization) if each.releases_remainder)
+    return any(each.status == "approved" for each in releases)
 
 
 def voided(
@@ -115,6 +134,9 @@ def voided(
         return
     authorization = attempt
     adopted = authorization.id == context.payment.approval
+    if (hold := context.payment.hold) and hold.of(authorization.id):
+        end_hold(context, authorization, "voided_at_provider")
+        return
     # After a capture, only the rest of the hold can lapse, and that moves no money.
     if authorization.captured or (adopted and context.payment.captured):
         return
@@ -148,9 +170,9 @@ def reversed_later(
     had_succeeded = context.state.attempt(attempt.id).status == "approved"
     # Nobody waits for the retry of a capture that the payment does not want.
     payment = context.payment
-    is_wanted = attempt.action == "refund" or (
-        attempt.id == payment.captured_by and not payment.ending
-    )
+    booked = payment.hold.latest(attempt.id) if payment.hold else None
+    is_merchants = not booked.is_surplus if booked else attempt.id == payment.captured_by
+    is_wanted = attempt.action == "refund" or (is_merchants and not payment.ending)
     waits = had_succeeded and is_wanted and response.final is False
     until = context.now + context.policy.provider_retry_window if waits else None
     operation = context.record_attempt(
@@ -159,7 +181,9 @@ def reversed_later(
     if not had_succeeded:
         return
     currency = operation.instruction.currency
-    if _was_the_surplus(context, operation):
+    if booked:
+        reverse_capture(context, operation, booked)
+    elif _was_the_surplus(context, operation):
         surplus_reversed(context, _authorization_of(context, operation), source)
     elif operation.action == "capture":
         capture_reversed(context, operation)
@@ -191,6 +215,8 @@ def _authorization_approved(
             surplus_captured(context, attempt, response.captured)
     elif response.captured:
         _book_capture(context, attempt, response.captured, adopts=True)
+    elif payment.request.only_saves_card:
+        context.record(CardSaved(approval=attempt.id))
     else:
         expires_at = response.expires_at or context.now + context.policy.authorization_lifetime
         has_backup = context.merchant.reauthorize and len(payment.request.tokens) > 1
@@ -198,7 +224,7 @@ def _authorization_approved(
             approval=attempt.id,
             expires_at=expires_at,
             reauthorize_at=expires_at - context.policy.reauthorize_before_expiry
-            if has_backup
+            if has_backup and not payment.hold
             else None,
         )
         context.record(authorized)
@@ -290,7 +316,10 @@ def _has(
     context: PaymentContext, authorization: Attempt, action: Action, statuses: Set[str]
 ) -> bool:
     operations = (each for each in context.state.attempts if each.approval == authorization.id)
-    return any(each.action == action and each.status in statuses for each in operations)
+    return any(
+        each.action == action and each.status in statuses and not each.releases_remainder
+        for each in operations
+    )
 
 
 def surplus_reversed(context: PaymentContext, authorization: Attempt, source: Source) -> None:
@@ -399,7 +428,7 @@ def _open_conflict_case(context: PaymentContext, operation: Attempt) -> None:
 
 
 def undo_failed(context: PaymentContext, authorization: Attempt) -> None:
-    if authorization.status == "approved":
+    if authorization.status == "approved" and authorization.amount:
         context.record_attempt(authorization, AttemptParked())
         summary = f"{authorization.provider} would not void or refund an unwanted approval."
         context.open_case("undo_failed", authorization, summary, reopen=True)

@@ -12,6 +12,7 @@ from domain.payments import results
 from domain.payments.attempt import Attempt, AttemptDescribed, Source
 from domain.payments.context import PaymentContext
 from domain.payments.ending import fail_capture
+from domain.payments.multiple_captures import book_capture
 from domain.payments.operations import fee_share_of, release_refund
 from domain.payments.payment import PaymentCaptured
 from domain.payments.providers import AttemptEvent, ProviderResponse
@@ -113,12 +114,14 @@ def retried(
     splits = operation.asked.splits if operation.asked else None
     parts = refund_parts(context.payment, operation.amount, splits) if is_reopened else {}
     own = operation.amount - sum(parts.values())
-    fee_share = fee_share_of(context, own) if is_reopened else None
+    fee_share = fee_share_of(context, own, capture_id=operation.capture_id) if is_reopened else None
     event = AttemptRetried(
         source=source, answer=response, at=context.effective_at, fee_share=fee_share
     )
     operation = context.record_attempt(operation, event)
-    if operation.action == "capture" and was_awaited:
+    if operation.action == "capture" and context.payment.hold:
+        book_capture(context, operation, is_wanted=was_awaited)
+    elif operation.action == "capture" and was_awaited:
         _recaptured(context, operation)
     elif operation.action == "capture":
         _recaptured_unwanted(context, operation, source)
@@ -137,7 +140,8 @@ def give_up(
     """Stop waiting for a retry: its window has ended, or the provider has ruled it out."""
     operation = context.record_attempt(operation, RetryGivenUp(answer=response))
     if operation.action == "capture":
-        fail_capture(context, operation)
+        if not context.payment.hold:
+            fail_capture(context, operation)
     elif operation.undoes:
         results.undo_failed(context, context.state.attempt(operation.approval or ""))
     else:

@@ -19,16 +19,21 @@ class SharesMoved(Change[Payment]):
     amounts: dict[str, int]
     """What each seller that gets a step gains by it."""
     splits: tuple[Split, ...] | None = None
-    """With the first capture: the shares, each with its fee."""
+    """With the first capture, or each of several: the shares, each with its fee."""
     refund_id: str | None = None
     disputed: dict[str, int] | None = None
     excess: dict[str, int] | None = None
     """With a chargeback: the new values of the division's two fields."""
+    capture_id: str | None = None
+    """With several captures: the one that it is about, or that its refund names."""
 
     def apply(self, payment: Payment) -> Payment:
         division = division_of(payment)
         movement, parts = division.movements + 1, dict(division.parts)
-        parts.update((each.merchant_id, Part(each)) for each in self.splits or ())
+        splits = {each.merchant_id: each for each in self.splits or ()}
+        if self.capture_id is None:
+            parts.update((seller, Part(each)) for seller, each in splits.items())
+        place = payment.attempts.index(self.capture_id) if self.capture_id and splits else None
         for seller, amount in self.amounts.items():
             steps = parts[seller].steps
             step = ShareStep(
@@ -38,6 +43,9 @@ class SharesMoved(Change[Payment]):
                 amount=amount,
                 at=self.at,
                 refund_id=self.refund_id,
+                capture_id=self.capture_id,
+                place=place,
+                split=splits.get(seller) if self.capture_id else None,
             )
             parts[seller] = parts[seller]._replace(steps=(*steps, step))
         division = division._replace(parts=parts, movements=movement)

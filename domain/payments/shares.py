@@ -17,6 +17,7 @@ from domain.ledger.chart import RESERVED
 from domain.ledger.journal import post
 from domain.payments.attempt import Attempt
 from domain.payments.context import PaymentContext
+from domain.payments.hold import Capture
 from domain.payments.payment import Payment
 from domain.payments.share_events import SharesDelivered, SharesMoved, division_of
 from domain.payments.state import PaymentState
@@ -45,6 +46,17 @@ def send_shares(context: PaymentContext, splits: Sequence[Split]) -> None:
     currency = context.payment.request.currency
     priced = tuple(each.model_copy(update={"fee": each.fee_in(currency)}) for each in splits)
     _move(context, "capture", {each.merchant_id: each.amount for each in splits}, splits=priced)
+
+
+def move_capture_shares(
+    context: PaymentContext, kind: StepKind, capture: Capture, at: Instant | None = None
+) -> None:
+    """One of several captures has been booked, has failed, or has settled. Its sellers follow."""
+    if splits := capture.splits:
+        sign = {"capture": 1, "capture_reversed": -1}.get(kind, 0)
+        amounts = {each.merchant_id: sign * each.amount for each in splits}
+        given = splits if kind == "capture" else None
+        _move(context, kind, amounts, at, capture_id=capture.id, splits=given)
 
 
 def follow_capture(context: PaymentContext) -> None:
@@ -201,6 +213,8 @@ def _move(
     at: Instant | None = None,
     **details: Any,
 ) -> None:
+    if context.payment.hold and (refund_id := details.get("refund_id")):
+        details["capture_id"] = context.state.attempt(refund_id).capture_id
     moved = SharesMoved(kind=kind, at=at or context.effective_at, amounts=amounts, **details)
     context.record(moved)
     payment, decision = context.payment, context.decision
@@ -217,7 +231,7 @@ def _move(
         else:
             decision.effects.append(delivery)
     # A first capture need not look for its shares, which saves a query for each payment.
-    is_new = moved.splits is not None
+    is_new = moved.splits is not None and moved.capture_id is None
     refusals = for_each(here, lambda each: each.arrive(decision, is_new=is_new))
     arrived = zip(here, refusals, strict=True)
     note_arrivals(context, {each.target: (len(each.steps), refused) for each, refused in arrived})

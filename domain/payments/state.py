@@ -10,8 +10,9 @@ from domain.risk.screening import Screening
 from domain.routing.traffic import Priority
 
 PaymentStatus = Literal[
-    "pending", "requires_action", "authorized", "captured", "canceled", "failed", "needs_attention"
-]
+    "pending", "requires_action", "authorized", "captured", "canceled", "failed", "needs_attention",
+    "saved",
+]  # fmt: skip
 OperationStatus = Literal["pending", "succeeded", "failed"]
 
 # A capture that is briefly delayed by a rate limit is no reason to authorize again.
@@ -74,10 +75,39 @@ class PaymentState(NamedTuple):
     def retrying_capture(self) -> Attempt | None:
         """The capture that has failed, while we wait for its provider to retry it."""
         payment = self.payment
+        if payment.hold and not payment.captured:
+            return next(iter(self.retrying_captures), None)
         if not (payment.reversed_capture and payment.captured_by):
             return None
         capture = self.attempt(payment.captured_by)
         return capture if capture.retry_until else None
+
+    @property
+    def retrying_captures(self) -> list[Attempt]:
+        """Those of several captures that wait for a retry, even if others stand."""
+        return [each for each in self.attempts if each.retry_until and each.action == "capture"]
+
+    @property
+    def capturable(self) -> int:
+        """What further captures can take of a hold that allows several."""
+        payment, hold = self.payment, self.payment.hold
+        if hold is None or hold.closed or payment.ending or not payment.approval:
+            return 0
+        waiting = [a for a in self.attempts if a.action == "capture" and a.status in OPEN]
+        if any(each.instruction.final for each in waiting):
+            return 0
+        taken = hold.used(payment.approval) + sum(each.amount for each in waiting)
+        return max(0, hold.amount - taken)
+
+    @property
+    def active_refunds(self) -> list[Attempt]:
+        """The merchant's refunds that are done or under way."""
+        return [
+            each
+            for each in self.attempts
+            if each.action == "refund" and not each.undoes
+            if each.status in (*OPEN, "approved") or each.id in self.payment.retrying_refunds
+        ]
 
     def may_have_another_charge(self, authorization: Attempt) -> bool:
         """Whether another attempt at its provider may have charged, if only in a log now lost."""
@@ -119,6 +149,10 @@ class PaymentState(NamedTuple):
         if payment.ending:
             is_left = any(attempt.is_left_unresolved for attempt in self.attempts)
             return "needs_attention" if is_left else "pending"
+        if payment.is_saved:
+            return "saved"
+        if payment.hold and payment.approval:
+            return "pending" if payment.hold.closed or self.retrying_capture else "authorized"
         if payment.approval and not payment.captured_by:
             return "authorized" if self._awaits_merchants_capture else "pending"
         attempt = self.open_authorization
@@ -127,7 +161,10 @@ class PaymentState(NamedTuple):
     def awaits_provider(self, object_id: str) -> bool:
         """Whether the payment or operation is waiting for a provider's response."""
         if object_id != self.payment.id:
-            return self.attempt(object_id).status in AT_PROVIDER
+            attempt = self.attempt(object_id)
+            if self.payment.hold and (attempt.action, attempt.status) == ("capture", "queued"):
+                attempt = self.open_capture or attempt
+            return attempt.status in AT_PROVIDER
         return self.status == "pending" and any(a.status in AT_PROVIDER for a in self.attempts)
 
     @property
@@ -149,8 +186,9 @@ class PaymentState(NamedTuple):
         they cannot disagree. It reads no setting, so it is a function of the log alone.
         """
         payment = self.payment
-        live = not (payment.ending or payment.captured_by)
-        capture = self.open_capture if live and payment.approval else None
+        hold = payment.hold
+        live = not (payment.ending or (hold.closed if hold else payment.captured_by))
+        capture = self.open_capture if (live or hold) and payment.approval else None
         if live and not payment.approval:
             attempt = self.open_authorization
             if attempt is None or attempt.status == "requires_action":
@@ -169,6 +207,8 @@ class PaymentState(NamedTuple):
             yield from self._risk_tasks(payment.screening)
 
         waiting = "capture" if held else "refund" if self.retrying_capture else None
+        if hold and not held and self.retrying_captures and payment.is_overrefunded:
+            waiting = "refund"
         for attempt in self.attempts:
             if payment.division and (parts := payment.division.refunds.get(attempt.id)):
                 if parts.is_counted and parts.refused:
@@ -177,6 +217,10 @@ class PaymentState(NamedTuple):
                 if attempt.status == "queued" and (parts.awaited or parts.refused):
                     continue
             if attempt.status == "queued" and attempt.action == waiting and not attempt.undoes:
+                continue
+            # Captures go one at a time and in order, so that the final one is the last.
+            is_capture = hold and (attempt.action, attempt.status) == ("capture", "queued")
+            if is_capture and attempt is not capture:
                 continue
             if attempt.retry_until is not None:
                 yield Task("give_up_retry", attempt.retry_until, attempt.id)

@@ -53,7 +53,8 @@ def is_being_undone(context: PaymentContext, authorization: Attempt) -> bool:
 
 def review_suspense(context: PaymentContext) -> None:
     """Open a case for any unexplained balance, such as a chargeback of a refunded surplus."""
-    if context.payment.reversed_capture and context.payment.ending:
+    payment = context.payment
+    if (payment.reversed_capture and payment.ending) or (payment.hold and payment.captured_by):
         _cover_refunds(context)
     for attempt in context.state.attempts:
         if attempt.cleared or is_surplus_charge(context.payment, attempt):
@@ -68,7 +69,8 @@ def _cover_refunds(context: PaymentContext) -> None:
     payment = context.payment
     authorization = context.state.attempt(payment.approval or "")
     is_charged = is_surplus_charge(payment, authorization) and authorization.status == "approved"
-    covered = max(0, min(payment.refunded, _unspent(context, authorization))) if is_charged else 0
+    unfunded = payment.refunded - payment.captured
+    covered = max(0, min(unfunded, _unspent(context, authorization))) if is_charged else 0
     if not (change := covered - payment.refunds_covered):
         return
     context.record(RefundsCovered(amount=change))
@@ -81,6 +83,8 @@ def _cover_refunds(context: PaymentContext) -> None:
         refund = context.state.attempt(refund_id)
         if refund.status == "approved" and parts.is_counted == is_whole:
             reassign_refund(context, refund, {} if is_whole else parts.amounts)
+    if payment.hold:
+        return
     capture = context.state.attempt(payment.captured_by or "")
     if is_whole:
         stream = case_id(context.book, REFUNDED_WITHOUT_CAPTURE, capture.id)

@@ -143,6 +143,11 @@ def nothing_found(
             return
     if attempt.sends > 1 and context.now < attempt.deadline:
         return
+    needs_new_key = error_is_stored or attempt.code == KEY_TAKEN
+    needs_new_key |= not _can_resend(attempt, terms, context.now)
+    if needs_new_key and attempt.instruction.multiple_captures and attempt.approval:
+        # The provider would take one more capture, so only its key keeps it from running twice.
+        return
     key = None
     if error_is_stored or not _can_resend(attempt, terms, context.now):
         if not _can_take_new_key(context, attempt, terms, response):

@@ -16,7 +16,12 @@ from domain.payments.lost_shares import note_lost_request
 from domain.payments.orders import holder_of, mask_order, recover_order
 from domain.payments.payment import AttemptAdded, Payment, PaymentRequested
 from domain.payments.provider_events import apply_authorization_response
-from domain.payments.providers import Instruction, ProviderResponse, SplitMarks
+from domain.payments.providers import (
+    Instruction,
+    ProviderResponse,
+    SplitMarks,
+    takes_several_captures,
+)
 from domain.payments.request import PaymentRequest
 from domain.payments.unknowns import next_check
 from domain.routing.platform import PLATFORM_ID
@@ -74,7 +79,7 @@ class OpenLostWriteCases(Command[None]):
 def names_an_authorization(reference: str | None, provider: str) -> bool:
     """Whether this is the id that we give an authorization at this provider."""
     parts = (reference or "").split("-")
-    named = len(parts) == 3 and parts[1] == provider and parts[2].isdecimal()
+    named = len(parts) == 3 and parts[1] == provider and parts[2].removeprefix("m").isdecimal()
     return named and is_id(reference or "", "pay")
 
 
@@ -128,14 +133,16 @@ class RecoverCharge(Command[bool]):
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         context = PaymentContext(decision, payment)
         if is_lost and not self.undone:
-            note_lost_request(context, self.marks.request if self.marks else None)
+            # Every capture of several is marked if it has splits, so no mark means none.
+            unmarked = 0 if payment.hold and self.capture_reference else None
+            note_lost_request(context, self.marks.request if self.marks else unmarked)
         if self.held and self._could_adopt(context):
             _abandon_earlier(context)
         instruction = Instruction(
             action="authorize",
             reference=self.attempt_id,
             payment_id=self.payment_id,
-            amount=self.amount,
+            amount=self._held(payment),
             currency=self.currency,
             endpoint=terms.endpoint,
             account=merchant.profile.provider_accounts.get(self.provider, terms.account),
@@ -185,19 +192,27 @@ class RecoverCharge(Command[bool]):
             advance(earlier)
         recover_order(context, order)
 
+    def _held(self, payment: Payment) -> int:
+        """A settlement line has the amount of one capture, which may be one of several."""
+        is_part = payment.hold is not None and self.source == "settlement"
+        return max(self.amount, payment.request.amount) if is_part else self.amount
+
     def _could_adopt(self, context: PaymentContext) -> bool:
         payment = context.payment
-        fits = (payment.request.amount, payment.request.currency) == (self.amount, self.currency)
+        request = payment.request
+        fits = (request.amount, request.currency) == (self._held(payment), self.currency)
         return fits and not (self.undone or payment.approval or payment.ending)
 
     def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
         automatic = self.answer.captured > 0 and not is_id(self.capture_reference or "", "cap")
+        several = takes_several_captures(self.attempt_id)
         return PaymentRequested(
             request=PaymentRequest(
                 amount=self.amount,
                 currency=self.currency,
                 tokens={},
-                capture="automatic" if automatic else "manual",
+                capture="automatic" if automatic and not several else "manual",
+                multiple_captures=several or None,
             ),
             pricing=merchant.profile.pricing.only(self.currency),
             reserve=merchant.profile.reserve,

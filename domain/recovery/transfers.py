@@ -15,7 +15,9 @@ from domain.core.ids import book_of
 from domain.core.values import Value
 from domain.ledger.journal import BalanceOpened, balance_id
 from domain.merchants.merchant import Merchant, MerchantCreated, MerchantProfile
-from domain.payments.lost_shares import note_evidence
+from domain.payments.context import PaymentContext
+from domain.payments.lost_capture_splits import review_lost_captures
+from domain.payments.lost_shares import note_capture_evidence, note_evidence
 from domain.payments.lost_shares_events import SellerEvidence
 from domain.payments.payment import Payment
 from domain.payments.share_events import division_of
@@ -139,8 +141,13 @@ def _lost_steps(decision: Decision, share: AppliedSteps) -> LostSteps | None:
         keep += 1
     if keep == len(share.changes):
         return None
+    for step in (each.step for each in share.changes[keep:]):
+        if step.kind == "capture" and step.capture_id and step.split:
+            note_capture_evidence(decision, step.capture_id, step.split)
     evidence = SellerEvidence(split=share.split, refunds=_refund_parts(share.changes[keep:]))
     note_evidence(decision, share.payment_id, evidence)
+    if payment and payment.hold:
+        review_lost_captures(PaymentContext(decision, decision.get(payment.id, Payment)))
     return LostSteps(share_id=share.share_id, version=share.version, keep=keep)
 
 

@@ -4,7 +4,7 @@ Each payment remembers its own part, and the day's `Reserve` keeps only their su
 therefore touches no payment: a part is simply void once its reserve has been released.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from domain.core.decision import Decision
@@ -87,8 +87,20 @@ class HeldPart:
         part = self._current()
         return part.left if part else 0
 
-    def withhold(self, released: int, effective_at: Instant) -> None:
-        """Hold back a part of what settlement has just made available."""
+    @property
+    def drawn(self) -> int:
+        part = self._current()
+        return part.amount - part.left if part else 0
+
+    def of(self, capture_id: str) -> "HeldPart":
+        """The part that one of several captures has, with a release day of its own."""
+        return replace(self, holder_id=f"{self.holder_id}/{capture_id}")
+
+    def withhold(self, released: int, effective_at: Instant, *, net: int | None = None) -> None:
+        """Hold back a part of what settlement has just made available.
+
+        `net` is the value that `follow` starts from, where that is not the amount released.
+        """
         decision, terms = self.decision, self.terms
         if terms is None:
             return
@@ -107,7 +119,7 @@ class HeldPart:
             releases=reserve.releases,
             at=effective_at,
             amount=amount,
-            net=released,
+            net=released if net is None else net,
         )
         if decision.find(self._stream, Withholding):
             part = decision.record(self._stream, PartWithheldAgain(withheld=withheld))
@@ -161,3 +173,23 @@ class HeldPart:
             # An earlier date would show a negative reserve on the days between.
             effective_at=max(effective_at, part.at),
         )
+
+
+@dataclass(frozen=True)
+class HeldParts:
+    """The parts of a payment's or a share's several captures. The newest is drawn on first."""
+
+    holder: HeldPart
+    settled: tuple[str, ...]
+
+    def of(self, capture_id: str) -> HeldPart:
+        return self.holder.of(capture_id)
+
+    @property
+    def amount(self) -> int:
+        return sum(self.of(each).amount for each in self.settled)
+
+    def follow(self, net: int, effective_at: Instant) -> None:
+        for part in map(self.of, reversed(self.settled)):
+            part.follow(net, effective_at)
+            net += part.drawn

@@ -66,6 +66,8 @@ def time_out_hold(context: PaymentContext) -> None:
 def enforce_rejection(context: PaymentContext) -> None:
     context.record(RejectionEnforced())
     payment = context.payment
+    if payment.hold and payment.captured:
+        stop(context, "canceled", FRAUD_SUSPECTED)
     if not payment.captured:
         stop(context, "canceled", FRAUD_SUSPECTED)
     elif payment.refunds_are_barred:

@@ -18,9 +18,11 @@ class FailoverCosted(Change[Payment]):
     """At contract rates. Negative if the backup is cheaper."""
     fee: int
     """The part of the extra cost that the merchant pays, included in the capture's fee."""
+    is_later: bool | None = None
+    """It is for a capture after the payment's first."""
 
-    def claim(self, stream: str) -> str:
-        return f"failover:{stream}"
+    def claim(self, stream: str) -> str | None:
+        return None if self.is_later else f"failover:{stream}"
 
     def apply(self, payment: Payment) -> Payment:
         return payment
@@ -52,7 +54,9 @@ def _rank_without_outages(candidate: Candidate) -> tuple[int, str]:
     return -candidate.expected_value - forgiven, candidate.provider
 
 
-def failover_fee(context: PaymentContext, approval: Attempt, amount: int, *, at_most: int) -> int:
+def failover_fee(
+    context: PaymentContext, approval: Attempt, amount: int, *, at_most: int, is_later: bool = False
+) -> int:
     """Record a capture's failover, if it is one, and return what it adds to the platform's fee."""
     if approval.preferred is None or approval.provider in approval.preferred:
         return 0
@@ -70,6 +74,7 @@ def failover_fee(context: PaymentContext, approval: Attempt, amount: int, *, at_
         currency=currency,
         extra_cost=extra,
         fee=fee,
+        is_later=is_later or None,
     )
     context.record(costed)
     return fee

@@ -53,7 +53,12 @@ def ineligibility(
         return "merchant_category_blocked"
     if terms.needs_merchant_account and terms.name not in merchant.provider_accounts:
         return "no_merchant_account"
-    return terms.cannot_carry(request.amount, request.currency)
+    if request.multiple_captures and not terms.multiple_captures:
+        return "multiple_captures_not_enabled"
+    if request.only_saves_card and request.vault and not terms.saves_vault_cards:
+        return "vault_card_setup_not_supported"
+    # Saving a card has no amount, so only its currency is checked, with a round sum.
+    return terms.cannot_carry(request.amount or 1_000, request.currency)
 
 
 def exclusions(

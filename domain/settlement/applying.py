@@ -37,6 +37,7 @@ from domain.payments.responses import apply_response
 from domain.payments.results import capture_reversed, surplus_reversed
 from domain.payments.retries import retried
 from domain.settlement import retries
+from domain.settlement.captures import apply_capture_line
 from domain.settlement.claims import AMOUNT_MISMATCH, UNEXPECTED_LINE
 from domain.settlement.items import CAPTURES, REFUND_REVERSALS, REFUNDS
 from domain.settlement.matching import Match, MismatchError, find_authorization
@@ -44,9 +45,11 @@ from domain.settlement.matching import Match, MismatchError, find_authorization
 
 def apply_line(match: Match) -> Match:
     """Return the match, which moves to the new attempt if the line revealed a second charge."""
-    if match.kind == "capture":
-        if match.is_another_charge():
-            match = _apply_second_charge(match)
+    if match.kind == "capture" and match.is_another_charge():
+        match = _apply_second_charge(match)
+    if match.context.payment.hold and match.kind in ("capture", "capture_reversal"):
+        match = apply_capture_line(match)
+    elif match.kind == "capture":
         _apply_capture(match)
     elif match.kind == "partial_capture_reversal":
         _apply_uncaptured_amount(match)
@@ -90,7 +93,10 @@ def _apply_event(match: Match, action: Action, response: ProviderResponse, amoun
 
 def _apply_second_charge(match: Match) -> Match:
     amount = _size(match, 1)
-    _apply_event(match, "authorize", _approval(match, match.line.approval_ref, amount), amount)
+    # One of several captures is booked next, under its own id.
+    is_named = match.context.payment.hold and match.line.operation_reference
+    response = _approval(match, match.line.approval_ref, 0 if is_named else amount)
+    _apply_event(match, "authorize", response, amount)
     return replace(match, authorization_id=find_authorization(match.context, match.claimed).id)
 
 

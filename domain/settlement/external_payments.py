@@ -18,9 +18,14 @@ from domain.payments.attempt import Attempt, AttemptApproved
 from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.lost_shares import note_lost_capture, note_lost_request
 from domain.payments.payment import AttemptAdded, ItemsSettled, Payment, PaymentRequested
-from domain.payments.providers import Instruction, ProviderResponse, read_reference
+from domain.payments.provider_events import apply_authorization_response
+from domain.payments.providers import (
+    Instruction,
+    ProviderResponse,
+    read_reference,
+    takes_several_captures,
+)
 from domain.payments.request import PaymentRequest, SealedFields
-from domain.payments.responses import apply_response
 from domain.routing.platform import PLATFORM_ID
 from domain.settlement.claims import ClaimedLine
 
@@ -120,18 +125,21 @@ class AdoptPayment(Command[None]):
         currency = line.presentment_currency or line.currency
         if line.approval_ref is None or line.problem or not 0 < amount <= MAX_AMOUNT:
             raise conflict("not_adoptable", "The line lacks the payment's id or a sound amount.")
+        request = PaymentRequest(amount=amount, currency=currency, tokens={})
+        prefix = f"{self.payment_id}-{provider}-"
+        count = (line.reference or "").removeprefix(prefix)
+        if several := takes_several_captures(prefix + count):
+            request = request.model_copy(update={"capture": "manual", "multiple_captures": True})
         asked = PaymentRequested(
-            request=PaymentRequest(amount=amount, currency=currency, tokens={}),
+            request=request,
             pricing=terms.pricing.only(currency),
             reserve=terms.reserve,
             at=decision.now,
             expires_at=decision.now,
         )
-        prefix = f"{self.payment_id}-{provider}-"
-        count = (line.reference or "").removeprefix(prefix)
-        attempt_id = prefix + (count if count.isdecimal() and len(count) <= 3 else "1")
+        attempt_id = prefix + (count if (several or count.isdecimal()) and len(count) <= 3 else "1")
         context, attempt = _create_payment(decision, attempt_id, provider, line.approval_ref, asked)
-        _, marks = read_reference(line.operation_reference)
+        reference, marks = read_reference(line.operation_reference)
         note_lost_request(context, marks.request if marks else None)
         note_lost_capture(context, marks.capture if marks else 0)
         answer = ProviderResponse(
@@ -140,7 +148,8 @@ class AdoptPayment(Command[None]):
             aliases=line.aliases,
             captured=amount,
         )
-        apply_response(context, attempt, answer, "settlement")
+        named = reference if several else None
+        apply_authorization_response(context, attempt, answer, "settlement", named, marks)
         advance(context)
 
 

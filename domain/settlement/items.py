@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from domain.core.values import Instant
 from domain.payments.attempt import Attempt
+from domain.payments.hold import Hold
 from domain.payments.payment import ItemsSettled, Payment
 from domain.payments.state import PaymentState, is_surplus_charge
 
@@ -57,7 +58,9 @@ def items_of(state: PaymentState) -> Iterator[Item]:
     payment = state.payment
     for attempt in state.attempts:
         runs = (*attempt.earlier, attempt)
-        if attempt.id == payment.captured_by:
+        if payment.hold and attempt.action != "refund":
+            yield from _items_of_one_capture(payment.hold, runs)
+        elif attempt.id == payment.captured_by:
             yield from _capture_items(payment, runs[: payment.recaptures + 1])
         elif is_surplus_charge(payment, attempt):
             for run in runs:
@@ -90,6 +93,13 @@ def _capture_items(payment: Payment, runs: tuple[Attempt, ...]) -> Iterator[Item
     if payment.uncaptured:
         yield Item("uncaptured_credited", last.id, payment.uncaptured, last)
         yield Item("uncaptured_reversed", last.id, -payment.uncaptured, last)
+
+
+def _items_of_one_capture(hold: Hold, runs: tuple[Attempt, ...]) -> Iterator[Item]:
+    """Each run of one of several captures is the merchant's, or else a surplus."""
+    for run in runs:
+        for capture in (each for each in hold.captures if each.source == run.source):
+            yield from _pair(CAPTURES[capture.is_surplus], run, capture.amount, capture.has_failed)
 
 
 def _pair(kind: str, attempt: Attempt, amount: int, is_reversed: bool) -> Iterator[Item]:

@@ -82,6 +82,8 @@ class Match:
     """The line's refund, if we already know of it."""
     chargeback: Item | None = None
     """The line's chargeback or chargeback reversal, if we already know of it."""
+    capture_id: str | None = None
+    """Which of several captures the line is about, once it has been applied."""
 
     @property
     def line(self) -> Line:
@@ -110,6 +112,7 @@ class Match:
             for item in items_of(self.context.state)
             if item.kind in kinds
             and item.approval == self.authorization_id
+            and self.capture_id in (None, item.attempt.id)
             # An outcome that an operator booked and then reversed never happened.
             and not item.attempt.is_taken_back
         ]
@@ -135,12 +138,14 @@ class Match:
 
     def credits_whole_authorization(self) -> bool:
         """Stripe credits a partial capture in full, and debits the rest on a line of its own."""
+        if self.context.payment.hold:
+            return False
         item = self.best_item(CAPTURES)
         return item.kind == "capture" and item.amount != self.amount == self.authorization.amount
 
     def uncaptured_amount(self) -> int:
         payment, capture = self.context.payment, self.context.state.open_capture
-        if self.authorization_id != payment.approval:
+        if self.authorization_id != payment.approval or payment.hold:
             return 0
         captured = payment.captured or (capture.amount if capture else 0)
         return self.authorization.amount - captured if captured else 0

@@ -21,6 +21,7 @@ from domain.operations.cases import CaseOpened, CaseReopened, case_id, close_cas
 from domain.payments.advance import advance
 from domain.payments.attempt import OperationOpened
 from domain.payments.context import PaymentContext
+from domain.payments.multiple_captures import release_capture
 from domain.payments.payment import ItemsSettled, LineRejected, Payment
 from domain.payments.retries import may_be_retried
 from domain.payments.shares import follow_settlement
@@ -326,10 +327,15 @@ def settle_items(
     # A capture that only cancels out against its failure does not release the money of its retry.
     is_retried = payment.recaptures or context.state.retrying_capture
     releases = first.kind == "capture" and not payment.settled and not (is_retried and items[1:])
+    releases &= payment.hold is None
     ids = tuple([item.id for item in items])
     context.record(
         ItemsSettled(items=ids, by=by, releases=releases, borne_by=borne_by, case_id=case)
     )
+    if payment.hold and first.kind == "capture":
+        for capture in payment.hold.standing:
+            if capture.source == first.source and capture.id not in payment.hold.own.settled:
+                release_capture(context, capture, effective_at)
     if releases:
         entry = settlement_rules.release(first.currency, amount=payment.pending)
         again = payment.reversed_releases
@@ -342,7 +348,7 @@ def settle_items(
             effective_at=effective_at,
         )
         if payment.requested.reserve:
-            context.held.withhold(payment.pending, effective_at)
+            context.held_part.withhold(payment.pending, effective_at)
         follow_settlement(context, effective_at)
 
 

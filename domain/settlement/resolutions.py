@@ -255,7 +255,7 @@ class _Planner:
             raise _unfit("Its payment's splits must be given first.")
         if resolution.action == "dismiss" and is_refund:
             return self.nothing()
-        if resolution.action == "dismiss" and is_known_to_be_split(context):
+        if resolution.action == "dismiss" and is_known_to_be_split(context, self._case):
             raise _unfit("It is known to have been split. Give its splits instead.")
         if resolution.action == "split" and not resolution.splits:
             raise invalid("invalid_request", "splits: must name at least one seller", "splits")
@@ -272,7 +272,7 @@ class _Planner:
         ):
             return self.for_surplus(context, attempt)
         has_refunds = payment.refunded or payment.refunding
-        if is_unfunded_refund and has_refunds and context.state.retrying_capture:
+        if is_unfunded_refund and has_refunds and context.state.retrying_captures:
             # Dismissing it now could leave the merchant with a loss that nobody can compensate.
             raise _unfit("The provider may still capture it again, which would end the case.")
         case = self._case
@@ -291,7 +291,8 @@ class _Planner:
             # An earlier release closed the case, and what it paid the merchant may be owed back.
             return self._for_merchant(context, -payment.request.amount, payment.refunded)
         loss = payment.refunded - payment.refunds_covered - max(0, compensated(payment, case))
-        if payment.captured or loss <= 0:
+        loss -= payment.captured
+        if loss <= 0:
             raise _unfit("The merchant has lost nothing by it, so it can only be dismissed.")
         return self._for_merchant(context, 1, loss)
 

@@ -18,6 +18,7 @@ from domain.ledger.entries import Posting
 from domain.ledger.journal import balance_id, post
 from domain.payments.context import PaymentContext
 from domain.payments.disputes import FROM_A_LINE, dispute_fee_for
+from domain.payments.multiple_captures import unrelease_capture
 from domain.payments.payment import Payment
 from domain.payments.shares import follow_chargebacks, follow_settlement
 from domain.settlement.batching import for_each
@@ -161,7 +162,7 @@ def _unpost_settlement(
     )
     pending = payment.net if settled.releases else None
     if settled.releases:
-        context.held.undo(when)
+        context.held_part.undo(when)
     if pending:
         released = settlement_rules.release(payment.request.currency, amount=pending)
         entries.append(PostedEntry("release", claimed.posting_key, when, released.postings))
@@ -172,7 +173,10 @@ def _unpost_settlement(
     )
     for entry in entries:
         post_reversal(context.decision, context.book, entry, payment.id)
-    context.held.follow(context.payment.net, when)
+    for capture in payment.hold.standing if payment.hold else ():
+        if any((item.kind, item.source) == ("capture", capture.source) for item in unsettled):
+            unrelease_capture(context, capture, when)
+    context.held.follow(context.payment.reserve_basis, when)
     if settled.releases:
         follow_settlement(context, when)
 

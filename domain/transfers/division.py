@@ -72,7 +72,9 @@ class Division(NamedTuple):
     def unrefunded(self, refunds: int) -> dict[str, int]:
         """What refunds have left of each share. `refunds` is the total of all of the payment's."""
         sellers = {seller: p.split.amount - p.refunded for seller, p in self.parts.items()}
-        return {**sellers, OWN: max(0, self.amount - refunds - sum(sellers.values()))}
+        left = {**sellers, OWN: self.amount - refunds - sum(sellers.values())}
+        # One of several captures can fail after a refund of it.
+        return {who: max(0, amount) for who, amount in left.items()}
 
     def left(self, refunds: int) -> dict[str, int]:
         """What can still be refunded of each share."""

@@ -4,6 +4,7 @@ It follows the rules of a payment: pending until the capture settles, a part of 
 each refund and none with a chargeback, the funds rule, and the rolling reserve.
 """
 
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from domain.ledger.chart import AVAILABLE, PENDING
 from domain.ledger.entries import Entry, EntryKind
 from domain.ledger.funds import funds_of
 from domain.ledger.journal import balance_id, post
-from domain.reserves.rolling import HeldPart
+from domain.reserves.rolling import HeldPart, HeldParts
+from domain.transfers.capture_parts import CapturePart, CaptureParts
 from domain.transfers.splits import ShareStep, Split, transit_id
 
 SHARE = "shr"
@@ -48,6 +50,10 @@ class Share(NamedTuple):
     settled: bool = False
     voids: int = 0
     """How often it has voided steps that its payment had lost."""
+    captures: CaptureParts | None = None
+    """Set if its payment takes several. `split` then sums those that stand."""
+    named_refunds: Mapping[str, int] = {}
+    """By capture: the part of `refunded` that names it."""
 
     @property
     def net(self) -> int:
@@ -60,7 +66,16 @@ class Share(NamedTuple):
 
     @property
     def pending(self) -> int:
-        return 0 if self.settled else self.releasable
+        if self.settled:
+            return 0
+        return self.releasable - (self.captures.not_pending if self.captures else 0)
+
+    @property
+    def reserve_basis(self) -> int:
+        """What its part of the rolling reserve follows: this falls as settled money leaves."""
+        if self.captures is None:
+            return self.releasable
+        return self.net - self.pending - self.captures.released
 
     @property
     def fee_due(self) -> int:
@@ -70,6 +85,8 @@ class Share(NamedTuple):
             return 0
         if split.pricing and split.pricing.keep_fee_on_refund:
             return fee
+        if self.captures:
+            return fee - self.captures.fee_returned(self.refunded, self.named_refunds)
         return fee - proportion(fee, min(self.refunded, split.amount), split.amount)
 
 
@@ -86,6 +103,8 @@ class ShareChanged(Change[Share]):
     voids: int | None = None
     split: Split | None = None
     """Both are set only once steps were voided. Numbers are then reused, and terms restated."""
+    released: int | None = None
+    """With several captures: what a release made available, or its reversal pending again."""
 
     def claim(self, stream: str) -> str:
         return f"arrival:{stream}/{self.step.number}{self.suffix}"
@@ -97,7 +116,7 @@ class ShareChanged(Change[Share]):
     def apply(self, share: Share) -> Share:
         kind, amount = self.step.kind, 0 if self.refused else self.step.amount
         is_refund = kind in ("collect", "refund", "refund_returned")
-        return share._replace(
+        after = share._replace(
             split=self.split or share.split,
             changes=(*share.changes, self),
             captured=share.captured + (amount if kind in ("capture", "capture_reversed") else 0),
@@ -107,6 +126,28 @@ class ShareChanged(Change[Share]):
             drawn_from_available=share.drawn_from_available + (self.from_available or 0),
             settled=kind == "release" or (share.settled and kind != "release_reversed"),
         )
+        return self._with_captures(share, after) if share.captures or self.step.split else after
+
+    def _with_captures(self, before: Share, after: Share) -> Share:
+        step, captures = self.step, before.captures or CaptureParts()
+        name, outside = step.capture_id or "", before.releasable - before.pending
+        if step.kind in ("capture", "capture_reversed"):
+            parts = {each: part for each, part in captures.parts.items() if each != name}
+            if step.split:
+                parts[name] = CapturePart(step.place or 0, step.amount, step.split.fee or 0)
+            captures = captures._replace(parts=parts, not_pending=outside)
+            after = after._replace(settled=False)
+        elif step.kind in ("release", "release_reversed"):
+            is_reversal = step.kind == "release_reversed"
+            captures = captures.after_release(
+                name, self.released or 0, outside, is_reversal=is_reversal
+            )
+            after = after._replace(settled=captures.is_settled)
+        elif name:
+            total = before.named_refunds.get(name, 0) + after.refunded - before.refunded
+            after = after._replace(named_refunds={**before.named_refunds, name: total})
+        sums = {"amount": after.captured, "fee": captures.fee}
+        return after._replace(captures=captures, split=after.split.model_copy(update=sums))
 
 
 class ShareOpened(Opening[Share]):
@@ -185,8 +226,23 @@ class ShareDelivery(Value):
         return tuple(each.step.number for each in share.changes if each.refused)
 
 
-def _held(decision: Decision, share: Share) -> HeldPart:
-    return HeldPart(decision, share.id, share.currency, share.split.reserve, share.payment_id)
+def _held(decision: Decision, share: Share) -> HeldPart | HeldParts:
+    part = HeldPart(decision, share.id, share.currency, share.split.reserve, share.payment_id)
+    return HeldParts(part, share.captures.settled) if share.captures else part
+
+
+def _held_part(decision: Decision, share: Share, step: ShareStep) -> HeldPart:
+    """The part of the reserve that this step's settlement withholds."""
+    held = _held(decision, share)
+    return held.of(step.capture_id or "") if isinstance(held, HeldParts) else held
+
+
+def _withhold(decision: Decision, share: Share, step: ShareStep, released: int | None) -> None:
+    if share.captures is None:
+        _held_part(decision, share, step).withhold(share.releasable, step.at)
+    elif step.capture_id in share.captures.settled:
+        part = _held_part(decision, share, step)
+        part.withhold(released or 0, step.at, net=share.reserve_basis)
 
 
 def _decide(
@@ -194,13 +250,20 @@ def _decide(
 ) -> ShareChanged:
     fee = ShareChanged(step=step).apply(share).fee_due - share.fee_kept
     cost, drawn = fee - step.amount, 0
+    if share.captures and step.kind == "release":
+        released = share.captures.to_release(step.capture_id or "", share.pending)
+        return ShareChanged(step=step, released=released)
+    if share.captures and step.kind == "release_reversed":
+        back = share.captures.to_take_back(step.capture_id or "", share.releasable - share.pending)
+        return ShareChanged(step=step, released=-back)
     if step.kind == "collect":
-        own = _held(decision, share).amount if share.settled else share.pending
+        is_held = share.settled or share.captures
+        own = max(0, share.pending) + (_held(decision, share).amount if is_held else 0)
         if refused is None:
             refused = cost > funds_of(decision, share.split.merchant_id, share.currency).limit(own)
         if refused:
             return ShareChanged(step=step, refused=True)
-        drawn = 0 if share.settled else max(0, cost - max(0, own))
+        drawn = 0 if share.settled else max(0, cost - max(0, share.pending))
     elif step.kind == "refund_returned" and not share.settled:
         drawn = -max(0, min(share.drawn_from_available, -cost))
     return ShareChanged(step=step, fee=fee or None, from_available=drawn or None)
@@ -219,38 +282,38 @@ def _apply(decision: Decision, before: Share, change: ShareChanged) -> Share:
     if change.refused:
         return share
     step, held, seller = change.step, _held(decision, share), share.split.merchant_id
-    is_held = before.settled and share.settled
+    is_held = (before.settled and share.settled) or share.captures
     if step.kind == "release_reversed":
-        held.undo(step.at)
+        _held_part(decision, share, step).undo(step.at)
     elif is_held and step.amount < 0:
-        held.follow(share.releasable, step.at)
+        held.follow(share.reserve_basis, step.at)
     source, entry = _source(share, change), _entry(share, change)
     post(decision, seller, source, entry, payment_id=share.payment_id, effective_at=step.at)
     if step.kind == "release":
-        held.withhold(share.releasable, step.at)
-    elif is_held and step.amount > 0:
-        held.follow(share.releasable, step.at)
+        _withhold(decision, share, step, change.released)
+    elif is_held and step.amount >= 0:
+        held.follow(share.reserve_basis, step.at)
     return share
 
 
 def void_steps(decision: Decision, stream: str, keep: int) -> None:
     """Reverse the entries of the steps after the first `keep`, each on its own date."""
     share = decision.get(stream, Share)
-    states, held, seller = _states(share), _held(decision, share), share.split.merchant_id
+    states, seller = _states(share), share.split.merchant_id
     decision.record(stream, StepsVoided(keep=keep))
     for number in reversed(range(keep, len(share.changes))):
         before, after, change = states[number], states[number + 1], share.changes[number]
         if change.refused:
             continue
-        at, source = change.step.at, _source(share, change)
-        if after.settled and not before.settled:
-            held.undo(at)
+        step, at, source = change.step, change.step.at, _source(share, change)
+        if step.kind == "release":
+            _held_part(decision, after, step).undo(at)
         entry = transfer_rules.share_voided(_entry(after, change).postings)
         post(decision, seller, source, entry, payment_id=share.payment_id, effective_at=at)
-        if before.settled and after.settled:
-            held.follow(before.releasable, at)
-        elif before.settled:
-            held.withhold(before.releasable, at)
+        if step.kind == "release_reversed":
+            _withhold(decision, before, step, -(change.released or 0))
+        elif before.settled or before.captures:
+            _held(decision, before).follow(before.reserve_basis, at)
 
 
 def _source(share: Share, change: ShareChanged) -> str:
@@ -260,6 +323,8 @@ def _source(share: Share, change: ShareChanged) -> str:
 
 def _entry(share: Share, change: ShareChanged) -> Entry:
     step = change.step
+    if change.released is not None:
+        return settlement_rules.release(share.currency, amount=change.released)
     if step.kind in ("release", "release_reversed"):
         release = settlement_rules.release(share.currency, amount=share.releasable)
         if step.kind == "release":

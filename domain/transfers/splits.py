@@ -55,6 +55,11 @@ class ShareStep(Value):
     """What the seller gains, before its fee. Negative if it gives money back."""
     at: Instant
     refund_id: str | None = None
+    capture_id: str | None = None
+    """With several captures: the one that it is about, or that its refund names."""
+    place: int | None = None
+    split: Split | None = None
+    """For one of several captures: its place among them, and the seller's split with its fee."""
 
 
 def transit_id(payment_id: str, movement: int) -> str:

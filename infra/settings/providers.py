@@ -55,6 +55,8 @@ class ProviderSettings(Section):
     card_brands: frozenset[Annotated[str, Field(pattern="^[a-z_]+$")]] | None = None
     blocked_mccs: frozenset[Annotated[str, Field(pattern="^[0-9]{4}$")]] = frozenset()
     needs_merchant_account: bool = False
+    multiple_captures: bool = False
+    """Whether the provider has enabled several captures of one hold on this account."""
 
     def connection(self, folder: Path) -> Connection:
         return Connection(
@@ -76,6 +78,9 @@ class ProviderSettings(Section):
             account=adapter.account,
             has_lookup=adapter.has_lookup,
             retries_failures=adapter.retries_failures,
+            multiple_captures=self.multiple_captures,
+            has_final_capture=adapter.has_final_capture,
+            saves_vault_cards=adapter.saves_vault_cards,
             key_lifetime=adapter.key_lifetime,
             cannot_carry=adapter.cannot_carry,
             cannot_charge=adapter.cannot_charge,

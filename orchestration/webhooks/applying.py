@@ -71,6 +71,9 @@ class EventApplier:
         for ref in refs:
             if ref in attempts and (applied := await self._submit(attempts[ref], event, dry_run)):
                 return applied
+        if _is_authorization(event) and not event.amount:
+            # A loss has taken a request that only saved a card. No money moved, so it stays lost.
+            return "foreign"
         return by_reference or ("foreign" if _is_authorization(event) else "unmatched")
 
     async def _submit(

@@ -38,6 +38,7 @@ class Settings(BaseModel):
     raw_acquirer_result: bool = True
     recurring_details: bool = True
     network_transaction_reference: bool = True
+    multiple_partial_captures: bool = True
 
     def shown(self, additional_data: dict[str, str]) -> dict[str, str]:
         prefixes = {

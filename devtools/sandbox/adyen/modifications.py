@@ -25,7 +25,7 @@ def capture(account: Account, payment_id: str, given: requests.Capture) -> Json:
     charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
     if given.amount.currency != charge.currency:
         failure = _OTHER_CURRENCY
-    elif charge.status != "authorized" or given.amount.value > charge.amount:
+    elif not charge.is_held or given.amount.value > charge.held:
         failure = "Insufficient balance on payment"
     else:
         failure = ""
@@ -35,8 +35,10 @@ def capture(account: Account, payment_id: str, given: requests.Capture) -> Json:
 
 def cancel(account: Account, payment_id: str, given: requests.Modification) -> Json:
     charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
+    held = charge.held
+    failure = _void(account, charge)
     return _notify_and_acknowledge(
-        account, "CANCELLATION", charge, psp_reference, given, _void(account, charge)
+        account, "CANCELLATION", charge, psp_reference, given, failure, amount=held
     )
 
 
@@ -51,7 +53,9 @@ def refund(account: Account, payment_id: str, given: requests.Refund) -> Json:
 
 def reverse(account: Account, payment_id: str, given: requests.Modification) -> Json:
     charge, psp_reference = _find(account, payment_id, given), account.new_psp_reference()
-    if charge.status == "captured":
+    if len(charge.captures) > 1:
+        action, failure = "refund", "A payment with several captures cannot be reversed"
+    elif charge.status == "captured":
         action = "refund"
         failure = _refund(account, charge, psp_reference, charge.captured, given.reference)
     else:
@@ -103,12 +107,12 @@ def refund_from_dashboard(account: Account, charge: Charge, amount: int) -> Refu
 def expire(account: Account, charge: Charge) -> None:
     account.books.void(charge)
     # Adyen cannot re-capture an authorization that has expired.
-    charge.to_retry = None
+    charge.to_retry = ()
     account.notify("EXPIRE", charge, charge.id, charge.amount)
 
 
-def fail_capture(account: Account, charge: Charge, *, final: bool) -> None:
-    undone = account.books.fail_capture(charge, final=final)
+def fail_capture(account: Account, charge: Charge, capture_id: str | None, *, final: bool) -> None:
+    undone = account.books.fail_capture(charge, capture_id, final=final)
     _notify_movement(account, "CAPTURE_FAILED", undone, _FINAL if final else "Capture Failed")
 
 
@@ -122,9 +126,11 @@ def fail_refund(account: Account, failed: Refund, *, returned: bool, final: bool
     _notify_movement(account, event_code, failed.movements[-1], reason)
 
 
-def retry_capture(account: Account, charge: Charge, *, new_reference: bool) -> None:
+def retry_capture(
+    account: Account, charge: Charge, capture_id: str | None, *, new_reference: bool
+) -> None:
     new_id = account.new_psp_reference() if new_reference else None
-    done = account.books.retry_capture(charge, new_id)
+    done = account.books.retry_capture(charge, capture_id, new_id)
     _notify_movement(account, "CAPTURE", done, "Transaction Recaptured")
 
 
@@ -183,7 +189,7 @@ def _find(account: Account, payment_id: str, given: requests.Modification) -> Ch
 
 def _void(account: Account, charge: Charge) -> str:
     """Returns the reason for failure, or an empty string on success."""
-    if charge.status != "authorized":
+    if not charge.is_held:
         return _NOT_HELD[charge.status]
     account.books.void(charge)
     return ""
@@ -209,13 +215,14 @@ def _notify_and_acknowledge(
     given: requests.Modification,
     failure: str,
     additional_data: dict[str, str] | None = None,
+    amount: int = 0,
 ) -> Json:
     asked = given.amount if isinstance(given, requests.Capture | requests.Refund) else None
     account.notify(
         event_code,
         charge,
         psp_reference,
-        asked.value if asked else charge.captured or charge.amount,
+        asked.value if asked else amount or charge.captured or charge.amount,
         reference=given.reference,
         currency=asked.currency if asked else None,
         success=not failure,

@@ -109,13 +109,17 @@ class Payments:
             decline_code=refusal,
             network_transaction_id=network_id,
             merchant_account=payment.merchant_account,
+            keeps_remainder=account.settings.multiple_partial_captures,
         )
-        account.books.record(charge)
-        key = (payment.merchant_account, payment.reference)
-        account.charges_by_reference.setdefault(key, []).append(charge)
+        # A zero-value authorisation holds nothing, so it can be neither captured nor cancelled.
+        if charge.amount:
+            account.books.record(charge)
+            key = (payment.merchant_account, payment.reference)
+            account.charges_by_reference.setdefault(key, []).append(charge)
         data = _additional_data(charge)
         if not refusal:
             data |= self._store_card(payment, token)
+        if charge.amount and not refusal:
             self._capture_or_hold(payment, charge)
         return self._notify_and_respond(charge, data)
 
@@ -147,7 +151,7 @@ class Payments:
             self._account.books.capture(charge, charge.amount, self._account.new_psp_reference())
 
     def _expire_if_held(self, charge: Charge) -> None:
-        if charge.status == "authorized":
+        if charge.is_held:
             modifications.expire(self._account, charge)
 
     def _notify_and_respond(self, charge: Charge, data: dict[str, str]) -> Json:

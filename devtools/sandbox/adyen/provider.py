@@ -161,14 +161,14 @@ class AdyenProvider(Provider):
     def return_debit(self, charge: Charge) -> Dispute:
         return self._methods.return_debit(charge)
 
-    def fail_capture(self, charge: Charge, *, final: bool) -> None:
-        modifications.fail_capture(self._account, charge, final=final)
+    def fail_capture(self, charge: Charge, capture_id: str | None, *, final: bool) -> None:
+        modifications.fail_capture(self._account, charge, capture_id, final=final)
 
     def fail_refund(self, refund: Refund, *, returned: bool, final: bool) -> None:
         modifications.fail_refund(self._account, refund, returned=returned, final=final)
 
-    def retry_capture(self, charge: Charge, *, new_reference: bool) -> None:
-        modifications.retry_capture(self._account, charge, new_reference=new_reference)
+    def retry_capture(self, charge: Charge, capture_id: str | None, *, new_reference: bool) -> None:
+        modifications.retry_capture(self._account, charge, capture_id, new_reference=new_reference)
 
     def retry_refund(self, refund: Refund, *, new_reference: bool) -> None:
         modifications.retry_refund(self._account, refund, new_reference=new_reference)

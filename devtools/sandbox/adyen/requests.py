@@ -44,6 +44,13 @@ class Amount(Body):
     value: int = Field(ge=1, lt=2**63)
 
 
+class PaymentAmount(Body):
+    """Zero verifies a card without a charge."""
+
+    currency: str
+    value: int = Field(ge=0, lt=2**63)
+
+
 class ForMerchant(Body):
     # If this is omitted, the request is refused as being for an unknown account.
     merchant_account: str = ""
@@ -128,7 +135,7 @@ class Payment(ForMerchant):
         enableRecurring fundOrigin fundRecipient installments mandate order
         paymentValidations platformChargebackLogic splits surcharge threeDSAuthenticationOnly""")
 
-    amount: Amount
+    amount: PaymentAmount
     payment_method: CardDetails
     reference: Reference
     return_url: str = Field(min_length=1, max_length=1024)

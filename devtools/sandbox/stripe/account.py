@@ -15,7 +15,7 @@ from devtools.sandbox.outbox import Endpoint
 from devtools.sandbox.stripe import objects
 from devtools.sandbox.stripe.catalog import Catalog, Label
 from devtools.sandbox.stripe.errors import invalid
-from devtools.sandbox.stripe.records import Event, Intent, Payout, PayoutTransaction
+from devtools.sandbox.stripe.records import Event, Intent, Payout, PayoutTransaction, SetupIntent
 from devtools.sandbox.wire import Json
 
 _TRANSACTION = {"balance_transaction": "balance_transaction"}
@@ -23,6 +23,7 @@ _PARENTS = {"charge": "charge", "payment_intent": "payment_intent"}
 # By object: the fields that can be expanded, and the object that each becomes.
 _EXPANDABLE: dict[str, dict[str, str]] = {
     "payment_intent": {"latest_charge": "charge", "payment_method": "payment_method"},
+    "setup_intent": {"payment_method": "payment_method"},
     "charge": {"payment_intent": "payment_intent", **_TRANSACTION},
     "refund": {"failure_balance_transaction": "balance_transaction", **_TRANSACTION, **_PARENTS},
     "dispute": _PARENTS,
@@ -34,7 +35,7 @@ _EXPANSION_DEPTH_MAX = 4
 # For copying an event's subject, which `dataclasses.replace` does several times slower.
 _VALUES = {
     kind: attrgetter(*(field.name for field in fields(kind)))
-    for kind in (Intent, Charge, Refund, Dispute, Payout)
+    for kind in (Intent, SetupIntent, Charge, Refund, Dispute, Payout)
 }
 
 
@@ -45,6 +46,7 @@ class Account:
         self.books = backend.books
         self.webhook_secret = self.world.new_id("whsec")
         self.intents: Catalog[Intent] = Catalog("payment_intent")
+        self.setups: Catalog[SetupIntent] = Catalog("setup_intent")
         self.charges: Catalog[Charge] = Catalog("charge")
         self.refunds: Catalog[Refund] = Catalog("refund")
         self.disputes: Catalog[Dispute] = Catalog("dispute")
@@ -56,6 +58,7 @@ class Account:
         self._opened = self.world.now()
         self._renderers: dict[type, Callable[[Any], Json]] = {
             Intent: objects.payment_intent,
+            SetupIntent: objects.setup_intent,
             Charge: lambda charge: objects.charge(charge, self.intent_of(charge)),
             Refund: objects.refund,
             Dispute: lambda dispute: objects.dispute(dispute, self.world.now()),
@@ -91,7 +94,9 @@ class Account:
             ("currency", movement.settled.currency.lower()),
         )
 
-    def emit(self, event_type: str, subject: Intent | Charge | Refund | Dispute | Payout) -> None:
+    def emit(
+        self, event_type: str, subject: Intent | SetupIntent | Charge | Refund | Dispute | Payout
+    ) -> None:
         event = Event(
             self.world.new_id("evt"),
             self.world.now(),

@@ -13,6 +13,8 @@ from devtools.sandbox.stripe.records import EXPONENTS, HOLD_SECONDS, Intent
 from devtools.sandbox.wire import Refusal, json_response
 
 _AMOUNT_MAX = 999_999_999_999
+_CAPTURES_MAX = _METADATA_KEYS_MAX = 50
+_MULTICAPTURE_BRANDS = ("amex", "discover", "mastercard", "visa")
 _UNCONFIRMED = ("requires_payment_method", "requires_confirmation", "requires_action")
 
 
@@ -78,25 +80,53 @@ def confirm(account: Account, intent: Intent, given: requests.ConfirmIntent) -> 
 
 def capture(account: Account, intent: Intent, given: requests.CaptureIntent) -> Intent:
     _expect(intent, "captured", "requires_capture")
-    amount = intent.amount if given.amount_to_capture is None else given.amount_to_capture
-    check_amount(amount, intent.currency, "amount_to_capture")
-    if amount > intent.amount:
-        message = f"amount_to_capture is more than the {intent.amount} that can be captured."
-        raise invalid(message, code="amount_too_large", param="amount_to_capture")
-    if not given.final_capture:
-        raise invalid("Multicapture is not available for this payment.", param="final_capture")
     charge = account.charges[intent.charge_id or ""]
+    amount = charge.held if given.amount_to_capture is None else given.amount_to_capture
+    if charge.captured and given.final_capture and not amount:
+        _release_remainder(account, intent, charge)
+        return intent
+    check_amount(amount, intent.currency, "amount_to_capture")
+    if amount > charge.held:
+        message = f"amount_to_capture is more than the {charge.held} that can be captured."
+        raise invalid(message, code="amount_too_large", param="amount_to_capture")
+    if not (given.final_capture or charge.keeps_remainder):
+        raise invalid("Multicapture is not available for this payment.", param="final_capture")
+    if len(charge.captures) >= _CAPTURES_MAX:
+        raise invalid(f"A PaymentIntent can be captured at most {_CAPTURES_MAX} times.")
+    if len({*intent.metadata, *(given.metadata or ())}) > _METADATA_KEYS_MAX:
+        raise invalid(f"Metadata can have up to {_METADATA_KEYS_MAX} keys.", param="metadata")
     if given.metadata:
         _update_metadata(account, intent, given.metadata)
         charge.metadata = intent.metadata
     if given.statement_descriptor_suffix:
         intent.statement_descriptor_suffix = given.statement_descriptor_suffix
-    _capture_charge(account, intent, charge, amount, "charge.captured")
+    if not charge.keeps_remainder:
+        _capture_charge(account, intent, charge, amount, "charge.captured")
+        return intent
+    account.post(account.books.capture(charge, amount, charge.id))
+    intent.amount_received = charge.captured
+    account.emit("charge.updated", charge)
+    if given.final_capture:
+        _release_remainder(account, intent, charge)
+    else:
+        account.emit("payment_intent.amount_capturable_updated", intent)
     return intent
+
+
+def _release_remainder(account: Account, intent: Intent, charge: Charge) -> None:
+    if charge.is_held:
+        account.books.void(charge)
+    intent.status = "succeeded"
+    account.emit("payment_intent.amount_capturable_updated", intent)
+    account.emit("charge.captured", charge)
+    account.emit("payment_intent.succeeded", intent)
 
 
 def cancel(account: Account, intent: Intent, given: requests.CancelIntent) -> Intent:
     _expect(intent, "canceled", "requires_capture", *_UNCONFIRMED)
+    if intent.amount_received:
+        message = "This PaymentIntent is partly captured. Release the rest with a final capture."
+        raise invalid(message, code="payment_intent_unexpected_state")
     if intent.status == "requires_capture":
         account.books.void(account.charges[intent.charge_id or ""])
     _close(account, intent, given.cancellation_reason)
@@ -104,6 +134,9 @@ def cancel(account: Account, intent: Intent, given: requests.CancelIntent) -> In
 
 
 def expire(account: Account, charge: Charge) -> None:
+    if charge.captured and account.intent_of(charge).status == "requires_capture":
+        _release_remainder(account, account.intent_of(charge), charge)
+        return
     account.books.void(charge)
     account.emit("charge.expired", charge)
     _close(account, account.intent_of(charge), "expired")
@@ -178,6 +211,7 @@ def _apply_parameters(intent: Intent, given: requests.Confirmation, token: Token
     intent.setup_future_usage = given.setup_future_usage or intent.setup_future_usage
     if card := given.payment_method_options and given.payment_method_options.card:
         intent.request_three_d_secure = card.request_three_d_secure
+        intent.request_multicapture = card.request_multicapture
         intent.capture_method = card.capture_method or intent.capture_method
         if usage := card.setup_future_usage:
             intent.setup_future_usage = None if usage == "none" else usage
@@ -264,6 +298,9 @@ def _authorize(
         decline_code=decline_code,
         network_transaction_id=None if decline_code else new_network_transaction_id(world, card),
         intent_id=intent.id,
+        keeps_remainder=intent.request_multicapture == "if_available"
+        and intent.capture_method == "manual"
+        and card.brand in _MULTICAPTURE_BRANDS,
     )
     account.books.record(charge)
     account.charges.add(charge, ("payment_intent", intent.id))
@@ -304,7 +341,7 @@ def _close(account: Account, intent: Intent, reason: str | None) -> None:
 
 
 def _expire_if_held(account: Account, charge: Charge) -> None:
-    if charge.status == "authorized":
+    if charge.status == "authorized" or account.intent_of(charge).status == "requires_capture":
         expire(account, charge)
 
 

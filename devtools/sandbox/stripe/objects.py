@@ -12,6 +12,7 @@ from devtools.sandbox.stripe.records import (
     Intent,
     Payout,
     PayoutTransaction,
+    SetupIntent,
 )
 from devtools.sandbox.wire import Json
 from devtools.sandbox.world import DAY_SECONDS
@@ -62,7 +63,8 @@ def payment_intent(intent: Intent) -> Json:
         "object": "payment_intent",
         "allowed_payment_method_types": intent.allowed_payment_method_types,
         "amount": intent.amount,
-        "amount_capturable": intent.amount if intent.status == "requires_capture" else 0,
+        "amount_capturable": (intent.amount - intent.amount_received)
+        * (intent.status == "requires_capture"),
         "amount_received": intent.amount_received,
         "automatic_payment_methods": intent.automatic_payment_methods,
         "canceled_at": intent.canceled_at,
@@ -92,12 +94,34 @@ def payment_intent(intent: Intent) -> Json:
     }
 
 
+def setup_intent(setup: SetupIntent) -> Json:
+    return {
+        "id": setup.id,
+        "object": "setup_intent",
+        "cancellation_reason": setup.cancellation_reason,
+        "client_secret": setup.client_secret,
+        "created": int(setup.created),
+        "customer": setup.customer,
+        "last_setup_error": setup.last_setup_error,
+        "livemode": False,
+        "metadata": setup.metadata,
+        "next_action": setup.next_action,
+        "on_behalf_of": setup.on_behalf_of,
+        "payment_method": setup.token and setup.token.id,
+        "payment_method_types": ["card"],
+        "status": setup.status,
+        "usage": setup.usage,
+        **_nulls("application description latest_attempt mandate single_use_mandate"),
+    }
+
+
 def charge(charge: Charge, intent: Intent) -> Json:
     failure = card_error(charge.decline_code) if charge.decline_code else {}
     suffix = intent.statement_descriptor_suffix
+    is_final = charge.status == "captured" and intent.status != "requires_capture"
     card = _card(charge.token) | {
         "amount_authorized": None if failure else charge.amount,
-        "multicapture": {"status": "unavailable"},
+        "multicapture": {"status": "available" if charge.keeps_remainder else "unavailable"},
         "network": charge.token.card.brand,
         "network_transaction_id": charge.network_transaction_id,
         "three_d_secure": (
@@ -117,7 +141,7 @@ def charge(charge: Charge, intent: Intent) -> Json:
         "balance_transaction": charge.capture and charge.capture.id,
         "billing_details": _NO_BILLING_DETAILS,
         "calculated_statement_descriptor": f"SANDBOX* {suffix}"[:22] if suffix else "SANDBOX",
-        "captured": charge.status == "captured",
+        "captured": is_final,
         "created": int(charge.created),
         "currency": charge.currency.lower(),
         "customer": charge.customer,
@@ -143,7 +167,7 @@ def charge(charge: Charge, intent: Intent) -> Json:
         "payment_intent": intent.id,
         "payment_method": charge.token.id,
         "payment_method_details": _by_type(charge.token, card),
-        "refunded": 0 < charge.captured == charge.refunded,
+        "refunded": is_final and charge.captured == charge.refunded,
         "statement_descriptor_suffix": suffix,
         "status": "failed" if failure else "pending" if charge.status == "pending" else "succeeded",
         **_CHARGE_NULLS,

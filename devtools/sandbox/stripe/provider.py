@@ -9,7 +9,16 @@ from devtools.sandbox.backend import Backend
 from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.money import Pricing
 from devtools.sandbox.provider import Call, IdempotencyRecord, Kind, Provider
-from devtools.sandbox.stripe import forms, intents, methods, reads, refunds, reports, requests
+from devtools.sandbox.stripe import (
+    forms,
+    intents,
+    methods,
+    reads,
+    refunds,
+    reports,
+    requests,
+    setups,
+)
 from devtools.sandbox.stripe.account import Account, check_expansions
 from devtools.sandbox.stripe.catalog import Catalog, T
 from devtools.sandbox.stripe.errors import error, invalid, no_such
@@ -54,6 +63,7 @@ class StripeProvider(Provider):
         self._credentials = (f"Bearer {self.api_key}", f"Basic {basic}")
         self._collections: dict[str, tuple[Catalog[Any], type[requests.Listing]]] = {
             "payment_intents": (account.intents, requests.ListIntents),
+            "setup_intents": (account.setups, requests.ListIntents),
             "charges": (account.charges, requests.ListCharges),
             "refunds": (account.refunds, requests.ListByCharge),
             "disputes": (account.disputes, requests.ListByCharge),
@@ -126,6 +136,18 @@ class StripeProvider(Provider):
                 return on_intent(intent_id, "capture", requests.CaptureIntent, intents.capture)
             case ["v1", "payment_intents", intent_id, "cancel"]:
                 return on_intent(intent_id, "cancel", requests.CancelIntent, intents.cancel)
+            case ["v1", "setup_intents"]:
+                setup = forms.check(requests.CreateSetup, form)
+                kind = "authorize" if setup.confirm else None
+                call = self._call(
+                    partial(setups.create, account, setup), "setup_intent", setup, kind, key
+                )
+                call.first_step = partial(setups.create_unconfirmed, account, setup)
+                return call
+            case ["v1", "setup_intents", setup_id, "cancel"]:
+                why = forms.check(requests.CancelSetup, form)
+                cancel = partial(setups.cancel, account, _find(account.setups, setup_id), why)
+                return self._call(cancel, "setup_intent", why, "cancel", key)
             case ["v1", "refunds"]:
                 refund = forms.check(requests.CreateRefund, form)
                 work = partial(refunds.create, account, refund)
@@ -190,7 +212,7 @@ class StripeProvider(Provider):
     def return_debit(self, charge: Charge) -> Dispute:
         return methods.return_debit(self._account, charge)
 
-    def fail_capture(self, charge: Charge, *, final: bool) -> None:
+    def fail_capture(self, charge: Charge, capture_id: str | None, *, final: bool) -> None:
         raise ImpossibleError("a card capture at Stripe does not fail later")
 
     def fail_refund(self, refund: Refund, *, returned: bool, final: bool) -> None:

@@ -36,6 +36,7 @@ class Intent:
     allowed_payment_method_types: list[str] | None = None
     capture_method: str = "automatic_async"
     request_three_d_secure: str = "automatic"
+    request_multicapture: str = "never"
     setup_future_usage: str | None = None
     token: Token | None = None
     status: str = "requires_payment_method"
@@ -44,6 +45,22 @@ class Intent:
     last_payment_error: Json | None = None
     next_action: Json | None = None
     canceled_at: int | None = None
+    cancellation_reason: str | None = None
+
+
+@dataclass(slots=True)
+class SetupIntent:
+    id: str
+    created: float
+    client_secret: str
+    customer: str | None
+    metadata: Mapping[str, str]
+    on_behalf_of: str | None
+    usage: str
+    token: Token | None
+    status: str = "requires_payment_method"
+    last_setup_error: Json | None = None
+    next_action: Json | None = None
     cancellation_reason: str | None = None
 
 

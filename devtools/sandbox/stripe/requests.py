@@ -129,12 +129,13 @@ class Exemption(Parameters):
 
 class CardOptions(Parameters):
     ignored = names("""cvc_token mandate_options moto network request_extended_authorization
-        request_incremental_authorization request_multicapture request_overcapture
+        request_incremental_authorization request_overcapture
         require_cvc_recollection statement_descriptor_suffix_kana
         statement_descriptor_suffix_kanji""")
     unsupported = names("installments three_d_secure")
 
     capture_method: Literal["manual"] | None = None
+    request_multicapture: Literal["if_available", "never"] = "never"
     request_three_d_secure: Literal["any", "automatic", "challenge"] = "automatic"
     setup_future_usage: Literal["none", "off_session", "on_session"] | None = None
     setup_credential_usage: CredentialUsage | None = None
@@ -210,6 +211,39 @@ class CancelIntent(Expandable):
     cancellation_reason: (
         Literal["abandoned", "duplicate", "fraudulent", "requested_by_customer"] | None
     ) = None
+
+
+class SetupCardOptions(Parameters):
+    ignored = names("mandate_options moto network")
+    unsupported = names("three_d_secure")
+
+    request_three_d_secure: Literal["any", "automatic", "challenge"] = "automatic"
+    setup_credential_usage: CredentialUsage | None = None
+
+
+class SetupOptions(Parameters):
+    card: SetupCardOptions | None = None
+
+
+class CreateSetup(Expandable):
+    ignored = names("description mandate_data radar_options use_stripe_sdk")
+    unsupported = names("""attach_to_self automatic_payment_methods confirmation_token
+        customer_account excluded_payment_method_types flow_directions
+        payment_method_configuration payment_method_data single_use""")
+
+    allowed_payment_method_types: Texts | None = None
+    confirm: Flag = False
+    customer: Text | None = None
+    metadata: Metadata | None = None
+    on_behalf_of: Text | None = None
+    payment_method: Text | None = None
+    payment_method_options: SetupOptions | None = None
+    return_url: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9+.-]*://\S*$")] | None = None
+    usage: Literal["off_session", "on_session"] = "off_session"
+
+
+class CancelSetup(Expandable):
+    cancellation_reason: Literal["abandoned", "duplicate", "requested_by_customer"] | None = None
 
 
 class CreateRefund(Expandable):

@@ -31,6 +31,8 @@ class Adyen:
     has_lookup = False
     takes_checkout_details = True
     retries_failures = True
+    has_final_capture = False
+    saves_vault_cards = True
     # Adyen keeps an idempotency key for at least 7 days. One hour is a margin for clock skew and
     # slow resends.
     key_lifetime = 7 * DAY - HOUR

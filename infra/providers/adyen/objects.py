@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, StringConstraints
 from pydantic.alias_generators import to_camel
 
+from domain.payments.providers import Instruction
 from infra.providers.amounts import Units, exponents
 from infra.providers.wire import Code, Count, Id, MaybeCode, MaybeId, Wire
 
@@ -65,3 +66,10 @@ class Item(_Camel):
     reason: str | None = Field(default=None, repr=False)
     payment_method: MaybeCode = None
     additional_data: dict[str, Any] | None = Field(default=None, repr=False)
+
+
+def wire_amount(instruction: Instruction) -> int:
+    """A zero-value authorization saves a card without a charge."""
+    if instruction.only_saves_card:
+        return 0
+    return UNITS.to_wire(instruction.amount, instruction.currency)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from infra.providers.adyen.objects import UNITS
+from infra.providers.adyen.objects import wire_amount
 from infra.providers.adyen.payments import payment
 from orchestration.providers import Call
 
@@ -24,7 +24,7 @@ def request(call: Call, account: str, *, live: bool) -> Request:
     instruction = call.instruction
     body: dict[str, Any] = {"merchantAccount": account, "reference": instruction.marked_reference}
     if instruction.action != "void":
-        value = UNITS.to_wire(instruction.amount, instruction.currency)
+        value = wire_amount(instruction)
         body["amount"] = {"value": value, "currency": instruction.currency}
     match instruction.action:
         case "authorize":

@@ -8,7 +8,13 @@ import orjson
 
 from domain.payments.providers import Instruction, Outcome, ProviderResponse, SetupFault
 from infra.providers.adyen.declines import KINDS, code_for
-from infra.providers.adyen.objects import UNITS, Amount, PaymentResult, Receipt, ServiceError
+from infra.providers.adyen.objects import (
+    Amount,
+    PaymentResult,
+    Receipt,
+    ServiceError,
+    wire_amount,
+)
 from infra.providers.instructions import auth_failure, mismatch, rejected, unknown
 from infra.providers.networks import apply_network_rules
 from infra.providers.transport import Reply
@@ -154,7 +160,7 @@ def _next_action(action: Mapping[str, Any] | None) -> str | None:
 
 
 def _differs(amount: Amount | None, instruction: Instruction) -> bool:
-    asked = UNITS.to_wire(instruction.amount, instruction.currency), instruction.currency
+    asked = wire_amount(instruction), instruction.currency
     return amount is not None and (amount.value, amount.currency) != asked
 
 

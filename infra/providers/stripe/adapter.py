@@ -20,7 +20,7 @@ from infra.providers import findings
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
 from infra.providers.instructions import auth_failure, mismatch, rejected, unknown, validation_error
-from infra.providers.stripe import responses, webhooks
+from infra.providers.stripe import responses, setups, webhooks
 from infra.providers.stripe.events import report
 from infra.providers.stripe.finder import MARGIN_BEFORE_SECONDS, IntentFinder, clock_skew
 from infra.providers.stripe.objects import (
@@ -32,9 +32,17 @@ from infra.providers.stripe.objects import (
     Listed,
     Page,
     Refund,
+    SetupIntent,
 )
 from infra.providers.stripe.reader import Reader, ReadError, parse
-from infra.providers.stripe.requests import WITH_CHARGE, Form, object_path, refunded, request
+from infra.providers.stripe.requests import (
+    WITH_CARD,
+    WITH_CHARGE,
+    Form,
+    object_path,
+    refunded,
+    request,
+)
 from infra.providers.transport import (
     READ_TIMEOUT,
     Deadline,
@@ -69,6 +77,9 @@ class Stripe:
     has_lookup = True
     takes_checkout_details = False
     retries_failures = False
+    has_final_capture = True
+    # A setup intent gives no network transaction id, which later payments from the vault need.
+    saves_vault_cards = False
     # Stripe keeps an idempotency key for 24 hours. One hour is a margin for clock skew and slow
     # resends.
     key_lifetime = 23 * HOUR
@@ -139,12 +150,17 @@ class Stripe:
 
     def parse(self, raw_event: RawEvent) -> Sequence[ProviderEvent]:
         found = webhooks.object_in(raw_event, live=self._connection.live)
+        if isinstance(found, SetupIntent):
+            return (setups.report(found),)
         return (_report_or_poison(found),) if found else ()
 
     async def confirm(self, raw_event: RawEvent) -> Sequence[ProviderEvent]:
         claimed = webhooks.object_in(raw_event, live=self._connection.live)
         if claimed is None:
             return ()
+        if isinstance(claimed, SetupIntent):
+            path = object_path("setup_intents", claimed.id)
+            return (setups.report(await self._reader.one(SetupIntent, path, WITH_CARD)),)
         collection, link = _COLLECTIONS[type(claimed)]
         path = object_path(collection, claimed.id)
         reply = await self._reader.fetch(path, {"expand[0]": link})
@@ -238,6 +254,8 @@ class Stripe:
     async def _read_state(self, call: Call, deadline: Deadline) -> ProviderResponse:
         instruction = call.instruction
         try:
+            if instruction.only_saves_card:
+                return await setups.read_state(self._reader, call, deadline)
             if instruction.action == "refund":
                 refund = await self._find_refund(call, deadline)
                 return responses.of_refund(instruction, refund) if refund else _ABSENT
@@ -302,6 +320,9 @@ def _is_stored(reply: Reply) -> bool:
 def _result(instruction: Instruction, reply: Reply) -> ProviderResponse:
     if instruction.action == "refund":
         return responses.of_refund(instruction, Refund.model_validate_json(reply.body))
+    if instruction.only_saves_card:
+        response = setups.of_setup(instruction, SetupIntent.model_validate_json(reply.body))
+        return unknown("unexpected_status") if response.outcome == "absent" else response
     intent = Intent.model_validate_json(reply.body)
     response = responses.of_intent(instruction, intent)
     if response.outcome == "absent":

@@ -34,7 +34,8 @@ _GROUPS: tuple[tuple[DeclineKind, str], ...] = (
     (
         "authenticate",
         """authentication_not_handled authentication_required mobile_device_authentication_required
-        payment_intent_action_required payment_intent_authentication_failure""",
+        payment_intent_action_required payment_intent_authentication_failure
+        setup_intent_authentication_failure""",
     ),
 )
 KINDS = {code: kind for kind, codes in _GROUPS for code in codes.split()}

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Annotated, Generic, TypeVar
 
-from pydantic import Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints
 
 from infra.providers.amounts import Units, exponents
 from infra.providers.wire import Count, Id, MaybeCode, MaybeId, Wire
@@ -26,11 +26,16 @@ Seconds = Annotated[int, Field(ge=0, lt=10**11)]
 
 
 class Metadata(Wire):
+    # Each of several captures has a key of its own.
+    model_config = ConfigDict(extra="allow")
+
     reference: MaybeId = None
     capture_reference: MaybeId = None
     order: MaybeId = None
     split: MaybeId = None
     capture_split: MaybeId = None
+    multiple_captures: MaybeId = None
+    currency: MaybeCode = None
 
 
 class Listed(Wire):
@@ -75,7 +80,8 @@ class Charge(Wire):
     payment_method_details: MethodDetails | None = None
 
 
-class FailedMethod(Wire):
+class PaymentMethod(Wire):
+    id: MaybeId = None
     card: Card | None = None
 
 
@@ -86,7 +92,7 @@ class Failure(Wire):
     advice_code: MaybeCode = None
     network_decline_code: MaybeCode = None
     network_advice_code: MaybeCode = None
-    payment_method: FailedMethod | str | None = None
+    payment_method: PaymentMethod | str | None = None
 
 
 class Redirect(Wire):
@@ -111,6 +117,14 @@ class Intent(Listed):
     customer: MaybeId = None
     payment_method: MaybeId = None
     setup_future_usage: MaybeCode = None
+
+
+class SetupIntent(Listed):
+    status: str
+    last_setup_error: Failure | None = None
+    next_action: NextAction | None = None
+    client_secret: str | None = Field(default=None, repr=False)
+    payment_method: PaymentMethod | Id | None = None
 
 
 class Error(Failure):

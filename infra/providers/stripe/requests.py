@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from urllib.parse import quote, quote_plus
 
 from domain.payments.providers import Instruction
+from infra.providers.stripe import captures
 from infra.providers.stripe.objects import UNITS
 from infra.providers.vaulted import placeholder
 
 Form = Mapping[str, str | int | None]
 
 WITH_CHARGE = {"expand[0]": "latest_charge"}
+WITH_CARD = {"expand[0]": "payment_method"}
 _CARD = "payment_method_options[card]"
 _needs_no_escape = re.compile(r"[A-Za-z0-9_.~-]*").fullmatch
 
@@ -39,6 +41,10 @@ def refunded(instruction: Instruction) -> Form:
 
 
 def _path_and_form(instruction: Instruction) -> tuple[str, Form]:
+    if instruction.only_saves_card and instruction.action == "authorize":
+        return "/v1/setup_intents", _setup(instruction)
+    if instruction.only_saves_card:
+        return f"{object_path('setup_intents', instruction.approval_ref or '')}/cancel", {}
     if instruction.action == "authorize":
         return "/v1/payment_intents", _authorization(instruction)
     if instruction.action == "refund":
@@ -48,6 +54,10 @@ def _path_and_form(instruction: Instruction) -> tuple[str, Form]:
             **_metadata(instruction),
         }
     intent = object_path("payment_intents", instruction.approval_ref or "")
+    if instruction.remainder:
+        return f"{intent}/capture", {"amount_to_capture": 0, "final_capture": "true", **WITH_CHARGE}
+    if instruction.multiple_captures:
+        return f"{intent}/capture", {**captures.form(instruction), **WITH_CHARGE}
     if instruction.action == "void":
         return f"{intent}/cancel", WITH_CHARGE
     return f"{intent}/capture", {
@@ -78,6 +88,9 @@ def _authorization(instruction: Instruction) -> Form:
         form["return_url"] = instruction.return_url
     else:
         form["error_on_requires_action"] = "true"
+    if instruction.multiple_captures:
+        form[f"{_CARD}[request_multicapture]"] = "if_available"
+        form["metadata[multiple_captures]"] = "true"
     if instruction.challenge:
         form[f"{_CARD}[request_three_d_secure]"] = "challenge"
     if instruction.initiator != "shopper":
@@ -89,6 +102,25 @@ def _authorization(instruction: Instruction) -> Form:
         form["setup_future_usage"] = "off_session"
         form[f"{_CARD}[setup_credential_usage]"] = instruction.save_for
     return form
+
+
+def _setup(instruction: Instruction) -> Form:
+    is_on_session = instruction.save_for == "shopper"
+    return {
+        "payment_method": instruction.token,
+        "customer": instruction.customer,
+        "confirm": "true",
+        "allowed_payment_method_types[0]": "card",
+        "usage": "on_session" if is_on_session else "off_session",
+        "on_behalf_of": instruction.account,
+        "return_url": instruction.return_url,
+        f"{_CARD}[request_three_d_secure]": "challenge" if instruction.challenge else None,
+        f"{_CARD}[setup_credential_usage]": None if is_on_session else instruction.save_for,
+        **_metadata(instruction),
+        # A setup intent has no currency, and its events must name the request's.
+        "metadata[currency]": instruction.currency,
+        **WITH_CARD,
+    }
 
 
 def _payment_method(instruction: Instruction) -> Form:

@@ -13,16 +13,18 @@ from domain.payments.providers import (
     SetupFault,
 )
 from infra.providers.instructions import mismatch
+from infra.providers.stripe import captures
 from infra.providers.stripe.declines import KINDS, decline_kind
 from infra.providers.stripe.objects import (
     UNITS,
     Card,
     Charge,
     Error,
-    FailedMethod,
     Failure,
     Intent,
+    PaymentMethod,
     Refund,
+    SetupIntent,
 )
 from infra.providers.wire import is_web_url, present
 
@@ -35,10 +37,15 @@ _RAW_CARD_DATA = "card numbers directly"
 
 def of_intent(instruction: Instruction, intent: Intent) -> ProviderResponse:
     if instruction.action == "void":
-        return _void(intent)
+        return _void(intent, of_remainder=bool(instruction.remainder))
     if intent.currency != instruction.currency:
         return mismatch(intent.id)
     amount = UNITS.to_wire(instruction.amount, instruction.currency)
+    if instruction.action == "capture" and instruction.multiple_captures:
+        if known := captures.outcome(instruction, intent):
+            return _state("approved" if known[0] else "declined", intent, known[1])
+        if intent.status == "requires_capture":
+            return ProviderResponse(outcome="absent")
     if instruction.action == "capture":
         return _capture(intent, amount, instruction.reference)
     return authorization(intent) if intent.amount == amount else mismatch(intent.id)
@@ -59,7 +66,7 @@ def authorization(intent: Intent) -> ProviderResponse:
             return _approval(intent)
         case "requires_action":
             return ProviderResponse(
-                outcome="requires_action", provider_ref=intent.id, next_action=_next_action(intent)
+                outcome="requires_action", provider_ref=intent.id, next_action=next_action(intent)
             )
         case "processing":
             return _state("pending", intent)
@@ -94,7 +101,7 @@ def failed_authorization(instruction: Instruction, error: Error, status: int) ->
 def decline(failure: Failure, intent: Intent | None) -> ProviderResponse:
     charge = _charge(intent) if intent else None
     method = failure.payment_method
-    card = (method.card if isinstance(method, FailedMethod) else None) or _card(charge)
+    card = (method.card if isinstance(method, PaymentMethod) else None) or _card(charge)
     kind = decline_kind(failure)
     # A Radar block can look like a generic decline. Retrying elsewhere would bypass the block.
     if kind == "soft" and charge and charge.outcome and charge.outcome.type == "blocked":
@@ -151,8 +158,12 @@ def _capture(intent: Intent, amount: int, reference: str) -> ProviderResponse:
             return _state("unknown", intent, "unknown_status")
 
 
-def _void(intent: Intent) -> ProviderResponse:
+def _void(intent: Intent, *, of_remainder: bool) -> ProviderResponse:
     match intent.status:
+        case "succeeded" if of_remainder:
+            return _state("approved", intent)
+        case "requires_capture" if intent.amount_received and not of_remainder:
+            return _state("declined", intent, "already_captured")
         case "canceled":
             return _state("approved", intent)
         case "succeeded":
@@ -165,7 +176,9 @@ def _approval(intent: Intent) -> ProviderResponse:
     card = _card(_charge(intent))
     held_until = card.capture_before if intent.status == "requires_capture" else None
     is_saved = intent.setup_future_usage and intent.customer
-    return ProviderResponse(
+    is_several = intent.metadata and intent.metadata.multiple_captures
+    is_single = is_several and card.multicapture and card.multicapture.status == "unavailable"
+    approval = ProviderResponse(
         outcome="approved",
         provider_ref=intent.id,
         aliases=_aliases(intent),
@@ -176,7 +189,9 @@ def _approval(intent: Intent) -> ProviderResponse:
         network_transaction_id=card.network_transaction_id,
         saved_token=intent.payment_method if is_saved else None,
         authentication=_authentication(card),
+        single_capture=bool(is_single) or None,
     )
+    return captures.with_totals(approval, intent)
 
 
 def _authentication(card: Card) -> Literal["passed", "not_passed"] | None:
@@ -191,16 +206,17 @@ def _authentication(card: Card) -> Literal["passed", "not_passed"] | None:
 
 
 def _state(outcome: Outcome, intent: Intent, code: str | None = None) -> ProviderResponse:
-    return ProviderResponse(
+    state = ProviderResponse(
         outcome=outcome,
         code=code,
         provider_ref=intent.id,
         aliases=_aliases(intent),
         captured=UNITS.from_wire(intent.amount_received, intent.currency),
     )
+    return captures.with_totals(state, intent)
 
 
-def _next_action(intent: Intent) -> str:
+def next_action(intent: Intent | SetupIntent) -> str:
     redirect = intent.next_action.redirect_to_url if intent.next_action else None
     if redirect and is_web_url(redirect.url):
         action = {"type": "redirect", "url": redirect.url, "method": "GET"}

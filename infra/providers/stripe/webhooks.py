@@ -10,16 +10,18 @@ import orjson
 from pydantic import ValidationError
 
 from domain.core.values import SECOND, Instant
-from infra.providers.stripe.objects import Dispute, Event, Intent, Refund
+from infra.providers.stripe.objects import Dispute, Event, Intent, Refund, SetupIntent
 from infra.providers.wire import token
 from orchestration.providers import BadSignatureError, RawEvent, UnreadableWebhookError
 
 # The other charge.* events repeat what an intent or a refund says.
-_EVENTS: dict[str, type[Event[Intent] | Event[Refund] | Event[Dispute]]] = {
+_EVENTS: dict[str, type[Event[Intent] | Event[Refund] | Event[Dispute] | Event[SetupIntent]]] = {
     "payment_intent.amount_capturable_updated": Event[Intent],
     "payment_intent.succeeded": Event[Intent],
     "payment_intent.payment_failed": Event[Intent],
     "payment_intent.canceled": Event[Intent],
+    "setup_intent.succeeded": Event[SetupIntent],
+    "setup_intent.setup_failed": Event[SetupIntent],
     "refund.created": Event[Refund],
     "refund.updated": Event[Refund],
     "refund.failed": Event[Refund],
@@ -72,7 +74,7 @@ def as_raw_event(event: Any, payload: bytes) -> RawEvent | None:
     return RawEvent(event_id, kind, subject, payload)
 
 
-def object_in(raw_event: RawEvent, *, live: bool) -> Intent | Refund | Dispute | None:
+def object_in(raw_event: RawEvent, *, live: bool) -> Intent | Refund | Dispute | SetupIntent | None:
     model = _EVENTS.get(raw_event.type)
     if model is None:
         return None
