@@ -5,8 +5,8 @@ Amounts are minor units, positive when they come to us.
 `statement_days` has a row for each day of each statement. `claimed` and `net` count the entries
 that this statement was the first to have, so over all statements each entry counts once.
 
-`bank_entries` has one row for each entry. `matched` is the part that the cash book had already,
-and `rest` the part that is booked to `booked_to`, or is held in `unmatched:bank`.
+`bank_entries` has one row for each entry. `rest` is the part that is booked to `booked_to`, or is
+held in `unmatched:bank`. `in_house` is the part that the house book has, so not our payouts.
 
 `cash_book` has each item's postings to `bank` or `bank:NAME`, less what statements have confirmed
 of it, summed by effective time. So an item is outstanding at a time if its rows up to then do not
@@ -21,6 +21,7 @@ from domain.bank.accounts import CashAccount
 from domain.bank.cash_book import (
     CASH_ACCOUNT,
     ENTRY,
+    REPORTED,
     RETURN,
     ItemConfirmed,
     ItemConfirmedAgain,
@@ -29,7 +30,7 @@ from domain.bank.cash_book import (
 from domain.bank.chain import StatementReceived
 from domain.bank.entries import BankEntry, EntryClaimed, EntryClaimedAgain
 from domain.bank.notifications import EntryExplained
-from domain.core.ids import singleton_id
+from domain.core.ids import HOUSE, book_of, singleton_id
 from domain.core.values import Instant
 from domain.ledger.chart import is_cash
 from domain.ledger.journal import EntryPosted
@@ -61,7 +62,7 @@ CREATE TABLE bank_entries (
     position     bigint NOT NULL,
     effective_at bigint NOT NULL,
     amount       bigint NOT NULL,
-    matched      bigint NOT NULL,
+    in_house     bigint NOT NULL,
     rest         bigint NOT NULL,
     id           text COLLATE "C" PRIMARY KEY,
     file_id      text COLLATE "C" NOT NULL,
@@ -95,6 +96,14 @@ CREATE TABLE provider_payouts (
     provider  text NOT NULL,
     reference text,
     due_on    text
+);
+CREATE INDEX ON provider_payouts (reference);
+
+-- The settlement batches that a statement has shown, although no line paid them out.
+CREATE TABLE received_batches (
+    id      text COLLATE "C" PRIMARY KEY,
+    account text NOT NULL,
+    amount  bigint
 );
 
 CREATE TABLE cash_accounts (
@@ -198,7 +207,7 @@ async def _project_entries(batch: Batch) -> None:
                 "account": facts.account,
                 "currency": facts.currency,
                 "amount": facts.amount,
-                "matched": entry.matched,
+                "in_house": _in_house(entry),
                 "rest": entry.rest,
                 "state": allocation.state,
                 "booked_to": allocation.account,
@@ -209,6 +218,12 @@ async def _project_entries(batch: Batch) -> None:
     await batch.connection.execute(_ADD_TO_DAYS, list(map(list, zip(*changes, strict=True))))
 
 
+def _in_house(entry: BankEntry) -> int:
+    own = sum([each.amount for each in entry.matches if book_of(each.item) == HOUSE])
+    is_booked = entry.allocation.state in ("matched", "booked", "case")
+    return own + (entry.amount - entry.matched if is_booked else 0)
+
+
 async def _project_cash_book(batch: Batch) -> None:
     sums: Counter[tuple[str, str, str, Instant]] = Counter()
     for logged in batch.events(EntryPosted):
@@ -217,10 +232,15 @@ async def _project_cash_book(batch: Batch) -> None:
             if is_cash(account) and not entry.source.startswith((ENTRY, CASH_ACCOUNT)):
                 sums[_item_of(batch, logged), account, currency, entry.effective_at] += amount
     confirmations: list[Logged[Any]] = batch.events(ItemConfirmed, ItemConfirmedAgain, ItemReleased)
+    received = {}
     for logged in confirmations:
         confirmed = logged.event.confirmed
         sign = 1 if type(logged.event) is ItemReleased else -1
         sums[confirmed.item, *confirmed.evidence[1:]] += sign * confirmed.amount
+        if (key := confirmed.item).startswith(REPORTED):
+            shown = confirmed.amount if sign < 0 else None
+            received[key] = {"id": key, "account": confirmed.moved_from, "amount": shown}
+    await upsert(batch, "received_batches", list(received.values()))
     columns = ("item", "account", "currency", "effective_at", "amount")
     rows = [dict(zip(columns, (*key, str(n)), strict=True)) for key, n in sums.items() if n]
     if rows:

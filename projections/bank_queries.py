@@ -19,7 +19,7 @@ from domain.bank.entries import NamedPayout
 from domain.bank.matching import Item
 from domain.bank.notifications import Explanation
 from domain.core.values import Instant, to_datetime
-from domain.ledger.chart import Account
+from domain.ledger.chart import Account, provider_settled
 from projections.journal import END_OF_TIME
 from projections.settlement_files import Size
 
@@ -41,6 +41,13 @@ FROM cash_book LEFT JOIN unnest(%(accounts)s::text[], %(currencies)s::text[], %(
 WHERE {which} GROUP BY item, account, currency, covered
 """
 _NOT_PAYOUTS = "(item < 'pyo_' OR item >= 'pyp')"
+_WITHOUT_A_LINE = """payouts = 0 AND starts_with(batch, 'po_') AND NOT EXISTS (
+    SELECT FROM provider_payouts AS p JOIN settlement_lines AS line USING (id)
+    WHERE p.provider = b.provider AND reference = b.batch AND line.state <> 'reversed')"""
+
+
+def _day(at: Instant, zone: str) -> str:
+    return str(to_datetime(at).astimezone(ZoneInfo(zone)).date())
 
 
 async def _rows(connection: AsyncConnection, query: str, **values: Any) -> list[Any]:
@@ -121,11 +128,8 @@ async def _items(connection: AsyncConnection, query: str, zone: str, **values: A
             WHERE amount <> 0 ORDER BY since, item, account, currency""",
         **values,
     )
-    books = ZoneInfo(zone)
     return [
-        Item(
-            key, name, code, int(n), since, str(to_datetime(since).astimezone(books).date()), *more
-        )
+        Item(key, name, code, int(n), since, _day(since, zone), *more)
         for key, name, code, n, since, *more in rows
     ]
 
@@ -144,6 +148,27 @@ async def outstanding(
 async def open_items(connection: AsyncConnection, cut_overs: CutOvers, zone: str) -> list[Item]:
     """The items that no statement has shown, earlier ones too, apart from our own payouts."""
     return await _items(connection, _ITEMS.format(which=_NOT_PAYOUTS), zone, **_bounds(cut_overs))
+
+
+async def unreceived_batches(connection: AsyncConnection, zone: str) -> list[Item]:
+    """The provider payouts that reports name without a line, and that no statement has shown."""
+    query = f"""
+        SELECT id, currency, remainder, touched_at, provider, batch, payout_date::text
+        FROM settlement_batches AS b WHERE {_WITHOUT_A_LINE} AND remainder <> 0
+          AND NOT EXISTS (SELECT FROM received_batches WHERE id = b.id AND amount IS NOT NULL)
+        ORDER BY touched_at, id"""
+    return [
+        Item(key, provider_settled(name), code, int(n), at, due or _day(at, zone), name, batch, due)
+        for key, code, n, at, name, batch, due in await _rows(connection, query)
+    ]
+
+
+async def changed_batches(connection: AsyncConnection) -> list[Match]:
+    """Those that a statement has shown, and that have had their line or another sum since."""
+    query = f"""SELECT id, amount, account FROM received_batches JOIN settlement_batches AS b
+        USING (id) WHERE amount <> remainder OR amount IS NOT NULL AND NOT ({_WITHOUT_A_LINE})
+        ORDER BY id"""
+    return [Match(*row) for row in await _rows(connection, query)]
 
 
 async def earlier_totals(
@@ -186,12 +211,17 @@ async def sent_batches(
     return await _rows(connection, query, numbers=list(numbers))
 
 
-async def payouts_of_amount(
-    connection: AsyncConnection, currency: str, amount: int, stages: Collection[str], most: int
+async def unconfirmed_payouts(
+    connection: AsyncConnection, currency: str, amount: int, most: int
 ) -> list[str]:
-    query = """SELECT id FROM payouts WHERE currency = %(currency)s AND amount = %(amount)s
-        AND stage = ANY(%(stages)s) ORDER BY created_at DESC LIMIT %(most)s"""
-    values = {"currency": currency, "amount": amount, "stages": list(stages), "most": most}
+    """Payouts that a debit of this amount could pay, or that a credit of it could return."""
+    query = """
+        SELECT id FROM payouts WHERE currency = %(currency)s AND amount = abs(%(amount)s)
+          AND (stage = %(stage)s OR (SELECT sum(amount) FROM cash_book WHERE item = id || %(end)s)
+                                    = %(amount)s)
+        ORDER BY created_at DESC LIMIT %(most)s"""
+    stage, end = ("paid", RETURN) if amount > 0 else ("batched", "")
+    values = {"currency": currency, "amount": amount, "stage": stage, "end": end, "most": most}
     return [key for (key,) in await _rows(connection, query, **values)]
 
 

@@ -1,6 +1,7 @@
 """`counterfoil bank inspect`: looking at a bank's file without a database."""
 
 import sys
+from importlib import import_module
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,9 @@ app = typer.Typer(no_args_is_help=True)
 
 
 def register(parent: typer.Typer) -> None:
+    # The group's other commands load the whole service, which `inspect` starts sooner without.
+    if sys.argv[1:3] != ["bank", "inspect"]:
+        import_module("api.cli.bank_import")
     parent.add_typer(app, name="bank")
 
 

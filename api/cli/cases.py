@@ -25,6 +25,7 @@ from domain.operations.cases import Resolution
 from domain.operations.wording import case_title
 from domain.settlement.cases import ApproveResolution, AssignCase, NoteCase, RejectResolution
 from domain.transfers.splits import Split
+from finance.reports.formats import printable
 from projections.paging import PageRequest
 from reconciliation.importing.case_service import CaseService, Document
 from service.workers.settlement import case_service
@@ -45,7 +46,7 @@ AmountOption = Annotated[
 
 def register(app: typer.Typer) -> None:
     group = add_group(
-        app, "cases", "Resolve differences between the ledger and providers' records."
+        app, "cases", "Resolve differences between the ledger and providers' or banks' records."
     )
     add_commands(
         group,
@@ -54,6 +55,7 @@ def register(app: typer.Typer) -> None:
         assign,
         note,
         rematch,
+        match,
         adopt,
         adjust,
         write_off,
@@ -110,6 +112,7 @@ def _print(case: Document, *, whole: bool) -> None:
     if whole:
         lines += [f"  {name}: {case[name]}" for name in ("provider", "payment_id") if case[name]]
         lines += [f"  {each['at'][:10]} {each['by']}: {each['text']}" for each in case["notes"]]
+        lines += _bank_entry(case) if case.get("bank_entry") else []
         for each in case["endings"]:
             amount = " --amount" if each["takes_amount"] else ""
             accounts = f" --account {'|'.join(each['accounts'])}" if each["accounts"] else ""
@@ -121,7 +124,12 @@ def _print(case: Document, *, whole: bool) -> None:
         lines += [f"  Possible resolution: {command}" for command, fits in ways.items() if fits]
     if proposal := case["proposal"]:
         amount = format_money(abs(proposal["amount"]), proposal["currency"])
-        words = [part for name, part in proposal["remedy"].items() if part and name != "splits"]
+        words = [
+            part
+            for name, part in proposal["remedy"].items()
+            if part and name not in ("splits", "items")
+        ]
+        words += proposal["remedy"].get("items", ())
         for each in proposal["remedy"].get("splits", ()):
             fee = "" if each["fee"] is None else f":{each['fee']}"
             words.append(f"{each['merchant_id']}={each['amount']}{fee}")
@@ -134,6 +142,19 @@ def _print(case: Document, *, whole: bool) -> None:
     if next_case := case.get("next_case_id"):
         lines.append(f"  Its line opened a new case. See `counterfoil cases show {next_case}`.")
     console().print("\n".join(lines), soft_wrap=True)
+
+
+def _bank_entry(case: Document) -> list[str]:
+    shown = ("counterparty", "text", "bank_reference", "code")
+    entry = case["bank_entry"]
+    lines = [
+        f"  {name.replace('_', ' ')}: {printable(entry[name])}" for name in shown if entry[name]
+    ]
+    for each in case["suggestions"]:
+        amount = format_money(each["amount"], case["currency"])
+        facts = ", ".join(filter(None, (each["description"], amount, each["day"])))
+        lines.append(f"  Suggested match: {each['item']}  {facts}. {each['why']}.")
+    return lines
 
 
 async def _take(folder: DirOption, step: Callable[[CaseService], Awaitable[Document]]) -> Document:
@@ -206,6 +227,24 @@ def rematch(
     step = partial(
         CaseService.rematch, case_id=case, by=by, why=why, payment_id=payment, line_key=line
     )
+    _resolve(folder, step, Preview(dry_run, yes, as_json))
+
+
+def match(
+    case: CaseId,
+    items: Annotated[
+        list[str],
+        typer.Argument(help="What `cases show` suggests, a payout's id, or batch:NUMBER."),
+    ],
+    by: By,
+    why: Why,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Match the case's bank entry to provider payouts, our payouts or manual entries."""
+    step = partial(CaseService.match, case_id=case, items=items, by=by, why=why)
     _resolve(folder, step, Preview(dry_run, yes, as_json))
 
 

@@ -87,7 +87,7 @@ def reconcile(
     if as_json:
         print_json(outcome)
     else:
-        _show(outcome)
+        show_outcome(outcome, "line", "lines")
     raise typer.Exit(1 if outcome["case_count"] else 0)
 
 
@@ -102,14 +102,14 @@ def show_postings(postings: list[dict[str, Any]]) -> None:
     console().print(table if postings else "No balance changes.")
 
 
-def _show(outcome: dict[str, Any]) -> None:
+def show_outcome(outcome: dict[str, Any], noun: str, plural: str) -> None:
     out = console()
-    lines, matched, seen = outcome["lines"], outcome["matched"], outcome["already_seen"]
+    lines, matched, seen = outcome[plural], outcome["matched"], outcome["already_seen"]
     if is_dry := outcome.get("dry_run"):
         out.print("This is a dry run, and nothing was booked. An import would book:")
         show_postings(outcome["postings"])
     out.print(
-        f"{counted(lines, 'line')}: {matched:,} matched or booked, "
+        f"{counted(lines, noun, plural)}: {matched:,} matched or booked, "
         f"{seen:,} already seen, {lines - matched - seen:,} with a new case"
     )
     for note in outcome["notes"]:

@@ -24,6 +24,7 @@ from api.cli.common import (
 )
 from api.cli.reconcile import DryRunOption, ProviderOption, protocol_of, show_postings
 from api.cli.settlement import MAX_SHOWN, app
+from domain.bank.cash_book import THE_BANK
 from domain.core.ids import is_id
 from domain.core.money import format_money
 from domain.core.refusals import RefusalError
@@ -111,7 +112,8 @@ async def _work_on(
     detail = f"{file} was not imported under {provider}. See `counterfoil settlement files`."
     never_imported = RefusalError("not_found", "not_found", detail)
     stream = file if is_id(file, "fil") else file_id(provider, _sha256(Path(file)))
-    protocol_of(folder, provider)
+    if provider != THE_BANK:
+        protocol_of(folder, provider)
     async with service_in(folder) as service:
         with progress_bar("Reversing lines") as progress:
             try:
@@ -161,6 +163,8 @@ def _show(file: Document) -> None:
     if proposal := file["proposal"]:
         amounts = ", ".join(format_money(n, code) for code, n in proposal["amounts"].items())
         command = f"counterfoil settlement approve --provider {file['provider']} {file['id']}"
+        if file["provider"] == THE_BANK:
+            command = f"counterfoil bank approve {file['id']}"
         out.print(f"{amounts} is above the threshold, so a second approver must run:")
         out.print(f"  {command} --by NAME", soft_wrap=True)
 

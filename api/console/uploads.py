@@ -1,4 +1,4 @@
-"""Importing an uploaded settlement file in the background, with its progress in the database."""
+"""Importing an uploaded file in the background, with its progress in the database."""
 
 import asyncio
 import json
@@ -16,12 +16,17 @@ from psycopg.rows import dict_row
 from domain.core.refusals import RefusalError, conflict, invalid
 from domain.core.values import DAY, SECOND
 from orchestration.ports import UnavailableError
+from reconciliation.bank.matcher import BankMatcher
+from reconciliation.bank.spool import check_files
 from reconciliation.importing.importer import check_file, import_files, in_zones, preview_files
 from reconciliation.importing.line_poster import LinePoster
 from reconciliation.readers import ReadOptions, SettlementFileError
 from service.wiring import Service
+from service.workers.bank import bank_importer
 
 log = structlog.get_logger()
+
+Poster = LinePoster | BankMatcher
 
 MOST_AT_ONCE = 2
 CASES_SHOWN = 25
@@ -46,13 +51,13 @@ class _Upload:
     """One background import. It stores its progress, so that any process can show it."""
 
     def __init__(
-        self, service: Service, poster: LinePoster, name: str, options: ReadOptions, dry_run: bool
+        self, service: Service, poster: Poster, name: str, options: ReadOptions, dry_run: bool
     ) -> None:
         self.id = f"upl_{secrets.token_hex(8)}"
         self._service = service
         self._poster = poster
         self._name = name
-        self._options = in_zones(options, service.settings, poster.provider)
+        self._options = options
         self._dry_run = dry_run
         self._stage, self._done, self._total = "checking", 0, 0
         self._abandoned = False
@@ -79,16 +84,12 @@ class _Upload:
                 work.cancel()
 
     async def outcome(self, path: Path) -> tuple[str, dict[str, Any]]:
-        protocol = self._service.settings.providers[self._poster.provider].protocol
+        poster = self._poster
         try:
-            file = await asyncio.to_thread(
-                check_file, path, protocol, self._options, self._progress, self._name
-            )
-            self._stage, self._done, self._total = "importing", 0, file.summary.lines
-            if self._dry_run:
-                preview = await preview_files(self._poster, [file], self._progress)
-                return "done", preview | {"cases": preview["cases"][:CASES_SHOWN]}
-            outcome = await import_files(self._poster, [file], self._progress)
+            if isinstance(poster, LinePoster):
+                outcome = await self._settlement_file(poster, path)
+            else:
+                outcome = await self._bank_file(poster, path)
         except SettlementFileError as error:
             cause = _OPTIONS.sub(lambda m: f'set "{_FIELDS[m[1]]}" under More options', error.cause)
             fault = SettlementFileError(Path(self._name), error.line, cause)
@@ -98,7 +99,26 @@ class _Upload:
         except Exception:
             log.exception("upload_failed", upload=self.id)
             return "stopped", {"message": "Something went wrong. The service's log has the cause."}
-        return "done", outcome._asdict() | {"cases": [c["id"] for c in outcome.cases[:CASES_SHOWN]]}
+        cases = outcome["cases"][:CASES_SHOWN]
+        return "done", outcome | {"cases": cases if self._dry_run else [x["id"] for x in cases]}
+
+    async def _settlement_file(self, poster: LinePoster, path: Path) -> dict[str, Any]:
+        protocol = poster.settings.providers[poster.provider].protocol
+        options = in_zones(self._options, poster.settings, poster.provider)
+        file = await asyncio.to_thread(
+            check_file, path, protocol, options, self._progress, self._name
+        )
+        self._stage, self._done, self._total = "importing", 0, file.summary.lines
+        if self._dry_run:
+            return await preview_files(poster, [file], self._progress)
+        return (await import_files(poster, [file], self._progress))._asdict()
+
+    async def _bank_file(self, matcher: BankMatcher, path: Path) -> dict[str, Any]:
+        files, importer = [(path, self._name)], bank_importer(self._service, matcher.actor)
+        with await asyncio.to_thread(check_files, matcher.settings, files, self._progress) as spool:
+            self._stage, self._done, self._total = "importing", 0, spool.files[0].entries
+            outcome = await importer.run(spool, self._progress, dry_run=self._dry_run)
+        return outcome | {"lines": outcome["entries"], "batch_remainders": []}
 
     def _progress(self, done: int, total: int) -> None:
         if self._abandoned:
@@ -119,7 +139,7 @@ class _Upload:
 
 async def start(
     service: Service,
-    poster: LinePoster,
+    poster: Poster,
     source: IO[bytes],
     name: str,
     options: ReadOptions,
@@ -143,7 +163,7 @@ async def start(
 
 
 async def preview(
-    service: Service, poster: LinePoster, source: IO[bytes], name: str, options: ReadOptions
+    service: Service, poster: Poster, source: IO[bytes], name: str, options: ReadOptions
 ) -> dict[str, Any]:
     """Try a small file while the request waits. Refuses one that an import would refuse."""
     with tempfile.NamedTemporaryFile(prefix="counterfoil-upload-") as copy:

@@ -4,15 +4,15 @@ An item is one movement that the books expect the bank to show: a provider's pay
 or its return, a manual entry, or a transfer between our accounts. One entry confirms it, once.
 """
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from domain.core.decision import Decision
 from domain.core.events import Change, Opening
 from domain.core.ids import book_of, derive_id
 from domain.core.values import Instant, Value
-from domain.ledger import bank_rules
+from domain.ledger import bank_rules, chart
 from domain.ledger.chart import Account
-from domain.ledger.entries import Entry
 from domain.ledger.journal import post
 
 THE_BANK = "bank"
@@ -21,11 +21,17 @@ THE_BANK = "bank"
 ENTRY, TRANSFER, CASH_ACCOUNT = "bke", "btr", "bac"
 """The kinds of id of a statement's entry, of a transfer that it showed, and of a bank account."""
 
+REPORTED = "bat"
+"""That of a provider's payout which its report names beside each line, but gives no line of its
+own. Its money stays in the provider's settled balance until the bank shows it.
+"""
+
 RETURN = "-return"
 """Follows a payout's id in that of its return, which is an item of its own."""
 
 _TITLES = {
     "lin": "Provider payout",
+    REPORTED: "Provider payout",
     "pyo": "Payout",
     "jnl": "Manual entry",
     "opn": "Opening balance",
@@ -62,6 +68,23 @@ def item_title(item: str) -> str:
     return "Returned payout" if item.endswith(RETURN) else _TITLES.get(item[:3], "Adjustment")
 
 
+def accounts_for(providers: Collection[str]) -> list[Account]:
+    """List the accounts that a rule or a person may book to, apart from other systems'."""
+    own = [chart.BANK_FEES, chart.INTEREST, chart.ADJUSTMENTS, chart.FX, chart.OPENING_BALANCES]
+    groups = (chart.provider_fees, chart.provider_transfers)
+    return [*own, *(of(provider) for provider in providers for of in groups)]
+
+
+def other_bank_accounts(currencies: Mapping[str, str], name: str) -> list[Account]:
+    alike = (other for other, code in currencies.items() if code == currencies.get(name))
+    return [chart.bank(other) for other in alike if other != name]
+
+
+def allowed_account(text: str, allowed: Collection[Account]) -> Account | None:
+    is_other_system = chart.other_system.name_in(text) and chart.adjustable_account(text, "")
+    return Account(text) if is_other_system or text in allowed else None
+
+
 class Evidence(NamedTuple):
     """The statement entry that shows an item."""
 
@@ -76,7 +99,7 @@ class Confirmed(Value):
     amount: int
     evidence: Evidence
     moved_from: Account | None = None
-    """Set if the books expected the money in another bank account, or in none."""
+    """Set if the books had the money in another account, from which it is moved."""
 
 
 class Confirmation(NamedTuple):
@@ -134,8 +157,7 @@ def confirm(decision: Decision, match: Match, evidence: Evidence) -> bool:
         decision.record(stream, ItemConfirmedAgain(confirmed=confirmed))
     else:
         decision.open(stream, ItemConfirmed(confirmed=confirmed))
-    if entry := _correction(confirmed):
-        _post(decision, stream, confirmed, entry)
+    _move(decision, stream, confirmed, is_undone=False)
     return True
 
 
@@ -146,19 +168,19 @@ def release(decision: Decision, match: Match, entry_id: str) -> bool:
     if not (known and known.confirmed and known.confirmed.evidence.entry_id == entry_id):
         return False
     decision.record(stream, ItemReleased(confirmed=known.confirmed))
-    if entry := _correction(known.confirmed):
-        _post(decision, stream, known.confirmed, entry.reversed())
+    _move(decision, stream, known.confirmed, is_undone=True)
     return True
 
 
-def _correction(confirmed: Confirmed) -> Entry | None:
-    if confirmed.moved_from is None:
-        return None
-    _, account, currency, _ = confirmed.evidence
-    amount, source = confirmed.amount, confirmed.moved_from
-    return bank_rules.transfer(currency, amount=amount, source=source, target=account)
-
-
-def _post(decision: Decision, stream: str, confirmed: Confirmed, entry: Entry) -> None:
+def _move(decision: Decision, stream: str, confirmed: Confirmed, *, is_undone: bool) -> None:
+    if (was := confirmed.moved_from) is None:
+        return
+    amount, (_, cash, currency, at) = confirmed.amount, confirmed.evidence
+    if chart.is_cash(was):
+        entry = bank_rules.transfer(currency, amount=amount, source=was, target=cash)
+        entry = entry.reversed() if is_undone else entry
+    else:
+        amount = -amount if is_undone else amount
+        entry = bank_rules.provider_payout(currency, amount=amount, settled=was, cash=cash)
     source = f"{confirmed.item}/{stream}/{decision.version(stream)}"
-    post(decision, book_of(stream), source, entry, effective_at=confirmed.evidence.effective_at)
+    post(decision, book_of(stream), source, entry, effective_at=at)

@@ -50,6 +50,8 @@ class Facts(Value):
     """A hash of it, by which a notification can explain a batch."""
     book_to: Account | None = None
     """The account of the rule that covers it, or that of our own other bank account."""
+    is_uploaded: bool | None = None
+    """Set on a credit that came through the API or the console."""
 
 
 EntryState = Literal[

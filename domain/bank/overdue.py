@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from domain.bank.cash_book import THE_BANK, TRANSFER, confirmed_by
+from domain.bank.cash_book import REPORTED, THE_BANK, TRANSFER, confirmed_by
 from domain.bank.matching import Item, days_between
 from domain.core.decision import Command, Decision
 from domain.core.ids import HOUSE
@@ -13,12 +13,14 @@ from domain.settlement.batching import for_each
 MISSING_FROM_BANK = "missing_from_bank"
 
 
-def is_overdue(item: Item, last_day: str | None, within: int) -> bool:
-    """Only a statement can show that money has not come, so the clock does not count."""
+def is_overdue(item: Item, covered: tuple[str, str] | None, within: int) -> bool:
+    """`covered` are the statements' first and last days. Only they show that money has not come."""
     is_expected = bool(item.provider) or item.id.startswith(TRANSFER)
-    if last_day is None or item.is_earlier or not is_expected:
+    if covered is None or item.is_earlier or not is_expected:
         return False
-    return days_between(max(item.day, item.due_on or ""), last_day) > within
+    due_on = max(item.day, item.due_on or "")
+    is_history = item.id.startswith(REPORTED) and due_on < covered[0]
+    return not is_history and days_between(due_on, covered[1]) > within
 
 
 def overdue_case_id(item: Item) -> str:

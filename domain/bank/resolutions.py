@@ -1,10 +1,17 @@
 """What a match, an adjustment or a write-off does to the books, for each of the bank's cases."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from domain.bank.accounts import STATEMENT_GAP, CashAccount, change_gap
 from domain.bank.allocation import reallocate
-from domain.bank.cash_book import Match, confirmed_by
+from domain.bank.cash_book import (
+    REPORTED,
+    Match,
+    accounts_for,
+    allowed_account,
+    confirmed_by,
+    other_bank_accounts,
+)
 from domain.bank.entries import MAX_MATCHES, UNMATCHED_ENTRY, BankEntry
 from domain.bank.overdue import MISSING_FROM_BANK
 from domain.core.decision import Decision
@@ -15,28 +22,12 @@ from domain.ledger import bank_rules, chart
 from domain.ledger.chart import Account
 from domain.ledger.journal import post
 from domain.operations.cases import DOES_NOT_FIT, Case, Resolution
+from domain.settlement.gaps import RemainderCleared
 
 BANK_CASES = frozenset({UNMATCHED_ENTRY, STATEMENT_GAP, MISSING_FROM_BANK})
 
 Plan = tuple[int, str, Callable[[], None]]
 """The amount and currency that an approval depends on, and how to carry the resolution out."""
-
-
-def accounts_for(providers: Collection[str]) -> list[Account]:
-    """List the accounts that a rule or a person may book to, apart from other systems'."""
-    own = [chart.BANK_FEES, chart.INTEREST, chart.ADJUSTMENTS, chart.FX, chart.OPENING_BALANCES]
-    groups = (chart.provider_fees, chart.provider_transfers)
-    return [*own, *(of(provider) for provider in providers for of in groups)]
-
-
-def other_bank_accounts(currencies: Mapping[str, str], name: str) -> list[Account]:
-    alike = (other for other, code in currencies.items() if code == currencies.get(name))
-    return [chart.bank(other) for other in alike if other != name]
-
-
-def allowed_account(text: str, allowed: Collection[Account]) -> Account | None:
-    is_other_system = chart.other_system.name_in(text) and chart.adjustable_account(text, "")
-    return Account(text) if is_other_system or text in allowed else None
 
 
 def plan_bank_case(decision: Decision, case: Case, resolution: Resolution) -> Plan:
@@ -115,5 +106,10 @@ def _for_missing_item(decision: Decision, case: Case, account: Account) -> Plan:
     if confirmed_by(decision, Match(item, amount, cash)):
         raise _unfit("A statement has shown it since, so the case is about to close.")
     entry = bank_rules.statement_entry(cash, currency, amount=-amount, account=account)
-    source = f"{item}/{case.id}/{case.closings}"
-    return -amount, currency, lambda: post(decision, HOUSE, source, entry)
+
+    def execute() -> None:
+        if item.startswith(REPORTED):
+            decision.record(case.id, RemainderCleared(batch_id=item, amount=amount))
+        post(decision, HOUSE, f"{item}/{case.id}/{case.closings}", entry)
+
+    return -amount, currency, execute

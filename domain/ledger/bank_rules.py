@@ -4,7 +4,7 @@ Money that leaves the bank has a negative amount, so it uses the same rule with 
 """
 
 from domain.ledger.chart import BANK_FEES, Account
-from domain.ledger.entries import Entry, Posting, move
+from domain.ledger.entries import Entry, EntryKind, Posting, move
 
 
 def statement_entry(
@@ -21,3 +21,9 @@ def statement_entry(
 
 def transfer(currency: str, *, amount: int, source: Account, target: Account) -> Entry:
     return Entry("bank_transfer", move(amount, currency, debit=target, credit=source))
+
+
+def provider_payout(currency: str, *, amount: int, settled: Account, cash: Account) -> Entry:
+    """No line has booked this payout. `amount` is negative when that is taken back."""
+    kind: EntryKind = "provider_payout" if amount > 0 else "provider_payout_reversal"
+    return Entry(kind, move(amount, currency, debit=cash, credit=settled))

@@ -5,8 +5,9 @@ from typing import get_args
 
 from psycopg import AsyncConnection
 
+from domain.core.ids import HOUSE, singleton_id
 from domain.core.money import format_money
-from domain.ledger.chart import HELD, PENDING, receivable, unmatched
+from domain.ledger.chart import HELD, PENDING, bank, receivable, unmatched
 from domain.manual_entries.entry import ManualKind
 from domain.payments.attempt import OPEN
 from domain.payments.lost_shares import SHARES_UNKNOWN
@@ -178,6 +179,10 @@ async def compare_unmatched_with_cases(connection: AsyncConnection) -> list[Prob
             SELECT line.provider, line.currency COLLATE "C", 0, net
             FROM settlement_lines AS line JOIN cases ON cases.id = case_id
             WHERE state = 'case' AND is_open
+            UNION ALL
+            SELECT provider COLLATE "C", entry.currency COLLATE "C", 0, rest
+            FROM bank_entries AS entry JOIN cases ON subject = entry.id
+            WHERE state = 'case' AND is_open
         ) AS tallies GROUP BY 1, 2 HAVING sum(booked) <> sum(held) ORDER BY 1, 2
         """,
         [unmatched.prefix],
@@ -189,4 +194,35 @@ async def compare_unmatched_with_cases(connection: AsyncConnection) -> list[Prob
             f"with an open case come to {format_money(int(held), currency)}.",
         )
         for provider, currency, booked, held in await cursor.fetchall()
+    ]
+
+
+async def compare_statements_with_cash_book(connection: AsyncConnection) -> list[Problem]:
+    """The house book has each statement entry once, and beside them only what is on its way."""
+    cursor = await connection.execute(
+        """
+        SELECT account, currency, sum(booked), sum(shown) FROM (
+            SELECT account, currency, amount AS booked, 0 AS shown FROM account_totals
+            WHERE book = %(house)s AND starts_with(account, %(prefix)s)
+            UNION ALL
+            SELECT %(prefix)s || account, currency COLLATE "C", 0, in_house FROM bank_entries
+            UNION ALL
+            SELECT account, currency, 0, amount FROM cash_book WHERE substr(item, 4, 13) = %(token)s
+            UNION ALL
+            SELECT account, currency, 0, coalesce((cut_over->>'booked')::numeric, 0) + (
+                SELECT coalesce(sum((value->>0)::numeric), 0) FROM json_each(gaps)
+                WHERE value->>2 IS NOT NULL) FROM cash_accounts
+        ) AS tallies WHERE starts_with(account, %(prefix)s)
+        GROUP BY 1, 2 HAVING sum(booked) <> sum(shown) ORDER BY 1, 2
+        """,
+        {"house": HOUSE, "prefix": bank.prefix, "token": singleton_id("", HOUSE)},
+    )
+    return [
+        Problem(
+            "cash_book_differs",
+            f"{account} holds {format_money(int(booked), currency)} in the house book, but its "
+            f"statements and what is on its way come to {format_money(int(shown), currency)}.",
+            HOUSE,
+        )
+        for account, currency, booked, shown in await cursor.fetchall()
     ]

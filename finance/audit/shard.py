@@ -15,6 +15,7 @@ from finance.audit.models import (
     compare_payments_with_ledger,
     compare_receivables_with_items,
     compare_reserves_with_ledger,
+    compare_statements_with_cash_book,
     compare_suspense_with_cases,
     compare_unmatched_with_cases,
 )
@@ -144,6 +145,7 @@ async def _verify_models(
             compare_manual_entries_with_ledger,
             compare_suspense_with_cases,
             compare_unmatched_with_cases,
+            compare_statements_with_cash_book,
         ):
             problems += await compare(replayed.connection)
         return problems

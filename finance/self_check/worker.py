@@ -16,7 +16,12 @@ from pydantic import BaseModel, ValidationError
 
 from domain.core.values import MINUTE, Instant
 from finance.audit.log import missing_guards
-from finance.audit.models import compare_reserves_with_ledger, unbalanced_books
+from finance.audit.models import (
+    compare_reserves_with_ledger,
+    compare_statements_with_cash_book,
+    compare_unmatched_with_cases,
+    unbalanced_books,
+)
 from finance.audit.records import record_findings
 from finance.audit.shard import TAMPERED, problem_from
 from finance.audit.tables import TableDifference, compare_slice, tables_in
@@ -258,6 +263,8 @@ class Steps:
         else:
             problems += await unbalanced_books(self._live)
             problems += await compare_reserves_with_ledger(self._live)
+            problems += await compare_statements_with_cash_book(self._live)
+            problems += await compare_unmatched_with_cases(self._live)
             await self._rest()
             cursor.passed_at = cursor.resting_since
         return problems

@@ -6,8 +6,7 @@ from typing import Self
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from domain.bank.cash_book import THE_BANK
-from domain.bank.resolutions import accounts_for, allowed_account
+from domain.bank.cash_book import THE_BANK, accounts_for, allowed_account
 from domain.core.policy import Policy
 from infra.settings.bank import BankSettings
 from infra.settings.bank_accounts import BankAccounts, receiving_account

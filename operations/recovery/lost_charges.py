@@ -16,6 +16,7 @@ from domain.settlement.allocation import ReadLines
 from domain.settlement.lines import Line
 from infra.projector.reads import ShardStorage
 from infra.regions.freeze import unchecked_losses
+from operations.recovery.lost_entries import recover_entries
 from operations.recovery.lost_lines import recover_lines
 from operations.recovery.lost_transfers import recover_transfers
 from orchestration.ports import Clock, CommandBus
@@ -82,6 +83,7 @@ class LostCharges:
         return await recover_transfers(self.bus, [shard.database for shard in self.shards])
 
     async def recover_lines(self) -> int:
+        await recover_entries(self.bus, [shard.database for shard in self.shards])
         return await recover_lines(self.bus, self.shards)
 
     async def _pair_once(self) -> None:

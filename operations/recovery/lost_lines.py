@@ -30,7 +30,7 @@ from orchestration.transfers import by_shard
 from projections.settlement_files import posted_by_lines
 
 _ALLOCATED = {each.topic for each in (LineClaimed, LineClaimedAgain, LineMoved)}
-_HISTORIES = """
+HISTORIES = """
 SELECT stream, version, topic, state FROM events WHERE stream = ANY(%s) ORDER BY stream, version
 """
 
@@ -76,7 +76,7 @@ async def _as_reversed(house: Database, line_ids: Sequence[str]) -> list[Claimed
     """These lines as they were when an import of theirs was reversed, if they had a payment."""
     lines: dict[str, Aggregate] = {}
     found = []
-    for stream, version, topic, state in await house.fetch_all(_HISTORIES, [list(line_ids)]):
+    for stream, version, topic, state in await house.fetch_all(HISTORIES, [list(line_ids)]):
         if topic == LineReversed.topic and lines[stream].state.allocation.state == "claimed":
             found.append(lines[stream].state)
         lines[stream] = fold(lines.get(stream), Fact(stream, version, decode(topic, state)))

@@ -18,6 +18,7 @@ from infra.postgres.database import Database
 from infra.projector.reads import ShardStorage
 from infra.regions.freeze import thaw, unchecked_losses
 from operations.recovery.lost_charges import OVERLAP
+from operations.recovery.lost_entries import recover_entries
 from operations.recovery.lost_lines import recover_lines
 from operations.recovery.lost_transfers import recover_transfers
 from orchestration.ports import Clock, CommandBus, UnavailableError
@@ -61,6 +62,7 @@ class Unfreezer:
         await recover_lines(self.bus, self.shards)
         lost = read_bank_files(bank_files) if bank_files else []
         _, unexplained = await recover_payouts(self.shards, self.payouts, actor, lost)
+        await recover_entries(self.bus, databases)
         since, until = min(loss[0] for loss in losses), max(loss[1] for loss in losses)
         listed = await self._sweep(since - OVERLAP, min(until + OVERLAP, self.clock()), progress)
         left_to_do = None

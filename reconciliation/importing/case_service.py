@@ -1,12 +1,13 @@
 """Working on cases, whose resolutions can span the house book and a merchant's book."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
 
+from domain.bank.resolutions import BANK_CASES
 from domain.core.decision import Decision
 from domain.core.ids import is_id, is_merchant_id
 from domain.core.money import format_money
@@ -46,6 +47,7 @@ from orchestration.transfers import read_merchants
 from projections import settlement_queries as queries
 from projections.cases import ORDER, case_document, cases, cases_by_id
 from projections.paging import Page, PageRequest, merged_page
+from reconciliation.bank.case_work import BankCases
 from reconciliation.importing.line_poster import LinePoster
 from reconciliation.importing.shards import Shards
 
@@ -71,6 +73,7 @@ class CaseService:
     clock: Clock
     actor: str
     line_poster_for: Callable[[str], LinePoster]
+    bank: BankCases
 
     async def page(self, page: PageRequest, *, is_open: bool | None, **equal: str | None) -> Page:
         async def one_shards(wanted: PageRequest, connection: AsyncConnection) -> list[Document]:
@@ -86,6 +89,9 @@ class CaseService:
         rows = await self.shards.rows(partial(cases_by_id, ids=ids))
         if not rows:
             raise not_found("case")
+        if rows[0]["kind"] in BANK_CASES:
+            case = case_document(rows[0], self.clock())
+            return case | await self.bank.describe(case)
         (options,) = await self.shards.rows(partial(self._options, case_id), fresh=False)
         endings = [each._asdict() for each in options.endings]
         return case_document(rows[0], self.clock()) | options._asdict() | {"endings": endings}
@@ -98,7 +104,9 @@ class CaseService:
         return await ask(connection, question, self.clock())
 
     async def do(self, command: CaseCommand) -> Document:
-        _, claimed = await self.bus.submit(command)
+        case, claimed = await self.bus.submit(command)
+        if case.opened.kind in BANK_CASES:
+            await self.bank.finish(case)
         if claimed:
             await self._post(claimed)
         return await self.show(command.case_id)
@@ -119,6 +127,20 @@ class CaseService:
             thresholds=self.settings.reconciliation.thresholds(),
         )
         return CaseAction(await self._preview(case_id, command), partial(self.do, command))
+
+    async def plan_bank_match(
+        self, case_id: str, items: Sequence[str], *, by: str, why: str
+    ) -> CaseAction:
+        """Match a statement's entry to items of the cash book, or to payouts."""
+        case, _ = await self.bus.submit(ReadCase(case_id=case_id))
+        resolution = Resolution(action="match", matches=await self.bank.matches_for(case, items))
+        return await self.plan_resolution(case_id, resolution, by=by, why=why)
+
+    async def match(
+        self, case_id: str, items: Sequence[str], *, by: str, why: str, dry_run: bool = False
+    ) -> Document:
+        action = await self.plan_bank_match(case_id, items, by=by, why=why)
+        return await self._take(case_id, action, dry_run)
 
     async def _with_terms(self, splits: tuple[Split, ...]) -> tuple[Split, ...]:
         """A seller that has been suspended since is still owed its share."""
@@ -233,6 +255,9 @@ class CaseService:
             if result.rejection:
                 raise conflict("does_not_match", f"The line {result.rejection.summary}")
             follows = follows.then(posting)
+        if chosen.matches:
+            # The entry's own notes say what becomes of the case.
+            follows = follows._replace(notes=()).then(await self.bank.preview(case, chosen.matches))
         return await self._with_late_entries(follows)
 
     async def _preview_match(

@@ -27,6 +27,7 @@ from infra.settings import Settings
 from projections import settlement_queries as queries
 from projections.cases import ORDER, case_document, cases_by_id, cases_on_evidence, open_among
 from reconciliation import readers
+from reconciliation.bank.matcher import BankMatcher
 from reconciliation.importing.gaps import Span, check_batches, report_holes, report_overdue
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, end_of_day
 from reconciliation.importing.preview import MAX_CASES_LISTED, DryRun
@@ -263,6 +264,7 @@ class _Import:
             key=lambda item: -item[1].first,
         )
         await check_batches(poster, only=self.batches, spans=dict(earliest))
+        await BankMatcher.beside(poster).follow_settlement()
         return await report_overdue(poster)
 
     async def outcome(self, files: Sequence[CheckedFile], overdue: list[str]) -> Outcome:

@@ -27,6 +27,7 @@ from domain.settlement.reversal import (
 from domain.settlement.unposting import PostedEntry, UnpostLines
 from projections import settlement_files as queries
 from projections.cases import cases_on_evidence
+from reconciliation.bank.matcher import BankMatcher
 from reconciliation.importing.gaps import check_batches
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster
 from reconciliation.importing.preview import Totals
@@ -41,7 +42,7 @@ _MOST_KEPT_LISTED = 1_000
 class Reversal:
     """Reverses one file's import. Each action returns the updated file and what was booked."""
 
-    poster: LinePoster
+    poster: LinePoster | BankMatcher
     file: ImportedFile
     progress: Progress = lambda done, total: None
     _totals: Totals = field(default_factory=Totals)
@@ -50,8 +51,24 @@ class Reversal:
     _dry_run: bool = False
 
     async def size(self) -> queries.Size:
-        async with self.poster.shards.house() as connection:
-            return await queries.size(connection, self.file.id)
+        raise NotImplementedError
+
+    async def _overlapping(self) -> list[Document]:
+        raise NotImplementedError
+
+    async def _reverse_lines(self, total: int) -> bool:
+        """Returns whether the reversal was still in progress."""
+        raise NotImplementedError
+
+    async def _end_cases(self) -> None:
+        raise NotImplementedError
+
+    async def _follow_up(self) -> None:
+        raise NotImplementedError
+
+    async def _do(self, commands: Iterable[Command[BookingSummary]]) -> None:
+        for booked in await asyncio.gather(*map(self.poster.bus.submit, commands)):
+            self._totals.add(booked)
 
     async def preview(self) -> Document:
         self._dry_run = True
@@ -103,15 +120,16 @@ class Reversal:
         while total := (await self.size()).lines:
             if not await self._reverse_lines(total):
                 return
-        await check_batches(poster, only=await self._end_cases())
+        await self._end_cases()
         self.file = await poster.bus.submit(
             FinishReversal(actor=poster.actor, file_id=file.id, imports=file.imports)
         )
+        await self._follow_up()
 
     async def document(self) -> Document:
         async with self.poster.shards.house() as connection:
             file = await queries.file(connection, self.file.id)
-            again = await queries.overlapping(connection, self.file.id)
+        again = await self._overlapping()
         return file | {
             "dry_run": self._dry_run,
             "lines_reversed": self._lines,
@@ -123,8 +141,23 @@ class Reversal:
             "import_again": [{"id": each["id"], "name": each["name"]} for each in again],
         }
 
+
+@dataclass
+class SettlementReversal(Reversal):
+    poster: LinePoster
+
+    async def size(self) -> queries.Size:
+        async with self.poster.shards.house() as connection:
+            return await queries.size(connection, self.file.id)
+
+    async def _overlapping(self) -> list[Document]:
+        async with self.poster.shards.house() as connection:
+            return await queries.overlapping(connection, self.file.id)
+
+    async def _follow_up(self) -> None:
+        await BankMatcher.beside(self.poster).follow_settlement()
+
     async def _reverse_lines(self, total: int) -> bool:
-        """Returns whether the reversal was still in progress."""
         poster, file, position = self.poster, self.file, 0
         while True:
             async with poster.shards.house() as connection:
@@ -173,8 +206,7 @@ class Reversal:
             for book, own in by_book.items()
         )
 
-    async def _end_cases(self) -> list[str]:
-        """Returns the file's batches, which may still hold lines from other files."""
+    async def _end_cases(self) -> None:
         poster, file = self.poster, self.file
         async with poster.shards.house() as connection:
             batches = await queries.batches(connection, file.id)
@@ -200,11 +232,9 @@ class Reversal:
         for own in by_book.values():
             for start in range(0, len(own), LINES_PER_COMMAND):
                 await self._do([end(cases=tuple(own[start : start + LINES_PER_COMMAND]))])
-        return batches
-
-    async def _do(self, commands: Iterable[Command[BookingSummary]]) -> None:
-        for booked in await asyncio.gather(*map(self.poster.bus.submit, commands)):
-            self._totals.add(booked)
+        if not self._dry_run:
+            # Its batches may still hold lines from other files.
+            await check_batches(poster, only=batches)
 
 
 def _by_source(entries: Iterable[PostedEntry]) -> dict[str, list[PostedEntry]]:

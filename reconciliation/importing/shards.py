@@ -22,6 +22,10 @@ class Shards:
     def __init__(self, shards: Sequence[tuple[Reads, Database]]) -> None:
         self._shards = shards
 
+    @property
+    def reads(self) -> list[Reads]:
+        return [reads for reads, _ in self._shards]
+
     def house(self) -> AbstractAsyncContextManager[AsyncConnection]:
         return self._shards[0][0].fresh(_QUERY_SECONDS)
 

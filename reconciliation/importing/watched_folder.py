@@ -1,14 +1,17 @@
-"""The watched folder: a file dropped into a provider's folder is imported and then filed away."""
+"""Watched folders: a file dropped into a provider's or the bank's is imported and filed away."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
 
+from domain.bank.cash_book import THE_BANK
 from domain.core.refusals import RefusalError
 from domain.settlement.files import ANOTHER_PROVIDERS, REVERSING
 from infra.settings.installation import Installation
+from reconciliation.bank.importer import BankImporter
 from reconciliation.importing.importer import check_file, import_files, in_zones
 from reconciliation.importing.line_poster import LinePoster
 from reconciliation.readers import ReadOptions, SettlementFileError
@@ -27,15 +30,35 @@ def create_watched_folders(installation: Installation) -> None:
     root = installation.folder / installation.settings.reconciliation.watch_folder
     try:
         root.mkdir(parents=True, exist_ok=True)
-        for provider in installation.settings.providers:
+        settings = installation.settings
+        for provider in [*settings.providers, *([THE_BANK] if settings.bank_accounts else [])]:
             (root / provider).mkdir(exist_ok=True)
     except OSError as error:
         log.warning("settlement_folder_not_created", folder=error.filename, error=error.strerror)
 
 
+Imported = tuple[str, int, int]
+"""A file's hash, and how many lines and cases it has."""
+
+
+async def import_settlement_file(poster: LinePoster, path: Path) -> Imported:
+    protocol = poster.settings.providers[poster.provider].protocol
+    options = in_zones(ReadOptions(), poster.settings, poster.provider)
+    file = await asyncio.to_thread(check_file, path, protocol, options)
+    outcome = await import_files(poster, [file])
+    return file.summary.sha256, outcome.lines, outcome.case_count
+
+
+async def import_bank_file(importer: BankImporter, path: Path) -> Imported:
+    outcome = await importer.take([(path, path.name)])
+    return outcome["files"][0]["sha256"], outcome["entries"], outcome["case_count"]
+
+
 class WatchedFolder:
-    def __init__(self, poster: LinePoster, folder: Path) -> None:
-        self._poster = poster
+    """The folder is named for its provider."""
+
+    def __init__(self, import_file: Callable[[Path], Awaitable[Imported]], folder: Path) -> None:
+        self._import_file = import_file
         self._folder = folder
         self._last_seen: dict[Path, tuple[int, int]] = {}
 
@@ -57,12 +80,9 @@ class WatchedFolder:
         return versions
 
     async def _take(self, path: Path) -> None:
-        poster = self._poster
-        protocol = poster.settings.providers[poster.provider].protocol
-        options = in_zones(ReadOptions(), poster.settings, poster.provider)
+        provider = self._folder.name
         try:
-            file = await asyncio.to_thread(check_file, path, protocol, options)
-            outcome = await import_files(poster, [file])
+            sha256, lines, cases = await self._import_file(path)
         except (SettlementFileError, RefusalError) as error:
             # Any other refusal, such as that of a frozen installation, is not the file's fault.
             if isinstance(error, RefusalError) and error.code not in (ANOTHER_PROVIDERS, REVERSING):
@@ -71,15 +91,15 @@ class WatchedFolder:
                 archived.with_name(f"{archived.name}.why.txt").write_bytes(
                     f"{error}\n".encode(errors="replace")
                 )
-                log.warning("settlement_file_refused", provider=poster.provider, file=archived.name)
+                log.warning("settlement_file_refused", provider=provider, file=archived.name)
         else:
             self._archive(path, "imported")
             log.info(
                 "settlement_file_imported",
-                provider=poster.provider,
-                sha256=file.summary.sha256,
-                lines=outcome.lines,
-                cases=outcome.case_count,
+                provider=provider,
+                sha256=sha256,
+                lines=lines,
+                cases=cases,
             )
 
     def _archive(self, path: Path, subfolder: str) -> Path | None:

@@ -19,6 +19,7 @@ from service.recovery import lost_charges
 from service.wiring import Service
 from service.workers import (
     back_office,
+    bank,
     fetching,
     notifications,
     reserves,
@@ -74,6 +75,7 @@ def workers_of(service: Service) -> dict[str, Worker]:
         workers["pay_runs"] = pay_run_service_of(service).run
         workers["lost_charges"] = lost_charges(service).run
         workers |= settlement.first_shard_workers(service) | webhooks.first_shard_workers(service)
+        workers |= bank.bank_workers(service)
         workers |= fetching.fetch_workers(service) | back_office.back_office_workers(service)
     else:
         workers["provider_modes"] = partial(upkeep.inherit_modes, all_reads[0], service.shard)

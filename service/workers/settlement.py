@@ -1,18 +1,25 @@
 """Settlement's workers: one imports from watched folders, one finishes what imports left open."""
 
 import asyncio
+from functools import partial
 
+from domain.bank.cash_book import THE_BANK
+from domain.core.ids import HOUSE
 from domain.core.refusals import not_found
 from domain.settlement.reversal import ReadFile
 from infra.observability.workers import Worker
+from infra.security.bank_entry_details import BankEntryDetails
 from infra.settings.base import duration
 from projections import settlement_files
+from reconciliation.bank.case_work import BankCases
+from reconciliation.bank.matcher import BankMatcher
+from reconciliation.bank.reversal import BankReversal
 from reconciliation.importing.case_service import CaseService
 from reconciliation.importing.gaps import check_batches, report_overdue
 from reconciliation.importing.line_poster import LinePoster
-from reconciliation.importing.reversal import Reversal
+from reconciliation.importing.reversal import Reversal, SettlementReversal
 from reconciliation.importing.shards import Shards
-from reconciliation.importing.watched_folder import WatchedFolder
+from reconciliation.importing.watched_folder import WatchedFolder, import_settlement_file
 from reconciliation.readers import Progress
 from service.wiring import Service
 
@@ -36,6 +43,20 @@ def line_poster_for(service: Service, provider: str, actor: str = "system") -> L
     )
 
 
+def bank_matcher(service: Service, actor: str = "system") -> BankMatcher:
+    return BankMatcher(
+        bus=service.bus,
+        shards=shards_of(service),
+        settings=service.settings,
+        clock=service.clock,
+        actor=actor,
+    )
+
+
+def bank_entry_details(service: Service) -> BankEntryDetails:
+    return BankEntryDetails(service.at(HOUSE).database, service.installation.keyring)
+
+
 def case_service(service: Service, actor: str) -> CaseService:
     return CaseService(
         bus=service.bus,
@@ -44,6 +65,7 @@ def case_service(service: Service, actor: str) -> CaseService:
         clock=service.clock,
         actor=actor,
         line_poster_for=lambda provider: line_poster_for(service, provider, actor),
+        bank=BankCases(bank_matcher(service, actor), bank_entry_details(service)),
     )
 
 
@@ -51,7 +73,11 @@ async def reversal_of(
     service: Service, file_id: str, actor: str, progress: Progress = lambda done, total: None
 ) -> Reversal:
     file = await service.bus.submit(ReadFile(file_id=file_id))
-    return Reversal(line_poster_for(service, file.received.provider, actor), file, progress)
+    if file.received.provider == THE_BANK and THE_BANK not in service.settings.providers:
+        return BankReversal(bank_matcher(service, actor), file, progress)
+    return SettlementReversal(
+        line_poster_for(service, file.received.provider, actor), file, progress
+    )
 
 
 def first_shard_workers(service: Service) -> dict[str, Worker]:
@@ -60,7 +86,9 @@ def first_shard_workers(service: Service) -> dict[str, Worker]:
     async def watch() -> None:
         root = service.installation.folder / settings.watch_folder
         posters = [line_poster_for(service, name, "watched_folder") for name in providers]
-        folders = [WatchedFolder(poster, root / poster.provider) for poster in posters]
+        folders = [
+            WatchedFolder(partial(import_settlement_file, x), root / x.provider) for x in posters
+        ]
         while True:
             for folder in folders:
                 await folder.look()

@@ -125,6 +125,10 @@ def settlement_entries():
 def bank_entries():
     yield bank_rules.statement_entry("bank:NAME", "USD", amount=100, account="ACCOUNT", charges=2)
     yield bank_rules.transfer("USD", amount=100, source="CREDITED", target="DEBITED")
+    for amount in (100, -100):
+        yield bank_rules.provider_payout(
+            "USD", amount=amount, settled="provider_settled:P", cash=BANK
+        )
 
 
 def case_entries(account):

@@ -184,6 +184,20 @@ async def match(request: ConsoleRequest) -> Done | Preview:
 
 
 @area.action(
+    "/cases/{case_id}/match-entry",
+    "case.match_entry",
+    "Match a bank entry",
+    role="finance",
+    audited_fields=("items",),
+    previews=True,
+)
+async def match_entry(request: ConsoleRequest) -> Done | Preview:
+    items = request.line("items").replace(",", " ").split()
+    planned = _worker(request).plan_bank_match(items=items, why=request.by.why, **_signed(request))
+    return await _take(request, await planned)
+
+
+@area.action(
     "/cases/{case_id}/adopt", "case.adopt", "Recreate a lost payment", role="finance", previews=True
 )
 async def adopt(request: ConsoleRequest) -> Done | Preview:

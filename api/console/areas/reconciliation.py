@@ -13,6 +13,7 @@ from api.console.request import HOME, ConsoleRequest
 from api.console.routing import Area, Done, Preview, View
 from api.http.downloads import report_slot
 from api.http.routes.settlement import MAX_UPLOAD_BYTES
+from domain.bank.cash_book import THE_BANK
 from domain.core.ids import HOUSE
 from domain.core.money import format_money
 from domain.core.refusals import RefusalError, conflict, invalid, not_found
@@ -26,11 +27,12 @@ from finance.checklist import checklist
 from finance.reports.calendar import ONE_DAY, Period, parse_period
 from operations.waiting_work import switched_on, waiting_work
 from projections import cases, settlement_queries
+from reconciliation.bank.summaries import account_summaries
 from reconciliation.fetching.queue import progress
 from reconciliation.importing.reversal import Reversal
 from reconciliation.readers import DateOrder, DecimalMark, ReadOptions
 from service import finance
-from service.workers.settlement import line_poster_for, reversal_of
+from service.workers.settlement import bank_matcher, line_poster_for, reversal_of
 
 area = Area("reconciliation")
 
@@ -56,6 +58,7 @@ async def files_page(request: ConsoleRequest) -> View:
         "page": page,
         "uploads": await uploads.recent(request.service, _UPLOADS_SHOWN),
         "providers": list(request.service.providers),
+        "bank_accounts": await account_summaries(bank_matcher(request.service)),
         "encodings": _ENCODINGS,
         "most_bytes": MAX_UPLOAD_BYTES,
         "preview_bytes": _MOST_BYTES_PREVIEWED,
@@ -89,7 +92,11 @@ async def upload(request: ConsoleRequest) -> Done | Preview:
         request.choice("decimal_mark", list(DecimalMark)) if request.line("decimal_mark") else None,
         request.choice("date_order", list(DateOrder)) if request.line("date_order") else None,
     )
-    importer = line_poster_for(service, request.line("provider"), request.me.actor)
+    provider, actor = request.line("provider"), request.me.actor
+    is_banks = provider == THE_BANK and service.settings.bank_accounts
+    importer = (
+        bank_matcher(service, actor) if is_banks else line_poster_for(service, provider, actor)
+    )
     if request.is_preview:
         return Preview(
             _of_import(await uploads.preview(service, importer, file.file, name, options))
@@ -118,7 +125,8 @@ def _of_import(tried: dict[str, Any]) -> Consequences:
         for each in tried["batch_remainders"][:_CASES_PREVIEWED]
         if each["remainder"]
     )
-    return Consequences((counts, *listed, *remainders)).then(_booking("settlement", tried))
+    kind = "bank_entry" if "entries" in tried else "settlement"
+    return Consequences((counts, *listed, *remainders)).then(_booking(kind, tried))
 
 
 @area.page("/reconciliation/uploads/{upload_id}")

@@ -1,6 +1,6 @@
 """Cases. An admin key works on them; a finance key reads them."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Request
@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from api.http.fields import Input, Listing, PageQuery, ProviderName, Text, Token, listing
 from api.http.guard import caller_of, guarded_router, service_of
+from domain.bank.entries import MAX_MATCHES
 from domain.core.money import MAX_AMOUNT
 from domain.operations.cases import Resolution
 from domain.settlement.cases import (
@@ -42,7 +43,7 @@ class CaseNote(BaseModel):
     at: datetime
 
 
-ResolutionAction = Literal["write_off", "adjust", "dismiss", "split"]
+ResolutionAction = Literal["write_off", "adjust", "dismiss", "split", "match"]
 
 
 class LostSplit(Input):
@@ -62,6 +63,7 @@ class ProposedResolution(BaseModel):
     payment_id: str | None
     amount: int | None
     splits: list[LostSplit] | None = None
+    items: list[str] | None = None
 
 
 class CaseProposal(BaseModel):
@@ -104,7 +106,31 @@ class AllowedResolution(BaseModel):
     takes_amount: bool
 
 
+class BankEntry(BaseModel):
+    id: str
+    file_id: str
+    account: str
+    day: date
+    amount: int
+    charges: int | None
+    code: str | None
+    counterparty: str | None = Field(description="This and the next two go once it is resolved.")
+    text: str | None
+    bank_reference: str | None
+    matched: list[str] = Field(description="The items that explain a part of it.")
+
+
+class SuggestedMatch(BaseModel):
+    item: str
+    description: str
+    amount: int
+    day: date | None
+    why: str
+
+
 class CaseDetail(Case):
+    bank_entry: BankEntry | None = Field(default=None, description="The statement's entry, if any.")
+    suggestions: list[SuggestedMatch] = Field(default=[], description="What that entry may be.")
     endings: list[AllowedResolution] = Field(description="The ways that it can be resolved now.")
     can_rematch: bool = Field(description="Whether it can end by matching a line and a payment.")
     can_adopt: bool = Field(description="Whether its payment can be recreated from its line.")
@@ -144,6 +170,14 @@ class Rematch(CaseDecision):
     payment_id: Token | None = None
     line_key: Token | None = Field(
         default=None, description="For a missing item: its line's balance transaction id."
+    )
+
+
+class BankMatch(CaseDecision):
+    items: list[Token] = Field(
+        min_length=1,
+        max_length=MAX_MATCHES,
+        description="Each is a suggestion's `item`, a payout's id, or `batch:NUMBER`.",
     )
 
 
@@ -209,6 +243,15 @@ async def add_case_note(request: Request, case_id: str, body: NewNote) -> Any:
 async def rematch_case(request: Request, case_id: str, body: Rematch) -> Any:
     """Matches the case's settlement line to a payment."""
     return await _worker(request).rematch(case_id, **dict(body))
+
+
+@working.post("/v1/cases/{case_id}/match", response_model=CaseDetail)
+async def match_bank_entry(request: Request, case_id: str, body: BankMatch) -> Any:
+    """Matches the case's bank entry to provider payouts, our payouts or manual entries.
+
+    A large return only makes a `proposal` to approve.
+    """
+    return await _worker(request).match(case_id, **dict(body))
 
 
 @working.post("/v1/cases/{case_id}/adopt", response_model=CaseDetail)

@@ -1,7 +1,9 @@
-"""Settlement files: uploading one, listing those that were imported, and reversing an import."""
+"""Settlement and bank files: uploading one, listing the imports, and reversing an import."""
 
 import asyncio
 import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,6 +30,7 @@ from reconciliation.readers import (
     ReadOptions,
     SettlementFileError,
 )
+from service.workers.bank import bank_importer
 from service.workers.settlement import line_poster_for, reversal_of
 
 MAX_UPLOAD_BYTES = 1024**3
@@ -39,13 +42,16 @@ routers = [reading, uploading]
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
-class UploadQuery(fields.Query):
-    provider: ProviderName
+class BankUploadQuery(fields.Query):
     name: Annotated[Text, NoCardNumber] = "upload"
+    dry_run: bool = Field(default=False, description="Say what would be booked, and book nothing.")
+
+
+class UploadQuery(BankUploadQuery):
+    provider: ProviderName
     encoding: Token = ReadOptions.encoding
     decimal_mark: DecimalMark | None = None
     date_order: DateOrder | None = None
-    dry_run: bool = Field(default=False, description="Say what would be booked, and book nothing.")
 
 
 class FileQuery(PageQuery):
@@ -138,6 +144,45 @@ class Reconciliation(BaseModel):
     notes: list[str] = Field(description="Such as that something is booked on a later day.")
 
 
+class BankFile(BaseModel):
+    id: str
+    name: str
+    sha256: str
+    format: str
+    entries: int
+
+
+class BankCounts(BaseModel):
+    entries: int = Field(description="Statements' booked entries, statuses, returns and notices.")
+    matched: int = Field(description="Those newly matched or booked, without a case.")
+    already_seen: int
+    case_count: int
+    files: list[BankFile]
+    notes: list[str]
+
+
+class BankImportPreview(BankCounts):
+    dry_run: Literal[True]
+    cases: list[ExpectedCase]
+    postings: list[Posting] = Field(description="Summed by account, over all merchants.")
+
+
+class BankImport(BankCounts):
+    dry_run: Literal[False]
+    cases: list[Case] = Field(description=f"The first {MAX_CASES_LISTED:,}.")
+
+
+@asynccontextmanager
+async def _uploaded(request: Request, name: str) -> AsyncIterator[Path]:
+    with tempfile.NamedTemporaryFile(prefix="counterfoil-upload-") as spool:
+        await _spool(request, spool.fileno())
+        try:
+            yield Path(spool.name)
+        except SettlementFileError as error:
+            detail = str(SettlementFileError(Path(name), error.line, error.cause))
+            raise ProblemError(422, "unreadable_file", detail, "body") from None
+
+
 async def _spool(request: Request, descriptor: int) -> None:
     declared = request.headers.get("content-length", "")
     too_large = ProblemError(
@@ -167,18 +212,26 @@ async def upload_settlement_file(request: Request, query: Annotated[UploadQuery,
     protocol = service.settings.providers[query.provider].protocol
     options = ReadOptions(query.encoding, query.decimal_mark, query.date_order)
     options = in_zones(options, service.settings, query.provider)
-    with tempfile.NamedTemporaryFile(prefix="counterfoil-upload-") as spool:
-        await _spool(request, spool.fileno())
-        try:
-            file = await asyncio.to_thread(
-                check_file, Path(spool.name), protocol, options, name=query.name
-            )
-            if query.dry_run:
-                return await preview_files(poster, [file])
-            return (await import_files(poster, [file]))._asdict()
-        except SettlementFileError as error:
-            detail = str(SettlementFileError(Path(query.name), error.line, error.cause))
-            raise ProblemError(422, "unreadable_file", detail, "body") from None
+    async with _uploaded(request, query.name) as path:
+        file = await asyncio.to_thread(check_file, path, protocol, options, name=query.name)
+        if query.dry_run:
+            return await preview_files(poster, [file])
+        return (await import_files(poster, [file]))._asdict()
+
+
+@uploading.post(
+    "/v1/bank_files",
+    response_model=BankImportPreview | BankImport,
+    openapi_extra={"requestBody": {"required": True, "content": _BYTES}},
+)
+async def upload_bank_file(request: Request, query: Annotated[BankUploadQuery, Query()]) -> Any:
+    """Imports the statement, status report or returns in the body. Safe to repeat.
+
+    A statement is then listed and reversed as a settlement file whose `provider` is `bank`.
+    """
+    importer = bank_importer(service_of(request), caller_of(request).key_id)
+    async with _uploaded(request, query.name) as path:
+        return await importer.take([(path, query.name)], dry_run=query.dry_run)
 
 
 @reading.get("/v1/settlement_files", response_model=Listing[SettlementFile])

@@ -22,8 +22,9 @@ WRITES = [
 ]
 # `payouts file` may be a batch's first export, and `provider certify` makes test payments.
 HOME_ONLY = {
+    "bank": "approve import reject reverse",
     "beneficiary": "accept-change confirm remove set",
-    "cases": "adjust adopt approve assign dismiss note reject rematch split write-off",
+    "cases": "adjust adopt approve assign dismiss match note reject rematch split write-off",
     "close": "day month",
     "dead-letters": "cancel correct redrive settle",
     "fetch": "now skip",

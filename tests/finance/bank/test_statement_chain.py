@@ -1,0 +1,119 @@
+"""Each entry counts once, however the statements repeat, overlap or arrive."""
+
+import pytest
+
+from domain.bank.allocation import ClaimEntries
+from reconciliation.bank import spool
+from reconciliation.readers import SettlementFileError
+from tests.finance.bank.statements import (
+    DAY_1,
+    DAY_2,
+    DAY_3,
+    SETTINGS,
+    Accountant,
+    Entry,
+    camt,
+    counts,
+)
+
+FEE = Entry(-100, "Account fee")
+INTEREST = Entry(100, "Interest")
+
+
+@pytest.fixture
+def settings():
+    return SETTINGS
+
+
+@pytest.fixture
+def ann(treasury):
+    return Accountant(treasury)
+
+
+async def test_a_reused_id_and_a_day_of_overlap_count_every_entry_once(ann):
+    second_day = FEE._replace(day=DAY_2), FEE._replace(day=DAY_2)
+    first = camt(DAY_2, 10_000, FEE._replace(day=DAY_1), *second_day, since=DAY_1)
+    overlapping = camt(DAY_3, 9_900, *second_day, FEE, since=DAY_2)
+    assert counts(await ann.take(first)) == (3, 3, 0)
+    assert counts(await ann.take(overlapping)) == (3, 1, 2)
+    assert counts(await ann.take(camt("2025-03-02", 9_600, FEE))) == (1, 1, 0)
+    assert counts(await ann.take(first, overlapping, first)) == (9, 0, 9)
+    assert await ann.totals("bank:main", "bank_fees") == (9_500, 500)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+async def test_equal_entries_count_even_if_the_balance_comes_back_within_a_day(ann, order):
+    parts = [(500, FEE), (400, INTEREST), (500, FEE)]
+    statements = [camt(DAY_1, *each, name=str(number)) for number, each in enumerate(parts)]
+    for number in order:
+        assert counts(await ann.take(statements[number])) == (1, 1, 0)
+    whole_day = camt(DAY_1, 500, FEE, INTEREST, FEE, name="day")
+    assert counts(await ann.take(whole_day, *statements)) == (6, 0, 6)
+    assert await ann.totals("bank:main", "bank_fees") == (400, 200)
+
+
+async def test_a_day_in_another_order_is_seen_and_one_with_other_entries_is_refused(ann):
+    large = FEE._replace(amount=-300)
+    await ann.take(camt(DAY_1, 1_000, FEE, large))
+    assert counts(await ann.take(camt(DAY_1, 1_000, large, FEE, name="again"))) == (2, 0, 2)
+    before = await ann.totals()
+    with pytest.raises(SettlementFileError, match=f"other entries for {DAY_1}"):
+        await ann.take(camt(DAY_2, 600, FEE), camt(DAY_1, 1_000, FEE, INTEREST, name="corrected"))
+    for bad, cause in (
+        (camt(DAY_2, 600, FEE, iban="GB82WEST12345698765432"), r"not in \[bank_accounts\]"),
+        (camt(DAY_3, 500, FEE, closing=1), "line 2"),
+        (camt(DAY_3, 500, FEE)[:-40], "line"),
+    ):
+        with pytest.raises(SettlementFileError, match=cause):
+            await ann.take(camt(DAY_2, 600, FEE), bad)
+    assert await ann.totals() == before
+
+
+async def test_a_hole_is_a_case_until_its_statement_comes_even_if_it_was_booked(ann):
+    assert counts(await ann.take(camt(DAY_3, 800, FEE))) == (1, 1, 0)
+    outcome = await ann.take(camt(DAY_1, 1_000, FEE))
+    assert counts(outcome) == (1, 1, 0, "statement_gap")
+    assert outcome["cases"][0]["amount"] == -100
+    await ann.resolve(outcome["cases"][0], "write_off")
+    assert await ann.totals("bank:main", "write_offs") == (700, 100)
+    assert await ann.audit() == []
+    assert counts(await ann.take(camt(DAY_2, 900, FEE))) == (1, 1, 0)
+    assert await ann.totals() == {"bank:main": 700, "bank_fees": 300, "opening_balances": -1_000}
+
+
+async def test_an_import_that_is_killed_blocks_the_close_and_is_finished_by_the_next(
+    ann, monkeypatch
+):
+    monkeypatch.setattr(spool, "ENTRIES_PER_COMMAND", 2)
+    statement, decide, calls = camt(DAY_1, 1_000, *[FEE] * 5), ClaimEntries.decide, []
+
+    def killed_at_the_second(command, decision):
+        calls.append(command)
+        if command is not calls[0]:
+            raise RuntimeError("killed")
+        return decide(command, decision)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
+        patch.setattr(ClaimEntries, "decide", killed_at_the_second)
+        await ann.take(statement)
+    await ann.matcher.follow_up()
+    assert [each.kind for each in (await ann.firm.close(DAY_1)).blockers] == ["unfinished_import"]
+    assert counts(await ann.take(statement)) == (5, 3, 2)
+    assert await ann.totals("bank:main", "bank_fees") == (500, 500)
+
+
+CUT_OVER = {"main": SETTINGS["bank_accounts"]["main"] | {"cut_over": DAY_2, "opening_balance": 900}}
+
+
+@pytest.mark.parametrize("settings", [SETTINGS | {"bank_accounts": CUT_OVER}])
+async def test_the_opening_balance_replaces_earlier_cash_but_not_what_was_on_its_way(ann):
+    await ann.firm.fund(await ann.firm.merchant(), 850, "EUR")
+    ann.firm.set_time(f"{DAY_2}T08:00Z")
+    await ann.reported(300, "po_arrives_later")
+    assert await ann.totals("bank", "bank:main", "opening_balances") == (0, 900, 250)
+    arrival = Entry(300, "po_arrives_later", day=DAY_2)
+    outcome = await ann.take(camt(DAY_2, 1_000, FEE._replace(day=DAY_1), arrival, since=DAY_1))
+    assert counts(outcome) == (2, 2, 0)
+    assert await ann.totals("bank", "bank:main", "opening_balances") == (0, 1_200, -50)
+    assert await ann.on_its_way() == []
+    assert await ann.audit() == []
