@@ -1,12 +1,19 @@
 """A day closes by itself once its files have come and nothing blocks it. It begins on a Friday."""
 
+from datetime import date
+
+import pytest
+
 from domain.core.values import DAY, HOUR
+from domain.settlement.cases import NoteCase
 from infra.regions.freeze import freeze
 from reconciliation.fetching.queue import FetchQueue
 from reconciliation.importing.importer import check_file, import_files
 from reconciliation.readers import ReadOptions
 from service.workers.back_office import close_due_days
+from service.workers.bank import bank_importer
 from service.workers.settlement import line_poster_for
+from tests.finance.bank.support import ACCOUNTS, OUR_IBAN, bank_at
 from tests.finance.support import at
 from tests.finance.test_closing import OpenAnyCase
 
@@ -90,3 +97,52 @@ async def test_no_day_closes_while_a_loss_of_data_is_unchecked(firm):
         await database.run("DELETE FROM losses")
 
     assert closed is None and "loss of data" in reason
+
+
+def with_account(**more):
+    account = ACCOUNTS["main"] | {"cut_over": date(2024, 3, 28), "opening_balance": 10**12} | more
+    return pytest.mark.parametrize("settings", [{"bank_accounts": {"main": account}}])
+
+
+async def import_statement(firm, bank, tmp_path):
+    bank.post(OUR_IBAN, -100, "fee", "Account fee")
+    name, text = bank.statement(OUR_IBAN)
+    (tmp_path / name).write_text(text)
+    await bank_importer(firm.service, "test").take([(tmp_path / name, name)])
+    for (case,) in await firm.sql("SELECT id FROM cases WHERE is_open AND NOT explained"):
+        await firm.do(NoteCase(case_id=case, by="Ann", text="A fee."))
+
+
+@with_account()
+async def test_easter_needs_only_thursdays_statement(firm, tmp_path):
+    firm.set_time("2024-03-27T12:00Z")
+    await firm.fund(await firm.merchant(), 100)
+    awaited = "The bank account main has no statement up to the end of {}."
+
+    assert await work(firm, "2024-03-28T20:00Z") == ("2024-03-27", [])
+    bank = bank_at(lambda: at("2024-03-28T20:00Z") / 1e6)
+    assert await work(firm, "2024-03-29T06:00Z") == ("2024-03-27", [awaited.format("2024-03-28")])
+    await import_statement(firm, bank, tmp_path)
+
+    assert await work(firm, "2024-04-03T06:00Z") == ("2024-04-01", [awaited.format("2024-04-02")])
+
+
+@with_account()
+@pytest.mark.parametrize(("statements", "closed"), [(1, "2024-03-28"), (2, None)])
+async def test_an_evenings_statement_is_enough_unless_the_bank_sends_several_a_day(
+    firm, tmp_path, statements, closed
+):
+    firm.set_time("2024-03-28T20:00Z")
+    bank = bank_at(lambda: firm.clock() / 1e6)
+    for _ in range(statements):
+        await import_statement(firm, bank, tmp_path)
+
+    assert (await work(firm, "2024-03-29T06:00Z"))[0] == closed
+
+
+@with_account(daily_statements=False)
+async def test_an_account_without_daily_statements_is_not_awaited(firm):
+    firm.set_time("2024-03-28T12:00Z")
+    await firm.fund(await firm.merchant(), 100)
+
+    assert await work(firm, "2024-03-29T06:00Z") == ("2024-03-28", [])
