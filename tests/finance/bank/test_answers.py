@@ -9,6 +9,7 @@ from devtools.sandbox.bank.core import Behavior, Trouble
 from domain.core.refusals import RefusalError
 from domain.payouts.bank_outcomes import BankOutcome, BookBankOutcome, UndoBankOutcome
 from domain.payouts.files import payout_reference
+from domain.payouts.payout import ReportedOutcome
 from finance.payouts.lost_payouts import read_bank_files
 from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.service import Signatory
@@ -252,3 +253,18 @@ async def test_a_file_whose_export_was_lost_is_not_paid_again_and_is_answered(
     assert not (await treasury.take_in(treasury.bank.take_answers()[0].text)).cases
     assert (await treasury.stage(payout))[0] == {"EUR": "failed", "USD": "returned"}[currency]
     assert await firm.balance(book, currency) == (0, 100_000, 0)
+
+
+async def test_a_return_that_is_marked_by_hand_flags_the_details_until_it_is_corrected(
+    treasury, firm
+):
+    book = await treasury.seller("EUR")
+    payout = await firm.payout(book, 500, "EUR")
+    await treasury.send()
+
+    flagged = []
+    for marking in (("paid",), ("returned",), ("paid", None, None, "returned")):
+        await firm.outcomes.mark(ANN, [payout], ReportedOutcome(*marking))
+        flagged.append(bool((await firm.payout_service.beneficiaries(book))[0]["flag"]))
+
+    assert flagged == [False, True, False]
