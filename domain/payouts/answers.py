@@ -10,7 +10,7 @@ from domain.core.money import format_money
 from domain.operations.cases import Case, CaseOpened, case_id, open_case, raise_case
 from domain.operations.wording import counted
 from domain.payouts import bank_outcomes
-from domain.payouts.bank_outcomes import REJECTION_UNCLEAR, BankOutcome, Effect, flag_on
+from domain.payouts.bank_outcomes import REJECTION_UNCLEAR, BankOutcome, Effect
 from domain.payouts.batches import BankStatus, BatchAnswered, PayoutBatch, batch_id
 from domain.payouts.beneficiaries import (
     CHANGE_NOTICE,
@@ -137,10 +137,10 @@ class ApplyAnswer(_OnPayout):
         if effect == "contradicts":
             doubt = "is paid, but a status report rejects it. Its money has yet to come back."
             return self.ask(decision, REJECTION_UNCLEAR, doubt)
-        if is_return or (
-            payout.stage != "returned" and bank_outcomes.blames_the_account(said.code)
-        ):
-            flagged = flag_on(payout, "returned" if is_return else "rejected", said.code)
+        # A person who has overruled this answer is not overruled by a repeat of it.
+        applies = effect == "booked" or payout.stage == said.outcome
+        if applies and (is_return or bank_outcomes.blames_the_account(said.code)):
+            flagged = payout.flag("returned" if is_return else "rejected", said.code)
             flag(decision, payout.currency, flagged)
         if not self.waits:
             bank_outcomes.book_bank_outcome(decision, payout.id, said)
@@ -174,7 +174,7 @@ class NoteChange(_OnPayout):
 
     def apply(self, decision: Decision) -> Applied:
         payout, book = decision.get(self.payout_id, Payout), book_of(self.payout_id)
-        flagged = flag_on(payout, "change_notice", self.code)
+        flagged = payout.flag("change_notice", self.code)
         flagged = flagged.model_copy(update={"correction": self.correction})
         subject = notice_subject(book, payout.currency)
         # Another payout's notice may ask again for what has been done, or for no change at all.

@@ -14,7 +14,7 @@ from domain.core.values import Instant
 from domain.ledger.journal import balance_id
 from domain.ledger.payout_rules import Outcome
 from domain.operations.cases import case_id, close_case
-from domain.payouts.beneficiaries import BankDetailsFlagged, beneficiaries_id, flag, withdraw_flag
+from domain.payouts.beneficiaries import beneficiaries_id, flag, withdraw_flag
 from domain.payouts.payout import OutcomeReversed, Payout, PayoutMarked, Reason, book_outcome
 
 THE_BANK = "the bank"
@@ -113,20 +113,12 @@ def book_bank_outcome(decision: Decision, payout_id: str, said: BankOutcome) -> 
     effect = effect_of(payout, said, decision.now)
     for mark in marks_for(payout, said, decision.now):
         book_outcome(decision, payout_id, mark)
-    if said.outcome == "returned" and effect != "contradicts":
-        flag(decision, payout.currency, flag_on(payout, "returned", said.code))
+    if said.outcome == "returned" and _payout(decision, payout_id).stage == "returned":
+        flag(decision, payout.currency, payout.flag("returned", said.code))
     if effect == "booked":
         unclear = case_id(book_of(payout_id), REJECTION_UNCLEAR, payout_id)
         close_case(decision, unclear, "rematched", f"The bank says that it is {said.outcome}.")
     return effect
-
-
-def flag_on(
-    payout: Payout, cause: Literal["returned", "rejected", "change_notice"], code: str | None
-) -> BankDetailsFlagged:
-    return BankDetailsFlagged(
-        digest=payout.paid_to or "", payout_id=payout.id, cause=cause, code=code
-    )
 
 
 def undo_bank_outcome(decision: Decision, payout_id: str, source: str) -> bool:

@@ -18,6 +18,8 @@ UNKNOWN = "unknown"
 CHANGE_NOTICE = "bank_details_change_notice"
 """The kind of case that a notification of change opens."""
 
+FlagCause = Literal["returned", "rejected", "change_notice"]
+
 
 class Beneficiaries(NamedTuple):
     """The keyed hash of a merchant's bank details in each currency."""
@@ -55,7 +57,7 @@ class BankDetailsFlagged(Change[Beneficiaries]):
 
     digest: str
     payout_id: str
-    cause: Literal["returned", "rejected", "change_notice"]
+    cause: FlagCause
     code: str | None = None
     correction: str | None = None
     """The digest of the details that the bank asks for. They count once a person accepts them."""
@@ -73,7 +75,7 @@ class FlagCleared(Change[Beneficiaries]):
     digest: str
     by: str
     reversed: bool | None = None
-    """The import that raised it was reversed, so another import may raise it again."""
+    """The return that raised it was taken back, so another may raise it again."""
 
     def apply(self, beneficiaries: Beneficiaries) -> Beneficiaries:
         flags, raised = dict(beneficiaries.flags), beneficiaries.raised

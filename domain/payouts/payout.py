@@ -18,7 +18,15 @@ from domain.ledger.journal import balance_id, post
 from domain.ledger.payout_rules import Outcome
 from domain.merchants.merchant import Merchant, MerchantProfile
 from domain.operations.approvals import person, signer
-from domain.payouts.beneficiaries import beneficiaries_id, current_beneficiary, is_flagged
+from domain.payouts.beneficiaries import (
+    BankDetailsFlagged,
+    FlagCause,
+    beneficiaries_id,
+    current_beneficiary,
+    flag,
+    is_flagged,
+    withdraw_flag,
+)
 
 PAYOUT = "pyo"
 
@@ -75,6 +83,10 @@ class Payout(NamedTuple):
     """The bank details that it joined its batch with."""
     sources: tuple[str, ...] = ()
     """The bank's entries and answers that gave it an outcome, even if a person corrected that."""
+
+    def flag(self, cause: FlagCause, code: str | None = None) -> BankDetailsFlagged:
+        digest = self.paid_to or ""
+        return BankDetailsFlagged(digest=digest, payout_id=self.id, cause=cause, code=code)
 
 
 class PayoutRequested(Opening[Payout]):
@@ -393,6 +405,11 @@ class MarkPayout(_OnPayout[PayoutReply]):
         events = self.plan(self.payout(decision), decision.now)
         for event in events:
             book_outcome(decision, self.payout_id, event.model_copy(update={"by": by}))
+        if events and self.outcome == "returned" and self.bank_account:
+            payout = self.payout(decision)
+            flag(decision, payout.currency, payout.flag("returned"))
+        elif events and self.instead_of == "returned":
+            withdraw_flag(decision, self.payout_id, by=by)
         return self.reply(decision, replayed=not events)
 
     def plan(self, payout: Payout, now: Instant) -> list[PayoutMarked | OutcomeReversed]:

@@ -29,6 +29,7 @@ from domain.payments.suspense import (
     is_being_undone,
 )
 from domain.payments.unknowns import UNRESOLVED
+from domain.payouts.answers import CASE_KINDS as ANSWER_CASES
 from domain.settlement.allocation import move_line
 from domain.settlement.claims import (
     AMBIGUOUS_REFUND,
@@ -81,7 +82,7 @@ def plan(decision: Decision, case: Case, resolution: Resolution) -> Plan:
         return planner.for_missing_item()
     if kind == BATCH_MISMATCH:
         return planner.for_remainder()
-    if book_of(case.id) != HOUSE:
+    if book_of(case.id) != HOUSE and kind not in ANSWER_CASES:
         return planner.for_payment()
     if resolution.action == "dismiss":
         return planner.nothing()

@@ -1,7 +1,7 @@
 """The bank accounts that merchants are paid to."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import Query, Request
 from pydantic import BaseModel, Field
@@ -10,6 +10,7 @@ from api.http.fields import CurrencyCode, Listing, TimeBounds
 from api.http.guard import guarded_router
 from api.http.routes.payouts import Account, Signed, payout_service, signatory_of
 from domain.core.values import to_instant
+from domain.payouts.beneficiaries import FlagCause
 from infra.security.beneficiaries import BankDetails
 
 reading = guarded_router("Payouts", "finance", "admin")
@@ -28,7 +29,7 @@ class BankCorrection(BaseModel):
 
 
 class BankDetailsFlag(BaseModel):
-    cause: Literal["returned", "rejected", "change_notice"]
+    cause: FlagCause
     code: str | None = Field(description="The bank's reason, such as AC04 or R03.")
     payout_id: str
     correction: BankCorrection | None = Field(description="What the bank asks for instead.")
