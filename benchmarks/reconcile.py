@@ -48,34 +48,31 @@ def write_file(path: Path, numbers: range) -> None:
             )
 
 
-def reconcile(site: Site, numbers: range) -> float:
-    path = site.root / f"from{numbers.start}.csv"
-    write_file(path, numbers)
-    command = [
-        *COUNTERFOIL,
-        "reconcile",
-        "--dir",
-        site.folder,
-        "--provider",
-        "alpha",
-        "--json",
-        path,
-    ]
+def timed(arguments: list, count: int, plural: str) -> tuple[bytes, float]:
+    """Runs a command that imports so many things. Returns its output, and the seconds it took."""
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([*COUNTERFOIL, *arguments], stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
     seconds = time.perf_counter() - began
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    cpu = (usage.ru_utime + usage.ru_stime) / count
+    print(
+        f"  {count:,} {plural} in {seconds:.1f} s, {count / seconds:,.0f}/s; "
+        f"the command's CPU {1e6 * cpu:.0f} µs each; peak memory {megabytes:.0f} MB",
+        flush=True,
+    )
+    return output, seconds
+
+
+def reconcile(site: Site, numbers: range) -> float:
+    path = site.root / f"from{numbers.start}.csv"
+    write_file(path, numbers)
+    arguments = ["reconcile", "--dir", site.folder, "--provider", "alpha", "--json", path]
+    output, seconds = timed(arguments, len(numbers), "lines")
     outcome, ours = json.loads(output), sum(map(is_ours, numbers))
     if (outcome["matched"], outcome["case_count"]) != (ours, len(numbers) - ours):
         raise RuntimeError(f"{outcome['matched']} matched, with {outcome['case_count']} cases")
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    cpu = (usage.ru_utime + usage.ru_stime) / len(numbers)
-    print(
-        f"  {len(numbers):,} lines in {seconds:.1f} s, {len(numbers) / seconds:,.0f}/s; "
-        f"the command's CPU {1e6 * cpu:.0f} µs a line; peak memory {megabytes:.0f} MB",
-        flush=True,
-    )
     return seconds
 
 
