@@ -21,6 +21,7 @@ from domain.ledger.periods import (
 )
 from domain.operations.approvals import person
 from domain.operations.consequences import Consequences
+from finance.proof_of_funds import proof_at
 from finance.reports.balances import balances_report
 from finance.reports.calendar import Calendar, Period
 from finance.reports.report import Column, Layout, Report, listed
@@ -140,9 +141,12 @@ def close_consequences(calendar: Calendar, plan: ClosePeriod) -> Consequences:
     closed = plan.closed
     days = f"from {calendar.day_of(closed.open_from)} " if closed.open_from else ""
     first_open = calendar.day_of(max(closed.ends_at, closed.open_from))
+    short = [x for x in plan.proof.funds if x.shortfall] if plan.proof else []
+    missing = ", ".join(format_money(each.shortfall, each.currency) for each in short)
     notes = (
         f"Every day {days}up to {closed.last_day} is closed, in {closed.time_zone}.",
         f"The trial balance is frozen, with debits and credits of {totals or 'nothing'} each.",
+        f"So is the proof of funds, with a shortfall of {missing or 'nothing'}.",
         f"Whatever arrives later with a date in that time is booked on {first_open}.",
     )
     return Consequences(notes if closed.ends_at > closed.open_from else notes[1:])
@@ -184,6 +188,7 @@ async def plan_close(
             Posting(Account(account), currency, amount)
             for (account, currency), amount in totals.items()
         ),
+        proof=await proof_at(snapshot, ends_at),
     )
 
 

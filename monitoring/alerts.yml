@@ -329,6 +329,18 @@ groups:
           summary: "A check of the books has found a problem in shard {{ $labels.shard }}."
           runbook_url: docs/runbooks.md#booksdamaged
 
+      - alert: FundsShortfall
+        expr: |
+          max without (instance) (
+            counterfoil_funds_shortfall
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $value }} {{ $labels.currency }} of what merchants are owed is not there."
+          runbook_url: docs/runbooks.md#fundsshortfall
+
       - alert: SelfCheckStalled
         expr: |
           max without (instance) (counterfoil_self_check_lag_events) > 0

@@ -16,6 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
+from domain.core.money import major_units
 from domain.core.values import SECOND
 from domain.routing.platform import ProviderMode
 from domain.routing.traffic import BreakerState
@@ -147,6 +148,8 @@ class Gauges:
             "work provider",
             _summed([waiting] if 0 in shards else [], automatic),
         )
+        short = {code: float(major_units(n, code)) for code, n in health.shortfalls.items()}
+        yield _gauge("funds_shortfall", "Owed to merchants and not there", "currency", short)
         problems = {number: shard.audit_problems for number, shard in shards.items()}
         frozen = {number: shard.frozen for number, shard in shards.items()}
         yield _gauge("audit_problems", "What the last `audit verify` found", "shard", problems)

@@ -24,6 +24,7 @@ from infra.projector.reads import ShardStorage
 from infra.regions.freeze import unchecked_loss
 from infra.regions.region_state import RegionState
 from infra.settings.kafka import KafkaSettings
+from operations.funds_watch import shortfalls
 from operations.waiting_work import Waiting, Watched, waiting_work
 from orchestration.ports import Clock, UnavailableError
 from orchestration.traffic import TrafficControl
@@ -132,6 +133,8 @@ class ShardHealth:
     """By provider. A webhook that is waiting for its next retry is not due."""
     waiting: list[Waiting] = field(default_factory=list)
     """Automatic work that cannot go on. It is all done in the first shard."""
+    shortfalls: dict[str, int] = field(default_factory=dict)
+    """By currency, from the last proof of funds. The first shard has them."""
     work: OpenWork | None = None
     """None while the read models are being built."""
 
@@ -210,6 +213,10 @@ class HealthSnapshot:
         return [each for shard in self.shards for each in shard.waiting]
 
     @property
+    def shortfalls(self) -> dict[str, int]:
+        return {code: n for shard in self.shards for code, n in shard.shortfalls.items()}
+
+    @property
     def findings(self) -> int:
         return sum(shard.findings for shard in self.shards)
 
@@ -227,6 +234,7 @@ class HealthReader:
     policy: Policy
     clock: Clock
     automatic_work: Watched
+    has_bank_accounts: bool = False
 
     async def read(self, shards: Sequence[ShardStorage]) -> HealthSnapshot:
         readings = [self._reading_of(number, shard) for number, shard in enumerate(shards)]
@@ -294,6 +302,7 @@ class HealthReader:
             shard.webhooks = await _backlogs(connection, _WEBHOOKS)
             shard.webhooks_due = await _backlogs(connection, _WEBHOOKS_DUE, providers, now)
             shard.waiting = await waiting_work(connection, self.automatic_work)
+            shard.shortfalls = await shortfalls(connection) if self.has_bank_accounts else {}
         return shard
 
     def _feeds(self) -> list[str]:

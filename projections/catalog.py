@@ -19,6 +19,7 @@ from projections import (
     payments,
     payouts,
     periods,
+    proof_of_funds,
     provider_errors,
     redactions,
     reserves,
@@ -59,7 +60,8 @@ MODELS: tuple[ReadModel, ...] = (
     shares.MODEL,
     redactions.MODEL,
     bank.MODEL,
-    # This indexes the tables of those above.
+    # These index the tables of those above.
+    proof_of_funds.MODEL,
     search.MODEL,
 )
 

@@ -93,9 +93,16 @@ async def _project(batch: Batch) -> None:
 MODEL = ReadModel(_SCHEMA, _project)
 
 _OPEN_FROM = "(SELECT coalesce(max(ends_at), 0) FROM closes)"
-_BOOKED_AT = f"""greatest(e.effective_at, coalesce(
-    (SELECT floor FROM book_cuts WHERE book = e.book AND sequence >= e.sequence
-     ORDER BY sequence LIMIT 1), {_OPEN_FROM}))"""
+
+
+def booking_time(effective_at: str, book: str, sequence: str) -> str:
+    """SQL for when an entry is booked, given SQL for these facts of it."""
+    return f"""greatest({effective_at}, coalesce(
+        (SELECT floor FROM book_cuts WHERE book = {book} AND sequence >= {sequence}
+         ORDER BY sequence LIMIT 1), {_OPEN_FROM}))"""
+
+
+_BOOKED_AT = booking_time("e.effective_at", "e.book", "e.sequence")
 
 
 def _days(book: str | None, *times: str) -> str:

@@ -25,8 +25,8 @@ WHERE scheduled_at > %s AND id > %s AND profile ->> 'payouts_enabled' IS NULL
 ORDER BY id LIMIT %s
 """
 _BATCHES = """
-SELECT run, number, stage, currency, total, payouts, made_by, approved_by FROM payout_batches
-WHERE run = ANY(%s) ORDER BY number
+SELECT run, number, stage, currency, total, payouts, made_by, approved_by, bank_shortfall
+FROM payout_batches WHERE run = ANY(%s) ORDER BY number
 """
 _STAGES = ("awaiting_approval", "ready", "exported")
 

@@ -70,6 +70,7 @@ CREATE TABLE payout_batches (
     created_at     bigint NOT NULL,
     total          bigint NOT NULL,
     run            bigint,
+    bank_shortfall bigint,
     payouts        integer NOT NULL,
     awaits_run     boolean NOT NULL,
     sealed         boolean NOT NULL,
@@ -241,7 +242,8 @@ def reply_document(reply: PayoutReply) -> dict[str, Any]:
 
 def batch_document(batch: PayoutBatch) -> dict[str, Any]:
     fields = ("number", "stage", "currency", "total", "made_by", "approved_by", "run")
-    return {name: getattr(batch, name) for name in fields} | {"payouts": len(batch.lines)}
+    more = {"payouts": len(batch.lines), "bank_shortfall": batch.bank_shortfall}
+    return {name: getattr(batch, name) for name in fields} | more
 
 
 def proposal_document(proposal: OutcomeProposal) -> dict[str, Any]:

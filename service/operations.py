@@ -58,5 +58,8 @@ def status_board(service: Service) -> StatusBoard:
 async def read_health(service: Service) -> HealthSnapshot:
     kafka, region = service.settings.kafka, service.region
     automatic = switched_on(service.settings)
-    reader = HealthReader(kafka, region, service.traffic, service.policy, service.clock, automatic)
+    has_accounts = bool(service.settings.bank_accounts)
+    reader = HealthReader(
+        kafka, region, service.traffic, service.policy, service.clock, automatic, has_accounts
+    )
     return await reader.read(service.shards)

@@ -21,12 +21,15 @@ from api.cli.common import (
     progress_bar,
     run,
 )
+from domain.bank.funds import Proof
 from domain.core.money import EXPONENTS, format_money
 from finance.audit import AuditResult, Problem, checkpoints, verify_shards
 from finance.audit.checkpoints import AuditInputError, Checkpoint
 from finance.audit.export import export_books, verify_export
 from finance.audit.shard import TAMPERED, problem_from
 from finance.reports.formats import printable
+from finance.reports.funds import BANK_RECONCILIATION, FUNDS, funds_rows, reconciliation_rows
+from finance.reports.report import Layout, Row
 from infra.clock import system_clock
 from infra.event_store.databases import open_databases
 from infra.settings.installation import Installation
@@ -136,22 +139,29 @@ def verify_offline(
     key: PublicKeyOption = None,
     period: Annotated[
         str | None,
-        typer.Option("--closed", help="Print this closed day's or month's trial balance instead."),
+        typer.Option(
+            "--closed", help="Print this closed day's or month's trial balance and proof of funds."
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check an export and print its balances. It needs no installation and no database."""
     genuine, forged = _authenticate(kept, key)
     with _readable(), progress_bar("Verifying") as progress:
-        result, only, signed, balances, periods = verify_export(file, genuine, progress, period)
+        checked = verify_export(file, genuine, progress, period)
+    result, only, signed, balances, periods, proof = checked
     result = AuditResult(result.events, forged + result.problems)
     columns = ("book", "account", "currency", "amount")
     rows = [dict(zip(columns, (*at, n), strict=True)) for at, n in balances.items() if result.ok]
+    proved = proof if proof and result.ok else Proof(funds=(), accounts=())
+    funds, accounts = list(funds_rows(proved)), list(reconciliation_rows(proved))
     if as_json:
         more = {"only": only, "signed_events": signed, "closed_periods": periods, "balances": rows}
-        print_json(_document(result) | more)
+        print_json(_document(result) | more | {"funds": funds, "bank_reconciliation": accounts})
     else:
         print_balances(rows)
+        _print_figures(FUNDS, funds)
+        _print_figures(BANK_RECONCILIATION, accounts)
         _show(result)
         if result.ok:
             whose = f"only {only}" if only else "every book"
@@ -180,6 +190,14 @@ def print_balances(rows: Sequence[dict[str, Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, money, side in lines:
         print(f"{name:<{widths[0]}}  {money:>{widths[1]}} {side}")
+
+
+def _print_figures(layout: Layout, rows: Sequence[Row]) -> None:
+    for row in rows:
+        print(f"\n{layout.title}")
+        for name, heading, kind, *_ in layout.columns:
+            value = _money(row[name], row["currency"]) if kind == "money" else row[name] or "none"
+            print(printable(f"  {heading:<20}{value:>28}"))
 
 
 def _money(amount: int, currency: str) -> str:

@@ -6,7 +6,7 @@ import typer
 
 from api.cli.commands import add_commands, add_group
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, print_json, service_in
-from api.cli.payouts import ByOption, batch_headline, print_line, totals_text
+from api.cli.payouts import ByOption, batch_headline, print_line, print_shortfalls, totals_text
 from domain.operations.wording import spaced
 from domain.payouts.batches import MAX_BATCH_NUMBER
 from finance.payouts.service import Signatory
@@ -61,6 +61,7 @@ async def show(
     print(_headline(run))
     for batch in run["batches"]:
         print(f"  {batch_headline(batch)}: {spaced(batch['stage'])}")
+    print_shortfalls(run["batches"])
     _print_changes(run)
 
 
@@ -73,6 +74,7 @@ async def approve(
         reviewed = await runs.review(number)
         if not as_json:
             _print_changes(reviewed)
+            print_shortfalls(reviewed["batches"], ask=True)
         run = reviewed | await runs.approve(Signatory(actor(), by), number)
     if as_json:
         print_json(run)

@@ -1,7 +1,7 @@
 """`counterfoil payouts`."""
 
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +26,7 @@ from domain.ledger.payout_rules import Outcome
 from domain.operations.wording import account_title, capitalized, counted, reason_text, spaced
 from domain.payouts.batches import MAX_BATCH_NUMBER
 from domain.payouts.payout import NewOutcome, Reason
+from finance.payouts import cover
 from finance.payouts.outcomes import Marks
 from finance.payouts.service import PayoutService, Signatory
 from finance.reports.formats import printable
@@ -69,6 +70,14 @@ async def payouts_in(folder: Path) -> AsyncIterator[PayoutService]:
 def _print_withheld(batch: dict[str, Any]) -> None:
     for payout_id, why in batch["withheld_for"].items():
         print(f"  Withheld {payout_id}: {reason_text(why)}.")
+
+
+def print_shortfalls(batches: Iterable[dict[str, Any]], *, ask: bool = False) -> None:
+    warnings = cover.warnings(batches)
+    for warning in warnings:
+        print(f"  {warning}")
+    if warnings and ask and sys.stdin.isatty() and sys.stdout.isatty():
+        typer.confirm("Approve it regardless?", abort=True)
 
 
 def batch_headline(batch: dict[str, Any]) -> str:
@@ -128,6 +137,7 @@ async def export(
             if batch["run"] and batch["result"] == "awaiting_approval":
                 step = f"somebody must run `counterfoil pay-run approve {batch['run']}`"
             print(f"{batch_headline(batch)}: {step}")
+            print_shortfalls([batch])
             _print_withheld(batch)
         for why, count in held.items():
             print(f"Held back, as {reason_text(why)}: {count:,}. See `counterfoil report payouts`.")
@@ -146,6 +156,7 @@ async def show(
         print_json(batch)
         return
     print(f"{batch_headline(batch)}, made by {batch['made_by']}: {spaced(batch['status'])}")
+    print_shortfalls([batch])
     if (file := batch["file"])["bank_account"]:
         facts = (f"{spaced(name)}: {value}" for name, value in file.items() if value)
         print(f"  {capitalized('; '.join(facts))}")
@@ -170,6 +181,8 @@ async def approve(
             print("Check these bank details:")
             for line in changed:
                 print_line(line, reviewed["currency"])
+        if not as_json:
+            print_shortfalls([reviewed], ask=True)
         batch = await payouts.approve(Signatory(actor(), by), number)
     if as_json:
         print_json(batch | {"changed_details": changed})

@@ -35,7 +35,7 @@ class Chart(NamedTuple):
 
 def compact(number: Decimal) -> str:
     for power, letter in ((12, "T"), (9, "B"), (6, "M"), (3, "k")):
-        if number >= 10**power:
+        if abs(number) >= 10**power:
             return f"{number.scaleb(-power).normalize():f}{letter}"
     return f"{number.normalize():f}"
 
@@ -95,3 +95,31 @@ def rate_lines(columns: Sequence[str], series: Mapping[str, Sequence[int | None]
         marks += [Mark(number, *point, *point) for point in alone]
     grid = _grid(low, step, lambda ppm: f"{ppm // 10_000}%")
     return Chart("lines", marks, grid, _labels(columns), ["\n".join(tip) for tip in tips])
+
+
+def amount_lines(
+    columns: Sequence[str],
+    series: Mapping[str, Sequence[int]],
+    axis: Callable[[int], str],
+    write: Callable[[int], str],
+) -> Chart:
+    """Plot amounts that may be negative. Zero is always on the grid."""
+    amounts = [0, *(amount for values in series.values() for amount in values)]
+    lowest, highest = min(amounts), max(amounts)
+    step = _round_step(highest - lowest)
+    while (low := lowest // step * step) + step * _STEPS < highest:
+        step = _round_step(step * _STEPS + 1)
+    width, scale = 100 / len(columns), HEIGHT / (step * _STEPS)
+    marks = [
+        Mark(number, *a, *b)
+        for number, values in enumerate(series.values())
+        for a, b in pairwise(
+            ((column + 0.5) * width, HEIGHT - (value - low) * scale)
+            for column, value in enumerate(values)
+        )
+    ]
+    tips = [
+        "\n".join([label, *(f"{name}: {write(values[n])}" for name, values in series.items())])
+        for n, label in enumerate(columns)
+    ]
+    return Chart("lines", marks, _grid(low, step, axis), _labels(columns), tips)

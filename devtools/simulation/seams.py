@@ -21,6 +21,8 @@ from devtools.simulation.scheduler import clock, here
 from devtools.simulation.stores import closes, marketplace, payouts, queries
 from devtools.simulation.stores.database import Database
 from devtools.simulation.stores.leases import MemoryLease, MemoryLeases
+from finance import closing
+from finance.payouts import exporting
 from finance.payouts import service as payout_service_of
 from finance.reports import snapshot
 from infra import clock as system_time
@@ -114,6 +116,9 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     for stand_ins, owner, names in _MARKETPLACE_QUERIES:
         for name in names:
             yield owner, name, getattr(stand_ins, name)
+    # Neither moves money. A run's bank account can pay every batch, and no run reads a proof.
+    yield exporting, "shortfall_of", _nothing
+    yield closing, "proof_at", _nothing
     yield funds, "_select", payouts.funds
     yield confirmation, "batch_stages", payouts.batch_stages
     yield finance, "BeneficiaryStore", payouts.OneBankAccount

@@ -8,6 +8,7 @@ effective time. So every entry's period follows from the log, and closed figures
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from domain.bank.funds import Proof
 from domain.core.decision import Command, Decision
 from domain.core.events import BrokenInvariantError, Change, Opening
 from domain.core.ids import HOUSE, derive_id
@@ -78,6 +79,17 @@ class BalancesFrozen(Change[Close]):
         return close
 
 
+class FundsFrozen(Change[Close]):
+    """The proof of funds and the bank reconciliation at the period's end."""
+
+    topic = "period.funds_frozen.v1"
+
+    proof: Proof
+
+    def apply(self, close: Close) -> Close:
+        return close
+
+
 def close_id(number: int) -> str:
     return derive_id("cls", HOUSE, str(number))
 
@@ -89,6 +101,7 @@ class ClosePeriod(Command[Close]):
     closed: PeriodClosed
     cuts: tuple[Cut, ...]
     balances: tuple[Posting, ...]
+    proof: Proof | None = None
 
     def streams(self) -> tuple[str, ...]:
         return (close_id(self.closed.number),)
@@ -112,6 +125,8 @@ class ClosePeriod(Command[Close]):
         for start in range(0, len(self.balances), _ROWS_PER_EVENT):
             part = self.balances[start : start + _ROWS_PER_EVENT]
             decision.record(stream, BalancesFrozen(balances=part))
+        if self.proof:
+            decision.record(stream, FundsFrozen(proof=self.proof))
         return close
 
 

@@ -52,6 +52,8 @@ class PayoutBatch(NamedTuple):
     """None until it is exported, and if no bank account was configured for its currency."""
     bank_status: BankStatus | None = None
     """What the bank's status reports say of its file. Accepted does not mean paid."""
+    bank_shortfall: int | None = None
+    """What the bank's balance lacked to pay it, when that was last looked at."""
 
     @property
     def bank_account(self) -> str | None:
@@ -71,7 +73,8 @@ class PayoutBatch(NamedTuple):
             return "exported"
         if self.awaits_run:
             return "drafted"
-        return "awaiting_approval" if self.needs_approval and not self.approved_by else "ready"
+        waits = (self.needs_approval or self.bank_shortfall) and not self.approved_by
+        return "awaiting_approval" if waits else "ready"
 
     def without(self, payout_ids: tuple[str, ...]) -> "PayoutBatch":
         gone = set(payout_ids)
@@ -196,7 +199,7 @@ def batch_id(number: int) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnBatch(Command[PayoutBatch]):
+class OnBatch(Command[PayoutBatch]):
     number: int
 
     def streams(self) -> tuple[str, ...]:
@@ -213,7 +216,7 @@ class _OnBatch(Command[PayoutBatch]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraftBatch(_OnBatch):
+class DraftBatch(OnBatch):
     """If somebody else has taken this number, their batch is returned instead."""
 
     currency: str
@@ -239,7 +242,7 @@ class DraftBatch(_OnBatch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinalizeBatch(_OnBatch):
+class FinalizeBatch(OnBatch):
     left_out: tuple[str, ...]
     thresholds: Thresholds
     unreviewed: int = 0
@@ -274,7 +277,7 @@ class PreviewBatch(Command[PayoutBatch]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RemovePayouts(_OnBatch):
+class RemovePayouts(OnBatch):
     """Takes payouts out of a batch. An exported batch is returned unchanged."""
 
     payout_ids: tuple[str, ...]
@@ -291,7 +294,7 @@ class RemovePayouts(_OnBatch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HoldPayouts(_OnBatch):
+class HoldPayouts(OnBatch):
     """Takes payouts out of a ready batch without failing them. Another is returned unchanged."""
 
     payout_ids: tuple[str, ...]
@@ -307,7 +310,7 @@ class HoldPayouts(_OnBatch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ApproveBatch(_OnBatch, Approval[PayoutBatch]):
+class ApproveBatch(OnBatch, Approval[PayoutBatch]):
     def proposal(self) -> tuple[str, type[BatchDrafted]]:
         return batch_id(self.number), BatchDrafted
 
@@ -323,7 +326,7 @@ class ApproveBatch(_OnBatch, Approval[PayoutBatch]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportBatch(_OnBatch):
+class ExportBatch(OnBatch):
     line_count: int
     """The lines in the caller's file. A batch only loses lines, so an equal count is a match."""
     file_digest: str
@@ -349,7 +352,7 @@ class ExportBatch(_OnBatch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordDelivery(_OnBatch):
+class RecordDelivery(OnBatch):
     def decide(self, decision: Decision) -> PayoutBatch:
         batch = self.batch(decision)
         due = batch.file_digest and not batch.delivered

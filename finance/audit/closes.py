@@ -1,4 +1,4 @@
-"""Recomputes each closed period's trial balance from the events alone."""
+"""Recomputes each closed period's trial balance and proof of funds from the events alone."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -9,11 +9,14 @@ from operator import itemgetter
 
 from psycopg import AsyncConnection, sql
 
+from domain.bank.chain import StatementReceived
+from domain.bank.funds import LedgerFigures, Proof
 from domain.core.events import Event
 from domain.core.ids import HOUSE
 from domain.core.values import Instant
 from domain.ledger.journal import EntryPosted
-from domain.ledger.periods import BalancesFrozen, BooksCut, PeriodClosed
+from domain.ledger.periods import BalancesFrozen, BooksCut, FundsFrozen, PeriodClosed
+from finance.audit.funds import FundsCheck
 from infra.event_store.rows import Row
 from infra.projector.chains import Problem
 
@@ -27,6 +30,8 @@ class SeenClose:
     closed: PeriodClosed
     last_sequence: int
     frozen: Totals = field(default_factory=Counter)
+    proof: Proof | None = None
+    """A close that an earlier release made has none."""
 
 
 class Closes:
@@ -37,6 +42,7 @@ class Closes:
         self._cuts: dict[str, list[tuple[int, Instant]]] = defaultdict(list)
         self._ends: list[Instant] = []
         self._movements: dict[int, Totals] = defaultdict(Counter)
+        self._funds = FundsCheck()
 
     def __iter__(self) -> Iterator[SeenClose]:
         return iter(sorted(self._closes.values(), key=lambda each: each.closed.ends_at))
@@ -49,7 +55,8 @@ class Closes:
 
         Any shard that is read later has all of their entries.
         """
-        kinds = {kind.topic: kind for kind in (PeriodClosed, BooksCut, BalancesFrozen)}
+        wanted = (PeriodClosed, BooksCut, BalancesFrozen, FundsFrozen, StatementReceived)
+        kinds = {kind.topic: kind for kind in wanted}
         query = sql.SQL(
             "SELECT {} FROM events WHERE book = %s AND topic = ANY(%s) ORDER BY sequence"
         )
@@ -64,6 +71,8 @@ class Closes:
         if type(event) is PeriodClosed and row.book == HOUSE:
             self._closes[row.stream] = SeenClose(event, row.sequence)
             self._ends = sorted([*self._ends, event.ends_at])
+        elif type(event) is StatementReceived:
+            self._funds.see(event.facts)
         elif close := self._closes.get(row.stream):
             close.last_sequence = row.sequence
             if type(event) is BooksCut:
@@ -72,19 +81,24 @@ class Closes:
             elif type(event) is BalancesFrozen:
                 for account, currency, amount in event.balances:
                     close.frozen[account, currency] += amount
+            elif type(event) is FundsFrozen:
+                close.proof = event.proof
 
     def book(self, book: str, sequence: int, entry: EntryPosted) -> None:
         """Add an entry at its effective time or, if that was closed, in the next open period."""
         cuts = self._cuts.get(book, [])
         cut = bisect_left(cuts, sequence, key=itemgetter(0))
         open_from = cuts[cut][1] if cut < len(cuts) else self._ends[-1]
-        movements = self._movements[bisect_right(self._ends, max(entry.effective_at, open_from))]
+        span = bisect_right(self._ends, max(entry.effective_at, open_from))
+        self._funds.book(span, book, entry)
+        movements = self._movements[span]
         for account, currency, amount in entry.postings:
             movements[account, currency] += amount
 
     def problems(self) -> Iterator[Problem]:
         running: Totals = Counter()
-        for index, close in enumerate(self):
+        figures = self._funds.figures(len(self._closes))
+        for index, (close, in_credit) in enumerate(zip(self, figures, strict=True)):
             running.update(self._movements[index])
             if running != close.frozen:
                 detail = (
@@ -92,3 +106,8 @@ class Closes:
                     "is not the sum of its entries."
                 )
                 yield Problem("wrong_trial_balance", detail, HOUSE, close.last_sequence)
+            elif close.proof and (
+                fault := self._funds.fault(close.proof, LedgerFigures(running, *in_credit))
+            ):
+                detail = f"The proof of funds that was frozen for {close.closed.period} {fault}."
+                yield Problem("wrong_proof_of_funds", detail, HOUSE, close.last_sequence)

@@ -10,6 +10,7 @@ from typing import BinaryIO, Literal, NamedTuple
 import orjson
 from psycopg import AsyncConnection
 
+from domain.bank.funds import Proof
 from domain.core.ids import HOUSE
 from domain.core.refusals import not_found
 from domain.core.values import Value
@@ -151,6 +152,8 @@ class ExportResult(NamedTuple):
     """Debits less credits by book, account and currency. A trial balance names no book."""
     closed_periods: list[str]
     """The periods whose frozen trial balance was recomputed."""
+    proof: Proof | None = None
+    """The proof of funds of the period that was asked for."""
 
 
 def verify_export(
@@ -175,6 +178,7 @@ def verify_export(
             problems = reading.check_closes(file)
 
     confirmed, balances = reading.verifier.confirmed, reading.balances
+    proof = None
     if period and not problems:
         close = next((each for each in reading.closes if each.closed.period == period), None)
         if close is None:
@@ -183,6 +187,7 @@ def verify_export(
             problems = [Problem("not_signed", f"No checkpoint was signed after {period} closed.")]
         else:
             balances = Counter({(None, *held): amount for held, amount in close.frozen.items()})
+            proof = close.proof
     if checkpoints and not problems and not confirmed:
         problems = [Problem("not_signed", "No checkpoint that was given names this book.")]
     return ExportResult(
@@ -191,6 +196,7 @@ def verify_export(
         sum(confirmed.values()),
         {} if problems else dict(sorted(balances.items())),
         [] if problems or header.only else [each.closed.period for each in reading.closes],
+        None if problems else proof,
     )
 
 

@@ -1,6 +1,6 @@
 """Turns a ready batch into its bank file, exactly once."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,10 @@ from domain.core.values import MINUTE, Instant
 from domain.operations.wording import reason_text
 from domain.payouts import batches
 from domain.payouts.batches import PayoutBatch
+from domain.payouts.cover import RecordShortfall, is_news, shortfall_text
 from domain.payouts.recovery import UNKNOWN
 from finance.payouts.bank_files import BankFile, Delivery, bank_file, file_name
+from finance.payouts.cover import shortfall_of
 from finance.payouts.formats import nacha
 from finance.payouts.withholding import Withheld, Withholding, withheld_document
 from orchestration.ports import Clock
@@ -47,6 +49,9 @@ class Exporting(Withholding):
             causes = ", or ".join(sorted(set(map(reason_text, withheld.values()))))
             detail = f"Every payout of batch {number} is withheld: {causes}."
             raise conflict("payouts_withheld", detail)
+        if batch.stage == "awaiting_approval" and batch.bank_shortfall:
+            why = shortfall_text(number, batch.bank_shortfall, batch.currency)
+            raise conflict("approval_needed", f"{why} It needs a second approver.")
         ticket = self._new_ticket()
         file = await self._record_export(signatory, await self._prepare(batch, ticket), ticket)
         await self.bus.submit(batches.RecordDelivery(actor=signatory.actor, number=number))
@@ -99,7 +104,32 @@ class Exporting(Withholding):
         batch, withheld = await self._withhold_unpayable(*signatory, number)
         if await self._hold_waiting(*signatory, number):
             batch = await self.batch(number)
-        return batch, withheld
+        return await self._check_cover(signatory.actor, batch), withheld
+
+    async def _check_cover(self, actor: str, batch: PayoutBatch) -> PayoutBatch:
+        if batch.file_digest or not batch.sealed:
+            return batch
+        shortfall = await shortfall_of(self._shards, self.paying, batch)
+        if not is_news(batch, shortfall):
+            return batch
+        command = RecordShortfall(actor=actor, number=batch.number, shortfall=shortfall)
+        return await self.bus.submit(command)
+
+    async def refuse_untold_shortfalls(self, actor: str, numbers: Iterable[int]) -> None:
+        """An approver has seen the shortfall that a batch has on record, and no greater one."""
+        untold = []
+        for number in numbers:
+            if (batch := await self.batch(number)).stage != "awaiting_approval":
+                continue
+            shortfall = await shortfall_of(self._shards, self.paying, batch) or 0
+            if shortfall > (batch.bank_shortfall or 0):
+                await self.bus.submit(
+                    RecordShortfall(actor=actor, number=number, shortfall=shortfall)
+                )
+                untold.append(shortfall_text(number, shortfall, batch.currency))
+        if untold:
+            detail = f"{' '.join(untold)} Approve again if it should go to the bank regardless."
+            raise conflict("bank_balance_short", detail)
 
     async def _prepare(self, batch: PayoutBatch, ticket: str) -> BankFile:
         """An exported batch's file as recorded, or else the one that `ticket` would write."""

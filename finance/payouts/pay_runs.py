@@ -95,7 +95,9 @@ class PayRunService:
         return run
 
     async def approve(self, signatory: Signatory, number: int) -> dict[str, Any]:
-        await self.approvable(signatory.actor, number)
+        run = await self.approvable(signatory.actor, number)
+        numbers = [batch["number"] for batch in run["batches"]]
+        await self._payouts.refuse_untold_shortfalls(signatory.actor, numbers)
         await self._bus.submit(
             ApprovePayRun(actor=signatory.actor, number=number, by=signatory.name)
         )

@@ -27,6 +27,7 @@ from domain.payouts.recovery import LostBatch, RecoverBatch, RecoverPayout
 from finance.payouts.bank_detail_changes import details_for_review, most_unreviewed
 from finance.payouts.bank_details import BankDetailKeeping
 from finance.payouts.bank_files import format_of
+from finance.payouts.cover import shortfall_of
 from finance.payouts.exporting import Exporting
 from finance.payouts.exporting import Signatory as Signatory
 from finance.payouts.paying_accounts import PayingAccounts
@@ -114,13 +115,15 @@ class PayoutService(Exporting, BankDetailKeeping):
 
     async def preview_gather(self, signatory: Signatory) -> list[PayoutBatch]:
         """The batches that `gather` would make of the payouts that wait."""
-        latest, after, made = await self._latest(), ("", ""), []
+        latest, after, made = await self._latest(), ("", ""), list[PayoutBatch]()
         while due := await self._next_draft(signatory, latest, after):
             draft, after = due
             drafted = PayoutBatch(draft.number, draft.currency, draft.by, draft.lines)
             finalize = await self._finalizing(signatory, drafted, ())
             latest = await self.bus.submit(batches.PreviewBatch(draft=draft, finalize=finalize))
-            made.append(latest)
+            ahead = sum(each.total for each in made if each.currency == latest.currency)
+            shortfall = await shortfall_of(self._shards, self.paying, latest, ahead)
+            made.append(latest._replace(bank_shortfall=shortfall))
         return made
 
     async def _next_draft(
@@ -225,6 +228,7 @@ class PayoutService(Exporting, BankDetailKeeping):
     async def approve(self, signatory: Signatory, number: int) -> dict[str, Any]:
         """Return the batch after approval, with the payouts that were `withheld`."""
         await self.refuse_own_details(signatory.actor, number)
+        await self.refuse_untold_shortfalls(signatory.actor, [number])
         approval = batches.ApproveBatch(actor=signatory.actor, number=number, by=signatory.name)
         await self.bus.submit(approval)
         batch, withheld = await self._withhold_unpayable(*signatory, number)
@@ -267,7 +271,8 @@ class PayoutService(Exporting, BankDetailKeeping):
             for payout, line in zip(answers, batch.lines, strict=True)
             if payout.approved_for == line.beneficiary
         )
-        return await self.bus.submit(await self._finalizing(signatory, batch, left_out, approved))
+        batch = await self.bus.submit(await self._finalizing(signatory, batch, left_out, approved))
+        return await self._check_cover(signatory.actor, batch)
 
     async def _finalizing(
         self,

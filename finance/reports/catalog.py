@@ -9,7 +9,17 @@ from domain.core.money import EXPONENTS
 from domain.core.refusals import invalid
 from domain.core.values import Instant
 from domain.payouts.payout import Stage
-from finance.reports import balances, costs, erp, forecast, journal, payouts, settlement, statements
+from finance.reports import (
+    balances,
+    costs,
+    erp,
+    forecast,
+    funds,
+    journal,
+    payouts,
+    settlement,
+    statements,
+)
 from finance.reports.beancount import beancount
 from finance.reports.calendar import Span, parse_period, parse_span
 from finance.reports.formats import RENDERERS, rendered
@@ -136,6 +146,17 @@ REPORTS = {
             settlement.RECONCILIATION,
             _DAYS,
             lambda books, asked: settlement.reconciliation(books, asked.span),
+        ),
+        ReportType(funds.FUNDS, ("period",), lambda books, asked: funds.funds(books, asked.day)),
+        ReportType(
+            funds.BANK_RECONCILIATION,
+            ("period",),
+            lambda books, asked: funds.bank_reconciliation(books, asked.day),
+        ),
+        ReportType(
+            funds.OUTSTANDING_ITEMS,
+            ("period",),
+            lambda books, asked: funds.outstanding_items(books, asked.day),
         ),
         ReportType(forecast.CASH_FORECAST, (), lambda books, _: forecast.cash_forecast(books)),
         ReportType(costs.PROVIDERS, _DAYS, lambda books, asked: costs.providers(books, asked.span)),

@@ -8,6 +8,7 @@ from api.console.routing import Area, Done, Preview, View
 from domain.core.money import format_money
 from domain.core.refusals import not_found
 from domain.operations.consequences import Consequences
+from finance.payouts import cover
 from service.finance import pay_run_service_of
 
 area = Area("payouts")
@@ -23,7 +24,7 @@ def _number(request: ConsoleRequest) -> int:
 async def pay_run_page(request: ConsoleRequest) -> View:
     run = await pay_run_service_of(request.service).review(_number(request))
     names = await request.merchant_names(line["payout_id"] for line in run["changed_details"])
-    return View("pay_run", {"run": run, "names": names})
+    return View("pay_run", {"run": run, "names": names, "short": cover.warnings(run["batches"])})
 
 
 @area.action(
@@ -43,4 +44,5 @@ async def approve(request: ConsoleRequest) -> Done | Preview:
     note = (
         f"Its batches can then be exported, to pay {totals} in {counted_payouts(run['payouts'])}."
     )
-    return Preview(Consequences((note,)), "Your approval is the only one needed.", NO_ENTRY_YET)
+    follows = Consequences((note, *cover.warnings(run["batches"])))
+    return Preview(follows, "Your approval is the only one needed.", NO_ENTRY_YET)

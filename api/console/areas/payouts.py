@@ -19,6 +19,7 @@ from domain.operations.wording import counted, reason_text
 from domain.payouts.batches import BatchDrafted, PayoutBatch, batch_id
 from domain.payouts.payout import NewOutcome, Reason, ReportedOutcome
 from domain.payouts.proposals import OutcomeProposed
+from finance.payouts import cover
 from finance.payouts.outcomes import Marks
 from finance.payouts.service import Signatory
 from projections import pay_runs, payouts
@@ -76,7 +77,12 @@ async def batch_page(request: ConsoleRequest) -> View:
     rows = await request.everywhere(partial(payouts.in_batch, batch=batch["number"]))
     by_id, filed = {row["id"]: row for row in rows}, [line["payout_id"] for line in batch["lines"]]
     withheld = [by_id[each] for each in sorted(by_id.keys() - filed)]
-    context = {"batch": batch, "payouts": by_id, "withheld": withheld}
+    context = {
+        "batch": batch,
+        "payouts": by_id,
+        "withheld": withheld,
+        "short": cover.warnings([batch]),
+    }
     return View("batch", context | {"names": await request.merchant_names([*by_id, *filed])})
 
 
@@ -92,6 +98,9 @@ async def proposal_page(request: ConsoleRequest) -> View:
 
 def _describe(batch: PayoutBatch) -> str:
     step = "needs a second approver" if batch.needs_approval else "is ready to export"
+    if batch.bank_shortfall:
+        missing = format_money(batch.bank_shortfall, batch.currency)
+        step = f"needs a second approver, as the bank balance is {missing} short"
     return (
         f"Payout batch {batch.number}, of {format_money(batch.total, batch.currency)} in "
         f"{counted_payouts(len(batch.lines))}, {step}."
@@ -119,7 +128,7 @@ async def gather(request: ConsoleRequest) -> Done | Preview:
     )
     if not request.is_preview:
         return Done.saying("Done.", follows)
-    waits = any(batch.needs_approval for batch in made)
+    waits = any(batch.needs_approval or batch.bank_shortfall for batch in made)
     return Preview(follows, "Needed before export." if waits else None, NO_ENTRY_YET)
 
 
@@ -142,6 +151,7 @@ async def _preview_batch(request: ConsoleRequest, then: str) -> Preview:
             follows = follows.noting(f"Held until {until}: {counted_payouts(waiting)}.")
     if account := batch["file"]["bank_account"]:
         follows = follows.noting(f"It is paid from {account}, as {batch['file']['format']}.")
+    follows = follows.noting(*cover.warnings([batch]))
     approver = batch["approved_by"] and f"Approved by {batch['approved_by'].removeprefix(ACCOUNT)}."
     return Preview(follows, approver, NO_ENTRY_YET)
 

@@ -87,6 +87,9 @@ class Batch(BaseModel):
     made_by: str
     approved_by: str | None
     run: int | None = Field(description="The pay run that made it, if any.")
+    bank_shortfall: int | None = Field(
+        description="What the bank's balance lacks to pay it. Approving it accepts that."
+    )
 
 
 class PreviousAccount(Account):

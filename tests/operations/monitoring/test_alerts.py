@@ -187,6 +187,7 @@ CASES = {
     ),
     "InboxBehind": at_the_home("inbox_lag_seconds", 90, 40),
     "WebhooksPaused": above("webhooks_unfinished_age_seconds", 90_000, 80_000, state="paused"),
+    "FundsShortfall": at_the_home("funds_shortfall", 0.01, 0, currency="EUR"),
     "BooksDamaged": (
         [
             gauge("self_check_problems", 1) + gauge("audit_problems", 0),
