@@ -23,6 +23,7 @@ READING = frozenset(
         *("report journal-summary", "report merchant-balances", "report payouts"),
         *("report providers", "report reconciliation", "report statement"),
         *("report statement-totals", "report trial-balance", "stream status"),
+        *("report bank-reconciliation", "report funds", "report outstanding-items"),
         *("pay-run list", "pay-run show", "bank accounts", "status"),
         *("settlement files", "webhooks history", "webhooks show", "webhooks status"),
     }

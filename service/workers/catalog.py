@@ -9,12 +9,13 @@ from infra.projector.reads import ProjectedWork
 from infra.risk.store import PostgresChecks, ProjectedQueue
 from infra.settings.base import duration
 from infra.tasks import run_together
+from operations.funds_watch import watch_funds
 from orchestration.recovery import RecoveryWorker
 from orchestration.risk.rescoring import Rescorer
 from orchestration.transfers import sweep
 from projections.transfers import due_sources
 from service.erasure import eraser_of
-from service.finance import pay_run_service_of
+from service.finance import pay_run_service_of, snapshot_of
 from service.recovery import lost_charges
 from service.wiring import Service
 from service.workers import (
@@ -77,6 +78,9 @@ def workers_of(service: Service) -> dict[str, Worker]:
         workers |= settlement.first_shard_workers(service) | webhooks.first_shard_workers(service)
         workers |= bank.bank_workers(service)
         workers |= fetching.fetch_workers(service) | back_office.back_office_workers(service)
+        if service.settings.bank_accounts:
+            snapshots = partial(snapshot_of, service)
+            workers["proof_of_funds"] = partial(watch_funds, snapshots, database)
     else:
         workers["provider_modes"] = partial(upkeep.inherit_modes, all_reads[0], service.shard)
     return workers
