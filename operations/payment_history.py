@@ -19,11 +19,13 @@ from domain.operations.wording import decline_kind_text, reason_text, spaced
 from domain.payments import attempt as attempts
 from domain.payments import payment as payments
 from domain.payments.authorizing import PaymentNotRouted
+from domain.payments.methods import method_named
 from domain.payments.retry_events import AttemptRetried, RetryGivenUp
 from domain.payments.share_events import SharesMoved
 from domain.payments.state import PaymentState, PaymentStatus
 from domain.risk import events as risk
 from domain.routing.ranking import Candidate, Routing
+from domain.settlement.releasing import FundsReleased
 from infra.event_store.history import payment_history
 from infra.event_store.mapper import decode
 from infra.event_store.routing import for_shard_of
@@ -33,6 +35,9 @@ from operations.provider_codes import code_text
 
 _REASON_TEXT = {
     "no_token": "the card has no token there",
+    "not_chosen": "the request names other providers",
+    "payment_method_not_enabled": "the payment method is not enabled there",
+    "amount_too_large_for_method": "the amount is above its limit for the payment method",
     "not_configured": "it is not configured",
     "retired": "it is closed to new payments",
     "currency_not_enabled": "the currency is not enabled there",
@@ -163,7 +168,8 @@ def explain_history(history: History, configured: Iterable[str]) -> Explanation:
     state, rows, events = history
     payment, payment_id = state.payment, state.payment.id
     request = payment.request
-    tokenless = [provider for provider in configured if provider not in request.tokens]
+    why = "not_chosen" if request.method and request.method.needs_no_token else "no_token"
+    tokenless = {provider: why for provider in configured if provider not in request.tokens}
 
     steps = []
     for row, event in zip(rows, events, strict=True):
@@ -197,7 +203,7 @@ def explain_history(history: History, configured: Iterable[str]) -> Explanation:
 
 
 def _choices(
-    routing: Routing, chosen: str | None, tokenless: Iterable[str], currency: str
+    routing: Routing, chosen: str | None, tokenless: dict[str, str], currency: str
 ) -> list[Choice]:
     choices = []
     for candidate in routing.ranking:
@@ -210,7 +216,7 @@ def _choices(
             appraisal=candidate,
         )
         choices.append(choice)
-    for provider, reason in (routing.excluded | dict.fromkeys(tokenless, "no_token")).items():
+    for provider, reason in (routing.excluded | tokenless).items():
         # A reason that is not listed here comes from the provider's adapter.
         text = _REASON_TEXT.get(reason, f"it cannot carry this amount exactly ({reason})")
         choices.append(Choice(provider=provider, verdict="excluded", reason=reason, text=text))
@@ -245,7 +251,10 @@ def _of_payment(event: Event, currency: str) -> str | None:
     match event:
         case payments.PaymentRequested(request=request, replaces=replaces):
             instead = f", in place of {replaces}" if replaces else ""
-            return f"{format_money(request.amount, currency)} was requested{instead}."
+            how = f" by {request.rules.name}" if request.method else ""
+            return f"{format_money(request.amount, currency)} was requested{how}{instead}."
+        case FundsReleased():
+            return "The delay for a direct debit has ended, so its money is available."
         case payments.PaymentRouted(provider=provider):
             return f"It was sent to {provider}."
         case PaymentNotRouted():
@@ -304,7 +313,7 @@ def _of_risk(event: Event) -> str | None:
 
 def _of_attempt(event: Event, attempt: attempts.Attempt) -> str | None:
     action = "authorization" if attempt.action == "authorize" else attempt.action
-    it = f"The {action} at {attempt.provider}"
+    it, rules = f"The {action} at {attempt.provider}", method_named(attempt.instruction.method)
     match event:
         case attempts.OperationOpened(undoes=undoes, made_elsewhere=elsewhere):
             amount = format_money(attempt.amount, attempt.instruction.currency)
@@ -316,7 +325,10 @@ def _of_attempt(event: Event, attempt: attempts.Attempt) -> str | None:
         case attempts.AttemptSent(key=key) if key:
             return f"{it} had not been carried out, and was sent as a new request."
         case attempts.AttemptSent(details=details):
-            return f"{it} was sent" + (" with the result of 3-D Secure." if details else ".")
+            step = "the redirect" if not rules.can_hold else "3-D Secure"
+            return f"{it} was sent" + (f" with the result of {step}." if details else ".")
+        case attempts.AttemptAbandoned() if not rules.can_hold:
+            return f"{it} was given up, and will be refunded if it is paid after all."
         case attempts.AttemptChecked():
             return f"{it} was looked up there."
         case attempts.AttemptReversed(source=source, retry_until=until) if until:

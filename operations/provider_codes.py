@@ -37,7 +37,9 @@ _MEANINGS = {
     "the issuer requires 3-D Secure": "authentication_required authentication_not_handled "
     "mobile_device_authentication_required payment_intent_action_required 38",
     "3-D Secure failed": "payment_intent_authentication_failure 11 39 42",
-    "the shopper did not finish 3-D Secure": "challenge_abandoned",
+    "the shopper did not finish at the bank": "challenge_abandoned",
+    "the shopper's bank has not answered yet": "awaiting_bank",
+    "the shopper's bank refused the debit": "debit_failed",
     "it was canceled": "15",
     "the shopper canceled it": "16",
     "a test card was used": "testmode_decline",

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from pydantic import Field
 
-from domain.core.values import Value
+from domain.core.values import Instant, Value
 
 
 class Browser(Value):
@@ -33,6 +33,16 @@ class Address(Value):
     country: str
 
 
+class BankAccount(Value):
+    """An account to debit, with how its holder accepted the mandate."""
+
+    iban: str
+    account_holder: str
+    accepted_at: Instant | None = None
+    ip_address: str | None = None
+    user_agent: str | None = None
+
+
 class CheckoutDetails(Value):
     """No field has a `repr`, so that no log line or traceback can show one."""
 
@@ -43,6 +53,8 @@ class CheckoutDetails(Value):
     billing_address: Address | None = Field(default=None, repr=False)
     email: str | None = Field(default=None, repr=False)
     ip_address: str | None = Field(default=None, repr=False)
+    name: str | None = Field(default=None, repr=False)
+    bank_account: BankAccount | None = Field(default=None, repr=False)
 
 
 LoadDetails = Callable[[str, str], Awaitable[CheckoutDetails | None]]

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from domain.core.policy import MethodTerms
 from domain.core.values import Duration, Instant
 from domain.payments.providers import Instruction, ProviderEvent, ProviderResponse
 from orchestration.checkout_details import CheckoutDetails
@@ -91,6 +92,14 @@ class Provider(Protocol):
     @property
     def takes_checkout_details(self) -> bool:
         """Whether it is sent encrypted cards and the shopper's details."""
+
+    @property
+    def methods(self) -> Mapping[str, MethodTerms]:
+        """The payment methods that it can send, with its provider's limits on each."""
+
+    @property
+    def credited_early(self) -> frozenset[str]:
+        """The methods whose payments its reports list while the bank may still refuse them."""
 
     def cannot_charge(self, token: str | None, customer: str | None) -> str | None:
         """A code that says why this card cannot be charged. An encrypted card has no token."""

@@ -42,9 +42,9 @@ class SetupFaults:
         if not (response.setup_fault or self._faults):
             return
         attempt, asked = call.attempt, call.attempt.instruction
-        kind = (asked.action, asked.account, asked.currency, asked.vaulted, call.card)
+        kind = (asked.action, asked.account, asked.currency, asked.method, asked.vaulted, call.card)
         if response.setup_fault is None:
-            if response.outcome in ("approved", "pending"):
+            if response.outcome in ("approved", "pending", "requires_action"):
                 self._faults.pop(kind, None)
             return
         known = self._faults.pop(kind, None)

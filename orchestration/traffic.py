@@ -9,6 +9,7 @@ import structlog
 from domain.core.ids import PPM
 from domain.core.values import HOUR, MINUTE, SECOND, Duration, Instant
 from domain.payments.context import ProviderCall
+from domain.payments.methods import method_named
 from domain.payments.providers import ProviderResponse
 from domain.routing.traffic import CardKind, FailedCalls, Health, Permit, Priority
 from orchestration.breaker import Breaker, BreakerRules
@@ -213,7 +214,9 @@ class TrafficControl:
         if attempt.action != "authorize" or response.outcome == "not_processed":
             return
         traffic.latency.observe(now, now - call.decided_at)
-        if response.outcome in ("approved", "declined", "rejected"):
+        # A shopper who gives up at the bank says nothing of how well a provider approves cards.
+        is_card = method_named(attempt.instruction.method).flow == "card"
+        if is_card and response.outcome in ("approved", "declined", "rejected"):
             approved = response.outcome == "approved"
             card, rates = call.card, traffic.by_card
             if card and card not in rates and len(rates) < _MAX_CARD_KINDS:

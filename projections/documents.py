@@ -6,7 +6,7 @@ from domain.core.sealed import Sealed
 from domain.core.values import rfc3339
 from domain.payments.attempt import AT_PROVIDER, Attempt
 from domain.payments.payment import Dispute, Payment
-from domain.payments.request import PLAIN_OPERATION
+from domain.payments.request import PLAIN_OPERATION, MethodChoice
 from domain.payments.state import PaymentState, PaymentStatus, operation_status
 from domain.transfers.division import Division
 from projections.shopper_messages import shopper_message
@@ -58,6 +58,8 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
     }
     if redaction := payment.redactions.get(payment.id):
         document["redaction"] = "completed" if redaction.completed else "pending"
+    if request.method:
+        document["payment_method"] = _method_document(state, request.method)
     # A small capture can leave every seller with nothing.
     is_split = payment.division or (request.splits and not payment.captured)
     return document | _splits_document(payment) if is_split else document
@@ -75,6 +77,27 @@ def text_of(payment: Payment) -> tuple[Any, Any, Any]:
 
 def _dumped(sealed: Sealed | None) -> dict[str, Any] | None:
     return None if sealed is None else dict(vars(sealed))
+
+
+def _method_document(state: PaymentState, method: MethodChoice) -> dict[str, Any]:
+    payment = state.payment
+    document: dict[str, Any] = {"type": method.type, "country": method.country}
+    if payment.request.rules.flow != "debit":
+        return document
+    sent = state.authorizations
+    debit = state.attempt(payment.approval) if payment.approval else sent[-1] if sent else None
+    answer, mandate = debit.answer if debit else None, method.mandate
+    terms: dict[str, Any] = {"reference": answer.mandate if answer else None}
+    if mandate:
+        texts = mandate.model_dump()
+        document |= {name: texts[name] for name in ("last4", "account_holder")}
+        terms |= {name: texts[name] for name in ("ip_address", "user_agent")}
+        terms["accepted_at"] = rfc3339(mandate.accepted_at or payment.requested.at)
+    release_at = None
+    if debit and payment.captured and not payment.settled:
+        release_at = rfc3339((debit.approved_at or 0) + (payment.requested.release_after or 0))
+    saved_token = answer.saved_token if answer else None
+    return document | {"mandate": terms, "saved_token": saved_token, "release_at": release_at}
 
 
 def _splits_document(payment: Payment) -> dict[str, Any]:
@@ -106,6 +129,8 @@ def later_status(payment: Payment) -> str | None:
     if disputes & {"open", "under_review"}:
         return "disputed"
     if "lost" in disputes:
+        if payment.request.rules.flow == "debit":
+            return "returned"
         is_all = payment.disputed + payment.refunded >= payment.captured
         return "charged_back" if is_all else "partly_charged_back"
     if payment.refunded >= payment.captured:
@@ -135,6 +160,8 @@ def _reason(state: PaymentState, status: PaymentStatus) -> str | None:
         return "stopping"
     if state.retrying_capture:
         return "capture_retrying"
+    if payment.request.method and any(attempt.awaits_bank for attempt in state.attempts):
+        return "awaiting_bank"
     if any(attempt.status in AT_PROVIDER for attempt in state.attempts):
         return "awaiting_provider"
     return "provider_unavailable"
@@ -142,7 +169,7 @@ def _reason(state: PaymentState, status: PaymentStatus) -> str | None:
 
 def _card_document(state: PaymentState) -> dict[str, Any] | None:
     approval = state.attempt(state.payment.approval) if state.payment.approval else None
-    if approval is None or approval.answer is None:
+    if approval is None or approval.answer is None or state.payment.request.rules.flow != "card":
         return None
     return {
         "provider": approval.provider,

@@ -169,7 +169,8 @@ def _attempt_row(attempt: Attempt) -> dict[str, Any]:
         "created_at": attempt.created_at,
         "provider": attempt.provider,
         "action": instruction.action,
-        "status": attempt.status,
+        # It is kept out of the unknown outcomes, which the lists and alerts count by status.
+        "status": "awaiting_bank" if attempt.awaits_bank else attempt.status,
         "amount": instruction.amount,
         "currency": instruction.currency,
         "code": attempt.code,

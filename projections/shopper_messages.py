@@ -11,6 +11,7 @@ PROCESSING = "Your payment is being processed. Please do not pay again."
 DELAYED = (
     "Your payment is taking longer than usual. We will keep trying, so please do not pay again."
 )
+AT_THE_BANK = "Your payment is with your bank, which can take some days. Please do not pay again."
 STALLED = "Your payment is delayed and is being looked into. Please do not pay again."
 ENDING = "This payment will not go ahead. Any amount that was held or taken will be returned."
 
@@ -23,4 +24,6 @@ def shopper_message(payment: Payment, status: PaymentStatus, reason: str | None)
         return PROCESSING if payment.replaced_by else ENDING
     if status == "needs_attention":
         return STALLED
+    if reason == "awaiting_bank":
+        return AT_THE_BANK
     return DELAYED if reason == "provider_unavailable" else PROCESSING

@@ -7,6 +7,7 @@ import structlog
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from domain.merchants.pricing import ANY_CURRENCY
+from domain.payments.methods import METHODS
 from infra.providers import registry
 from infra.providers.adyen.reports import REPORT_AVAILABLE
 from infra.settings.base import SettingsError
@@ -82,6 +83,7 @@ def configure_providers(installation: Installation, providers: list[SandboxProvi
             if name not in tables:
                 fee = {"percent": provider.fee.percent, "fixed": {ANY_CURRENCY: provider.fee.fixed}}
                 tables[name] = {"protocol": provider.protocol, **_PROVIDER_SETTINGS, "fee": fee}
+                tables[name]["payment_methods"] = list(METHODS)
             table = tables[name]
             table["url"] = provider.url
             table["api_key"] = keep_secret(folder, f"{name}.api_key", provider.api_key)

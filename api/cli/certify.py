@@ -10,12 +10,14 @@ import typer
 
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, print_json, run
 from domain.core.money import MAX_AMOUNT, known_currency
+from domain.payments.methods import METHODS, MethodType
 from infra.event_store.databases import open_database
 from infra.providers import registry
-from infra.settings.base import SettingsError, duration
+from infra.settings.base import Secret, SettingsError, duration
 from infra.settings.installation import Installation
 from operations.certification.deliveries import Deliveries
 from operations.certification.flows import Certification, Options, Step
+from operations.certification.methods import MethodFlows
 
 
 def certify(
@@ -36,8 +38,21 @@ def certify(
         float, typer.Option(min=0, max=3600, help="Seconds to wait for a webhook.")
     ] = 60,
     in_browser: Annotated[
-        bool, typer.Option("--browser", help="Also complete a 3-D Secure challenge, in a browser.")
+        bool,
+        typer.Option("--browser", help="Also complete 3-D Secure and redirects, in a browser."),
     ] = False,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option("--method", help="Only this one of its `payment_methods`. Repeatable."),
+    ] = None,
+    wallet_tokens: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--wallet-token",
+            metavar="METHOD=FILE",
+            help="A file with a fresh token from a test wallet. Repeatable.",
+        ),
+    ] = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,6 +71,8 @@ def certify(
         provider = installation.connect_provider(name)
         settings = installation.settings.providers[name]
         try:
+            wanted = _methods(methods, settings.payment_methods)
+            tokens = dict(map(_wallet_token, wallet_tokens or ()))
             chosen = _currency(currency, settings.currencies)
             if why := provider.cannot_carry(amount, chosen):
                 raise SettingsError(f"{name} cannot take {amount} minor units of {chosen} ({why}).")
@@ -72,9 +89,10 @@ def certify(
                 deliveries = await Deliveries.watch(database, name, provider)
                 guide = registry.guide(settings.protocol)
                 progress = partial(print, file=sys.stderr, flush=True)
-                await Certification(
-                    provider, guide, deliveries, options, print_step, progress
-                ).run()
+                cards = Certification(provider, guide, deliveries, options, print_step, progress)
+                others = MethodFlows(cards, tokens, print_step, progress)
+                for method in wanted if await cards.is_ready() else ():
+                    await (cards.run() if method == "card" else others.run(method))
         finally:
             await provider.close()
 
@@ -99,6 +117,21 @@ def _test_installation(folder: Path, name: str) -> Installation:
             "another installation, and certify that."
         )
     return installation
+
+
+def _methods(given: list[str] | None, enabled: frozenset[MethodType]) -> list[MethodType]:
+    if unknown := set(given or ()) - enabled:
+        known = ", ".join(each for each in METHODS if each in enabled)
+        raise SettingsError(f"--method: {min(unknown)} is not among its payment_methods: {known}.")
+    return [each for each in METHODS if each in (given or enabled)]
+
+
+def _wallet_token(given: str) -> tuple[str, str]:
+    method, _, file = given.partition("=")
+    wallets = [kind for kind, each in METHODS.items() if each.flow == "card" and kind != "card"]
+    if method not in wallets or not file:
+        raise SettingsError(f"--wallet-token is {' or '.join(wallets)}, then = and a file.")
+    return method, Secret(file=Path(file)).read(Path())
 
 
 def _currency(given: str | None, enabled: frozenset[str] | None) -> str:

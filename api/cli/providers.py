@@ -90,6 +90,9 @@ def add(
     fee_fixed: Annotated[
         list[str] | None, _option("Its fixed fee in minor units. Repeatable.", "EUR=25")
     ] = None,
+    payment_method: Annotated[
+        list[str] | None, _option("A payment method that it takes. Repeatable. By default, card.")
+    ] = None,
     calls_per_second: Annotated[int | None, _option("Its rate limit. By default, 25.")] = None,
     update: Annotated[
         bool, typer.Option("--update", help="Change the given settings of an existing provider.")
@@ -112,6 +115,7 @@ def add(
         "live_prefix": live_prefix,
         "account": account,
         "url": url,
+        "payment_methods": payment_method or None,
         "calls_per_second": calls_per_second,
         "fee": _given({"percent": fee_percent, "fixed": _fixed_fees(fee_fixed or [])}) or None,
     }

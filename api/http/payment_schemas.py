@@ -1,6 +1,7 @@
 """The request and response models of the payment routes."""
 
 from datetime import datetime
+from hashlib import sha256
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -28,6 +29,7 @@ from api.http.fields import (
     Time,
     Token,
 )
+from api.http.method_schemas import MethodFields, UsedMethod
 from api.http.shopper_schema import ShopperDetails
 from api.http.split_schemas import NewPart, NewSplit, OperationSplit, PaymentSplit
 from domain.core.card_numbers import holds_card_number
@@ -66,8 +68,8 @@ class CardHint(Input):
     country: Country | None = None
 
 
-class PaymentMethod(Input):
-    """Either a `vault_token`, or the card at each provider: as a token, or encrypted."""
+class PaymentMethod(MethodFields):
+    """For a card, either a `vault_token` or the card at each provider: a token, or encrypted."""
 
     provider_tokens: dict[ProviderName, CardToken] | None = Field(
         default=None, min_length=1, max_length=16, examples=[{"alpha": "pm_card_visa"}]
@@ -89,6 +91,14 @@ class PaymentMethod(Input):
 
     @model_validator(mode="after")
     def _one_kind_of_token(self) -> Self:
+        if self.model_fields_set != {"provider_tokens"}:
+            self.check_fields()
+        if self.needs_no_token:
+            return self
+        if self.type != "card" and not self.tokens():
+            raise ValueError(f"{self.type} needs provider_tokens or wallet_tokens")
+        if (self.provider_tokens or {}).keys() & (self.wallet_tokens or {}):
+            raise ValueError("a provider is in both provider_tokens and wallet_tokens")
         if bool(self.tokens()) == bool(self.vault_token):
             raise ValueError("give either provider_tokens or encrypted_cards, or vault_token")
         if (self.provider_tokens or {}).keys() & (self.encrypted_cards or {}):
@@ -103,7 +113,10 @@ class PaymentMethod(Input):
 
     def tokens(self) -> dict[str, str]:
         cards = self.encrypted_cards or {}
-        return (self.provider_tokens or {}) | {name: card.token for name, card in cards.items()}
+        tokens = (self.provider_tokens or {}) | {name: card.token for name, card in cards.items()}
+        for name, token in (self.wallet_tokens or {}).items():
+            tokens[name] = "wallet_" + sha256(token.encode()).hexdigest()[:24]
+        return tokens
 
 
 class NewPayment(Input):
@@ -123,7 +136,7 @@ class NewPayment(Input):
     return_url: (
         Annotated[str, Field(pattern="^[!-~]+$", max_length=1024), AfterValidator(_absolute_url)]
         | None
-    ) = Field(default=None, description="Where the shopper comes back to after 3-D Secure.")
+    ) = Field(default=None, description="Where the shopper comes back to from the bank.")
     instant_goods: bool = Field(
         default=False, description="Fail at once, rather than wait, if no provider can take it."
     )
@@ -144,6 +157,12 @@ class NewPayment(Input):
             raise ValueError("save_for needs payment_method.provider_customers for every token")
         if method.encrypted_cards and (self.initiator != "shopper" or self.approved_offline_at):
             raise ValueError("encrypted_cards are only for a shopper who is present")
+        if method.type != "card":
+            method.check_shopper(self.shopper, self.return_url)
+            if self.save_for and method.iban and not method.provider_customers:
+                raise ValueError("save_for needs payment_method.provider_customers")
+            if (method.wallet_tokens or method.iban) and self.initiator != "shopper":
+                raise ValueError("a payment without the shopper needs what an earlier one saved")
         return self
 
     def request(self) -> PaymentRequest:
@@ -154,7 +173,7 @@ class NewPayment(Input):
             amount=self.amount,
             currency=self.currency,
             tokens=method.tokens(),
-            encrypted_for=tuple(new) or None,
+            encrypted_for=tuple(new or sorted(method.wallet_tokens or ())) or None,
             vault=VaultCard(token=method.vault_token) if method.vault_token else None,
             customers=method.provider_customers or None,
             card=CardKind(brand=method.card.brand, country=method.card.country)
@@ -294,6 +313,7 @@ class Payment(BaseModel):
     capture_before: datetime | None
     next_action: dict[str, Any] | None = Field(description="While it `requires_action`.")
     card: ChargedCard | None
+    payment_method: UsedMethod | None = Field(default=None, description="Absent for a plain card.")
     replaces: str | None
     replaced_by: str | None
     attempts: list[PaymentAttempt]

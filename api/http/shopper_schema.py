@@ -26,6 +26,9 @@ def _ip_address(text: str) -> str:
         raise ValueError("must be one IPv4 or IPv6 address, without a port") from None
 
 
+IpAddress = Annotated[str, Field(max_length=64), AfterValidator(_ip_address)]
+
+
 class BrowserInfo(Input):
     """For 3-D Secure. The names may be in camel case, as Adyen's components give them."""
 
@@ -48,7 +51,8 @@ class BrowserInfo(Input):
 class ShopperDetails(Input):
     """Never part of the payment or of its events, and not compared when a key is repeated."""
 
-    ip_address: Annotated[str, Field(max_length=64), AfterValidator(_ip_address)] | None = None
+    name: Text | None = Field(default=None, description="For iDEAL and Bancontact.")
+    ip_address: IpAddress | None = None
     ip_country: Country | None = Field(default=None, description="As your CDN or proxy gives it.")
     email: Annotated[str, Field(max_length=254, pattern=r"^\S+@[^\s@]+$"), Storable] | None = None
     device_id: Text | None = Field(default=None, description="Your own stable id for the device.")
@@ -101,5 +105,6 @@ class ShopperDetails(Input):
             origin=self.origin,
             billing_address=address,
             email=self.email,
+            name=self.name,
             ip_address=self.ip_address,
         )

@@ -83,6 +83,7 @@ async def shown(request: Request, documents: list[dict[str, Any]]) -> list[dict[
         for holder in (part, *part.get("splits", ()))
         for name in ("reason", "reference", "order_id")
     )
-    if dict in map(type, texts) or any("ciphertext" in x.get("metadata", ()) for x in documents):
+    others = ("ciphertext" in x.get("metadata", ()) or "payment_method" in x for x in documents)
+    if dict in map(type, texts) or any(others):
         return await service_of(request).texts.reveal(documents)
     return documents

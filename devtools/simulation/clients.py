@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from devtools.sandbox.wire import Request
 from devtools.simulation import http_api
+from devtools.simulation.bank_methods import BankShoppers
 from devtools.simulation.model import Call, Json, Terms
 from devtools.simulation.model.evidence import KEYED, Kind
 from devtools.simulation.node import Node
@@ -36,6 +37,9 @@ class Clients:
         self._random = random = site.scene.random
         self._order = itertools.count()
         self._currencies = random.sample(("USD", "EUR", "JPY"), random.randint(1, 2))
+        if site.scene.plan.bank_methods:
+            self._currencies = list(dict.fromkeys(["EUR", *self._currencies[:1]]))
+        self.bank_shoppers = BankShoppers(site)
         self.calls: list[Call] = []
         self.prices = {
             f"mer_{number % site.scene.plan.shards:02x}{number + 1:010x}": random.choice(_PRICES)
@@ -93,10 +97,17 @@ class Clients:
             "instant_goods": random.random() < 0.1,
             "return_url": "https://shop.example/back",
         }
+        if plan.bank_methods and random.random() < 0.8:
+            body |= self.bank_shoppers.choose_method(via)
         call = await self._ask(merchant, "pay", body=body)
-        if not call.acknowledged:
-            return
-        payment = call.answer
+        if call.acknowledged and "payment_method" in call.answer:
+            shopper = self.bank_shoppers.follow(call.answer)
+            await asyncio.gather(shopper, self._follow_up(merchant, call.answer))
+        elif call.acknowledged:
+            await self._follow_up(merchant, call.answer)
+
+    async def _follow_up(self, merchant: str, payment: Json) -> None:
+        random, plan = self._random, self._site.scene.plan
         for _ in range(random.randint(0, 4)):
             await asyncio.sleep(random.expovariate(4))
             steps = [self._next_step(merchant, payment) for _ in range(random.choice((1, 1, 2)))]

@@ -85,9 +85,15 @@ class Node:
 
         if self.region:
             process.create_task(self.region.keep_refreshing())
-        reveal = self.service.texts.reveal
+        reveal, details = self.service.texts.reveal, site.scene.checkout_details.load
         dispatcher = Dispatcher(
-            self.bus, self.providers, self.traffic, PlainSealer(), self.clock, reveal=reveal
+            self.bus,
+            self.providers,
+            self.traffic,
+            PlainSealer(),
+            self.clock,
+            details,
+            reveal=reveal,
         )
         transfers = TransferDispatcher(self.bus)
         for number, (shard, reads) in enumerate(zip(self.shards, self.reads, strict=True)):
@@ -238,7 +244,7 @@ def _as_service(node: Node) -> Any:
             reads=node.reads[number],
             shards=shards,
             at=partial(for_shard_of, by_shard=shards),
-            installation=None,
+            installation=SimpleNamespace(keyring=None),
             settings=node.site.settings,
             bus=node.bus,
             providers=node.providers,

@@ -33,7 +33,9 @@ _IN_A_PAIR = (
 LOSSES = ("restore", "lossy_promotion")
 """A run has at most one: the first in a lone region, the second in a pair."""
 AT_THE_BANK = ("bank_rejects", "bank_returns", "bank_delays", "bank_repeats")
-FAULTS = (*_ANYWHERE, *_IN_A_PAIR, *LOSSES, *AT_THE_BANK)
+_BY_SHOPPERS = ("redirect_paid_late", "redirect_paid_twice", "debit_returned")
+"""These come with `bank_methods`."""
+FAULTS = (*_ANYWHERE, *_IN_A_PAIR, *LOSSES, *AT_THE_BANK, *_BY_SHOPPERS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,8 @@ class Plan:
     calls_per_second: int = 1_000
     files_first: bool = True
     """The operator imports the latest files before settling an attempt by hand."""
+    bank_methods: bool = False
+    """Most shoppers pay by iDEAL, Bancontact or SEPA Direct Debit."""
     marketplace: bool = False
     """A platform splits payments and moves money between its sellers, and the first day ends."""
     bank_accounts: bool = False
@@ -80,6 +84,7 @@ class Plan:
 def plan_of(seed: int, random: Random) -> Plan:
     """A marketplace and a bank each have their own generator, and so change no other seed's run."""
     plan = _perhaps_a_marketplace(_plain_plan(random), Random(f"marketplace {seed}"))
+    plan = replace(plan, bank_methods=Random(f"bank methods {seed}").random() < 0.2)
     return _perhaps_with_a_bank(plan, Random(f"bank {seed}"))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest.mock import patch
 
 from devtools.simulation import http_api, lost_splits, operators
 from devtools.simulation.bank import AnsweringBank, Bank
@@ -32,7 +33,7 @@ from devtools.simulation.providers import Providers
 from devtools.simulation.scene import Scene
 from devtools.simulation.scheduler import StalledError, clock, failure_of
 from devtools.simulation.seams import product_in_memory
-from devtools.simulation.settings import TIMEOUT_SECONDS
+from devtools.simulation.settings import DEBIT_DELAY_SECONDS, TIMEOUT_SECONDS
 from devtools.simulation.settlement import Bookkeeper
 from devtools.simulation.site import Site
 from devtools.simulation.stores import marketplace
@@ -46,6 +47,7 @@ from domain.payments.payment import Payment
 from domain.payouts.batches import PayoutBatch
 from domain.payouts.payout import Payout, PayoutReply
 from infra.event_store.routing import for_shard_of
+from infra.security import checkout_details
 from orchestration.ports import UnavailableError
 from projections.documents import payment_document
 from projections.payouts import reply_document
@@ -88,7 +90,11 @@ class Run:
     def play(self) -> Outcome:
         scene, tally = self.scene, self.scene.tally
         tally.note(f"seed {self._seed}: {vars(scene.plan) | {'faults': sorted(scene.plan.faults)}}")
-        with TemporaryDirectory(prefix="counterfoil-") as folder, product_in_memory(self.providers):
+        with (
+            TemporaryDirectory(prefix="counterfoil-") as folder,
+            product_in_memory(self.providers),
+            patch.object(checkout_details, "store", scene.checkout_details.store),
+        ):
             bookkeeper, troubles = Bookkeeper(self.site, Path(folder)), []
             self.bank = self._bank(Path(folder), bookkeeper)
             self.losses = Losses(self.site, self.nemesis, self.clients, bookkeeper, self.bank)
@@ -137,6 +143,8 @@ class Run:
         await self.losses.recover()
         await self.clients.wind_down()
         await self._until_at_rest(bookkeeper)
+        if plan.bank_methods and self.clients.bank_shoppers.come_back():
+            await self._until_at_rest(bookkeeper)
         # Only a file makes up for a lost Adyen webhook. Other runs may end with unsettled items.
         tally = self.scene.tally
         needed = tally.faults["webhook_lost"] or tally.paths["line_missed"] or plan.has_loss
@@ -144,6 +152,8 @@ class Run:
         needed = needed or self.providers.most_failures > 1
         # Once days have passed, whatever no file has settled is rightly reported as overdue.
         needed = needed or tally.faults["days_pass"]
+        # A debit's credit may wait for the line that takes it back, and a second tab has its own.
+        needed = needed or plan.bank_methods
         for _ in range(4 if needed or self.scene.random.random() < 0.5 else 0):
             if not await bookkeeper.settle_all():
                 break
@@ -250,6 +260,8 @@ class Run:
             open_cases=_open_cases(databases),
             late_requests=len(providers.late_requests),
             late_bodies=providers.late_requests,
+            second_tabs=self.clients.bank_shoppers.second_tabs,
+            debit_delay=DEBIT_DELAY_SECONDS * SECOND,
             writes=site.writes,
             loss=self.losses.loss,
             bank_files=self.bank.files,

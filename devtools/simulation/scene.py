@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from random import Random
 
+from devtools.simulation.checkout_details import MemoryDetails
 from devtools.simulation.network import Network
 from devtools.simulation.plan import Plan
 from devtools.simulation.scheduler import START, Process, Scheduler
@@ -23,6 +24,7 @@ class Scene:
         self.began_at = START + round(self.scheduler.skipped * SECOND)
         self.network = Network(self.scheduler, random, plan.latency)
         self.tally = Tally(self.scheduler, trace)
+        self.checkout_details = MemoryDetails()
         self.stormy = True
         self.armed: Counter[str] = Counter()
         """Faults that wait for an opportunity, such as the next commit."""

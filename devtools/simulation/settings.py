@@ -8,6 +8,7 @@ from devtools.sandbox.adyen.account import MERCHANT_ACCOUNT
 from devtools.simulation.scheduler import START
 from domain.core.values import MINUTE, SECOND, to_datetime
 from domain.merchants.pricing import Quote
+from domain.payments.methods import METHODS
 from domain.payouts.files import PayoutFormat
 from infra.settings import Settings
 from infra.settings.bank import BankRule, BankSettings
@@ -21,6 +22,7 @@ from orchestration.webhooks.sweeps import Schedule
 
 LEASE_SECONDS = 1.5
 TIMEOUT_SECONDS = 1
+DEBIT_DELAY_SECONDS = 3
 SWEEPS = (
     Schedule(kind="backfill", every=3 * SECOND, overlap=10 * MINUTE),
     Schedule(kind="comparison", every=7 * SECOND, overlap=10 * MINUTE),
@@ -65,6 +67,7 @@ def settings_for(
             timeout_seconds=TIMEOUT_SECONDS,
             not_found_is_final_after_seconds=3,
             calls_per_second=calls_per_second,
+            payment_methods=frozenset(METHODS),
             fee=Quote(percent=percent, fixed={"*": fixed}),
         )
         for name, protocol, percent, fixed in contracts
@@ -83,6 +86,7 @@ def settings_for(
         provider_retry_window_seconds=20,
         shopper_payment_lifetime_seconds=30,
         unattended_payment_lifetime_seconds=60,
+        debit_release_after_seconds=DEBIT_DELAY_SECONDS,
     )
     # Not validated as a whole, which would let the environment's variables into the run.
     return Settings.model_construct(

@@ -31,6 +31,8 @@ _EVENTS = {
     "transfer.received.v1": "transfer_received",
     "transfer.reversed.v1": "transfer_reversed",
     "period.closed.v1": "day_closed",
+    "attempt.debit_credited.v1": "debit_credited_early",
+    "payment.funds_released.v1": "debit_released",
 }
 _ENTRIES = (
     *("surplus_charge", "surplus_refund", "surplus_charge_reversed"),

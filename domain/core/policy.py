@@ -10,6 +10,16 @@ from domain.risk.policy import RiskPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
+class MethodTerms:
+    """How one provider offers one payment method."""
+
+    max_amount: int | None = None
+    refund_period: Duration | None = None
+    """How long after the payment it still takes a refund."""
+    fee: Pricing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProviderTerms:
     """What a provider supports, what it charges, and how long to wait for it."""
 
@@ -40,6 +50,15 @@ class ProviderTerms:
     card_brands: frozenset[str] | None = None
     blocked_mccs: frozenset[str] = frozenset()
     needs_merchant_account: bool = False
+    methods: Mapping[str, MethodTerms] = field(default_factory=lambda: {"card": MethodTerms()})
+    """The payment methods that the account has enabled."""
+    credited_early: frozenset[str] = frozenset()
+    """The methods whose payments its reports list while the bank may still refuse them."""
+
+    def fee_for(self, method: str | None) -> Pricing:
+        """The method's own fee if the contract has one, or else that of a card."""
+        own = self.methods.get(method) if method else None
+        return (own and own.fee) or self.fee
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +113,8 @@ class Policy:
     unattended_payment_lifetime: Duration = 3 * DAY
     authorization_lifetime: Duration = 7 * DAY
     reauthorize_before_expiry: Duration = 6 * HOUR
+    # For eight weeks, a shopper can have a direct debit back without giving a reason.
+    debit_release_after: Duration = 56 * DAY
 
     def retry_ceiling(self, tries: int) -> Duration:
         return min(self.retry_first << min(tries, 32), self.retry_longest)

@@ -106,5 +106,10 @@ def uncaptured_credited(provider: str, currency: str, *, amount: int) -> Entry:
     return Entry("uncaptured_credited", _to_suspense(provider, currency, amount))
 
 
+def debit_credited(provider: str, currency: str, *, amount: int) -> Entry:
+    """The provider credits a direct debit that the shopper's bank may still refuse."""
+    return Entry("debit_credited", _to_suspense(provider, currency, amount))
+
+
 def _to_suspense(provider: str, currency: str, amount: int) -> tuple[Posting, ...]:
     return move(amount, currency, debit=receivable(provider), credit=SUSPENSE)

@@ -15,10 +15,14 @@ from domain.payments.state import PaymentState, Task
 from domain.payments.suspense import review_suspense
 from domain.payments.unknowns import check, escalate, mark_response_lost
 from domain.risk.holds import enforce_rejection, time_out_hold
+from domain.settlement.debit_credits import review_credits
+from domain.settlement.releasing import release_delayed
 
 
 def advance(context: PaymentContext) -> PaymentState:
     tried: set[tuple[str, str]] = set()
+    if context.payment.request.method:
+        review_credits(context)
     _undo(context)
     while task := _next_task(context, tried):
         tried.add((task.kind, task.attempt_id))
@@ -75,6 +79,8 @@ def _run_task(context: PaymentContext, task: Task) -> None:
             give_up(context, context.state.attempt(task.attempt_id))
         case "end_collection":
             end_collection(context, context.state.attempt(task.attempt_id))
+        case "release":
+            release_delayed(context)
         case "reauthorize":
             if linked := replace_authorization(context, context.state.attempt(task.attempt_id)):
                 advance(linked)

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from domain.core.events import Change, Opening
 from domain.core.values import Instant, Value
-from domain.payments.providers import Action, Instruction, ProviderResponse
+from domain.payments.providers import AWAITING_BANK, Action, Instruction, ProviderResponse
 from domain.payments.request import OperationRequest
 
 AttemptStatus = Literal[
@@ -112,6 +112,14 @@ class Attempt(NamedTuple):
     cleared: tuple[tuple[str, int], ...] = ()
     """What resolving each of its cases took out of suspense, by the entry's source."""
     asked: OperationRequest | None = None
+    credited_at: Instant | None = None
+    """For a direct debit: when a settlement line credited it, although it was not collected."""
+    credit_reversed_at: Instant | None = None
+
+    @property
+    def awaits_bank(self) -> bool:
+        """It is pending at the shopper's bank. That is no unknown outcome until it is overdue."""
+        return self.status == "pending" and self.code == AWAITING_BANK and not self.escalated
 
     @property
     def is_left_unresolved(self) -> bool:

@@ -14,6 +14,7 @@ from domain.merchants.pricing import Pricing, RollingReserve
 from domain.payments.attempt import Attempt, AttemptStarted
 from domain.payments.cards import forbids_retry, network_retry_block
 from domain.payments.context import PaymentContext
+from domain.payments.debits import release_delay
 from domain.payments.deleted_cards import card_is_deleted
 from domain.payments.ending import stop
 from domain.payments.orders import mask_order, order_stream, take_order
@@ -73,6 +74,7 @@ def open_payment(
         expires_at=decision.now + lifetime,
         replaces=replaces,
         reserve=reserve,
+        release_after=release_delay(policy, request.method_type),
     )
     return decision.open(payment_id, requested)
 
@@ -172,6 +174,8 @@ def _failure(declined: Attempt) -> str:
 def _needs_challenge(context: PaymentContext, earlier: list[Attempt]) -> str | None:
     """The provider to retry with 3-D Secure, if the issuer requires it and the shopper can."""
     request = context.payment.request
+    if request.method and (request.rules.authenticates or request.rules.flow != "card"):
+        return None
     if not (earlier and request.has_return_url and request.shopper_present):
         return None
     last = earlier[-1]
@@ -190,6 +194,9 @@ def _final_decline(context: PaymentContext, earlier: list[Attempt]) -> str | Non
     declines = [a for a in earlier if a.status == "declined" and _reached_issuer(a)]
     if not declines or (response := declines[-1].answer) is None:
         return None
+    if context.payment.request.rules.flow != "card":
+        # The shopper or their bank has said no, and another provider would only ask them again.
+        return "declined"
     rules = context.policy.network
     barred = forbids_retry(rules, response) or response.advice_code in rules.advice_waits
     if not barred and _needs_challenge(context, earlier):
@@ -233,12 +240,13 @@ def _start(
         network_transaction_id=request.network_transaction_id,
         return_url=request.return_url if request.shopper_present else None,
         challenge=challenge or payment.steps_up,
+        method=request.method_type,
         descriptor=merchant.descriptor,
         mcc=merchant.mcc,
         vaulted=request.vault.kind if request.vault else None,
         cvc_until=_cvc_until(context, terms),
         encrypted=provider in (request.encrypted_for or ()) or None,
-        details_id=request.details_id if terms.takes_checkout_details else None,
+        details_id=request.details_id if sends_details(terms, request) else None,
         revision=REVISION,
         split=len(request.splits) if request.splits else None,
         order=order and mask_order(context, order),
@@ -249,7 +257,9 @@ def _start(
         provider=provider,
         instruction=instruction,
         send=context.new_send(terms),
-        cost=terms.fee.fee(request.amount, request.currency) if request.amount else None,
+        cost=terms.fee_for(request.method_type).fee(request.amount, request.currency)
+        if request.amount
+        else None,
         preferred=preferred_providers(context, routing, provider),
     )
     routed = PaymentRouted(attempt_id=attempt_id, provider=provider, routing=routing)
@@ -263,6 +273,11 @@ def _sealed_for(request: PaymentRequest, provider: str) -> dict[str, Sealed] | N
         "customer": sealed and (sealed.customers or {}).get(provider),
     }
     return {name: value for name, value in fields.items() if isinstance(value, Sealed)} or None
+
+
+def sends_details(terms: ProviderTerms, request: PaymentRequest) -> bool:
+    """Whether the provider gets the checkout details. A bank's methods need them everywhere."""
+    return terms.takes_checkout_details or request.rules.flow != "card"
 
 
 def _met_an_outage(context: PaymentContext, attempt: Attempt) -> bool:

@@ -27,6 +27,7 @@ from domain.payments.lost_shares import (
     refund_repeated,
     request_repeated,
 )
+from domain.payments.offers import method_refusal, require_refundable_method
 from domain.payments.operations import close_hold, open_operation
 from domain.payments.orders import order_stream, recover_order, refuse_taken_order
 from domain.payments.payment import Payment
@@ -53,6 +54,10 @@ _CARD_ERRORS = {
     "encrypted_card_not_supported": (
         "encrypted_cards",
         "{0} takes no encrypted card. Give its token in provider_tokens.",
+    ),
+    "wallet_token_not_supported": (
+        "wallet_tokens",
+        "{0} takes its own token for a wallet's card. Give that in provider_tokens.",
     ),
 }
 
@@ -159,13 +164,16 @@ class TakePayment(PaymentCommand):
         if card_is_deleted(decision, book_of(self.payment_id), request):
             detail = "There is no such vault token."
             raise invalid("unknown_vault_token", detail, "payment_method.vault_token")
+        if request.method and (refusal := method_refusal(request)):
+            raise refusal
         platform = decision.get(PLATFORM_ID, Platform)
         excluded = exclusions(request, merchant, platform, decision.policy)
         if len(excluded) == len(request.tokens):
             reasons = "; ".join(f"{provider}: {why}" for provider, why in excluded.items())
             detail = f"No provider can take this payment ({reasons})."
             raise invalid("no_eligible_provider", detail, "payment_method")
-        for provider in request.tokens if request.vault is None else ():
+        has_tokens = not (request.vault or (request.method and request.method.needs_no_token))
+        for provider in request.tokens if has_tokens else ():
             if provider not in excluded:
                 _check_card(decision.policy.providers[provider], request)
         if request.approved_offline_at is not None:
@@ -183,6 +191,8 @@ def _check_card(terms: ProviderTerms, request: PaymentRequest) -> None:
     name = terms.name
     token = None if name in (request.encrypted_for or ()) else request.tokens[name]
     if code := terms.cannot_charge(token, (request.customers or {}).get(name)):
+        if request.method and code == "encrypted_card_not_supported":
+            code = "wallet_token_not_supported"
         field, detail = _CARD_ERRORS[code]
         raise invalid(code, detail.format(name), f"payment_method.{field}")
 
@@ -362,6 +372,8 @@ class RefundPayment(OperationCommand):
         if context.payment.lost_shares:
             detail = "Data was lost, and its splits with it. Its case must be resolved first."
             raise conflict("shares_unknown", detail)
+        if context.payment.request.method:
+            require_refundable_method(context)
         if context.payment.refunds_are_barred:
             detail = "Part of it is charged back, so its provider will not refund the rest."
             raise conflict("payment_not_refundable", detail)
@@ -412,6 +424,10 @@ class CancelPayment(PaymentCommand):
             raise conflict("payment_not_cancelable", "The payment has failed.")
         if capture and capture.status in AT_PROVIDER:
             detail = "Its capture has been sent. Refund it once it is captured."
+            raise conflict("payment_not_cancelable", detail)
+        debit = context.state.open_authorization if payment.request.rules.flow == "debit" else None
+        if debit and debit.status == "pending":
+            detail = "Its debit has gone to the shopper's bank. Refund it once it is captured."
             raise conflict("payment_not_cancelable", detail)
         stop(context, "canceled", "requested_by_merchant")
         return Reply(advance(context))

@@ -8,6 +8,7 @@ from domain.ledger.chart import SUSPENSE
 from domain.ledger.entries import Entry
 from domain.payments.attempt import Attempt
 from domain.payments.context import PaymentContext
+from domain.payments.debits import dispute_status
 from domain.payments.payment import (
     Dispute,
     DisputeFundsMoved,
@@ -49,7 +50,7 @@ def apply_dispute_event(
             dispute_id=dispute_id,
             approval=authorization.id,
             provider_ref=event.dispute_ref,
-            status=event.status,
+            status=dispute_status(context.payment, event.status),
             stage=event.stage,
             amount=event.amount,
             currency=event.currency,

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from domain.core.events import Change, Opening
 from domain.core.ids import book_of
-from domain.core.values import Instant, Value
+from domain.core.values import Duration, Instant, Value
 from domain.erasure.redactions import Redaction
 from domain.ledger.chart import AVAILABLE, PENDING, Account
 from domain.merchants.pricing import Pricing, RollingReserve
@@ -126,7 +126,15 @@ class Payment(NamedTuple):
 
     @property
     def steps_up(self) -> bool:
-        return self.screening is not None and self.screening.action == "step_up"
+        is_asked = self.screening is not None and self.screening.action == "step_up"
+        return is_asked and not self.request.rules.authenticates
+
+    @property
+    def delayed_release(self) -> "ItemsSettled | None":
+        """The settlement of its capture, while the money is still kept pending."""
+        if self.settled or self.requested.release_after is None:
+            return None
+        return next((each for each in self.settlements if each.release_at), None)
 
     @property
     def wants_score(self) -> bool:
@@ -215,6 +223,8 @@ class PaymentRequested(Opening[Payment]):
     replaces: str | None = None
     """The payment whose expiring authorization this one takes over."""
     reserve: RollingReserve | None = None
+    release_after: Duration | None = None
+    """For a direct debit: how long after its capture the money stays pending, even if settled."""
 
     def open(self, stream: str) -> Payment:
         if self.request.multiple_captures:
@@ -528,6 +538,8 @@ class ItemsSettled(Change[Payment]):
     """The account that absorbed the amount if no line came. A late line repays that account."""
     case_id: str | None = None
     """The case that the line opened, if any."""
+    release_at: Instant | None = None
+    """The capture is among the items, but its money stays pending until this time."""
 
     def apply(self, payment: Payment) -> Payment:
         return payment._replace(

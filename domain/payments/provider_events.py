@@ -104,7 +104,7 @@ def apply_provider_event(
     authorization = context.state.attempt(named.approval or named.id)
     refs = [event.approval_ref]
     if isinstance(event, AttemptEvent) and event.action == "authorize":
-        refs += event.answer.aliases
+        refs += event.answer.provider_ref, *event.answer.aliases
     for other in context.state.authorizations:
         if any(_has_ref(other, named.provider, ref) for ref in refs):
             authorization = other
@@ -141,6 +141,9 @@ def _apply_authorization_event(
         authorization = take_providers_ref(context, authorization, ref)
     # A provider may give a challenged payment its lasting id only once the challenge is over.
     renamed = authorization.challenged and authorization.status in OPEN
+    if ref and not authorization.captured and context.payment.request.rules.flow == "redirect":
+        # Each try at the bank has its own id, so the first to succeed is no second charge.
+        renamed = True
     # A settlement line may have named it first, by its charge alone.
     aliased = any(_has_ref(authorization, authorization.provider, ref) for ref in response.aliases)
     if _has_other_ref(authorization, response.provider_ref) and not renamed and not aliased:
@@ -227,6 +230,8 @@ def _stray_charge(context: PaymentContext, original: Attempt, event: AttemptEven
     )
     stray = context.add(AttemptAdded(attempt_id=stray_id), context.decision.open(stray_id, found))
     summary = f"{original.provider} approved {original.id} twice. The second is being undone."
+    if context.payment.request.rules.flow == "redirect":
+        summary = "The shopper paid twice at the bank. The second payment is being refunded."
     context.open_case("duplicate_charge", stray, summary)
     return stray
 

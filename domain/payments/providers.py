@@ -9,6 +9,7 @@ from typing import Literal
 
 from domain.core.sealed import Sealed
 from domain.core.values import Instant, Value
+from domain.payments.methods import MethodType
 
 Action = Literal["authorize", "capture", "void", "refund"]
 Initiator = Literal["shopper", "recurring", "unscheduled"]
@@ -24,6 +25,9 @@ NOT_CONFIRMED = "not_confirmed"
 
 REFUNDED_AS_SURPLUS = "refunded_as_surplus"
 """The code for an approval that we have since refunded as unwanted, perhaps in a log now lost."""
+
+AWAITING_BANK = "awaiting_bank"
+"""The code for a payment that is pending at the shopper's bank, as its method allows."""
 
 # Codes for a send that the vault did not make, or did not report on.
 VAULT_FAULT = "vault_"
@@ -75,6 +79,9 @@ class Instruction(Value):
     """Ask for a 3-D Secure challenge even if the provider would not."""
     descriptor: str | None = None
     mcc: str | None = None
+
+    method: MethodType | None = None
+    """None for a card. If the method needs no token, `token` repeats this."""
 
     vaulted: Credential | None = None
     """Set if `token` is a vault token: the kind of credential that the vault substitutes."""
@@ -198,6 +205,10 @@ class ProviderResponse(Value):
     saved_token: str | None = None
     authentication: Literal["passed", "not_passed", "unreported"] | None = None
     """For an approved authorization: the result of 3-D Secure."""
+    method: MethodType | None = None
+    """How it was paid, unless by card. It counts only for a payment that the log has lost."""
+    mandate: str | None = None
+    """For a direct debit: the provider's id of its mandate."""
 
     def as_refunded_surplus(self) -> "ProviderResponse":
         return self.model_copy(update={"code": REFUNDED_AS_SURPLUS})

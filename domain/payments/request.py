@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from domain.core.sealed import Sealed
 from domain.core.values import Instant, Value
+from domain.payments.methods import Method, MethodType, method_named
 from domain.payments.providers import Credential, Initiator
 from domain.routing.traffic import CardKind
 from domain.transfers.splits import Split, as_asked
@@ -41,6 +42,37 @@ def is_personal(customer: str) -> bool:
 
 
 _NO_TEXT = dict.fromkeys(("reference", "order_id", "return_url", "metadata"))
+
+
+class Mandate(Value):
+    """Who allowed a direct debit, and how. The IBAN itself is only in the checkout details."""
+
+    fingerprint: str
+    """A keyed hash, the same for one bank account at one merchant."""
+    last4: Sealed
+    account_holder: Sealed
+    accepted_at: Instant | None = None
+    ip_address: Sealed | None = None
+    user_agent: Sealed | None = None
+    """A mandate on paper has neither."""
+
+
+class MethodChoice(Value):
+    """A payment method other than a plain card."""
+
+    type: MethodType
+    providers: tuple[str, ...] | None = None
+    """The providers that the merchant allows, for a method that needs no token."""
+    country: str | None = None
+    """That of the shopper's bank, if it is known."""
+    mandate: Mandate | None = None
+
+    @property
+    def needs_no_token(self) -> bool:
+        return self.mandate is not None or method_named(self.type).flow == "redirect"
+
+    def as_asked(self) -> tuple[object, ...]:
+        return self.type, self.providers, self.mandate and dict(self.mandate)
 
 
 class PaymentRequest(Value):
@@ -99,6 +131,16 @@ class PaymentRequest(Value):
         customers = self.customers and self.customers | digests
         return self.model_copy(update=_NO_TEXT | {"customers": customers})
 
+    method: MethodChoice | None = None
+
+    @property
+    def method_type(self) -> MethodType | None:
+        return self.method.type if self.method else None
+
+    @property
+    def rules(self) -> Method:
+        return method_named(self.method_type)
+
     @property
     def shopper_present(self) -> bool:
         return self.initiator == "shopper" and self.approved_offline_at is None
@@ -118,6 +160,10 @@ class PaymentRequest(Value):
     def as_asked(self) -> dict[str, Any]:
         asked = dict(self) | {"details_id": None, "splits": as_asked(self.splits)}
         asked["sealed"] = self.sealed and dict(self.sealed) | {"key": None}
+        if method := self.method:
+            # We list the providers of a method without tokens, and they may have changed since.
+            tokens = None if method.needs_no_token else self.tokens
+            asked |= {"method": method.as_asked(), "tokens": tokens}
         if self.vault is None:
             return asked
         return asked | {"vault": self.vault.token, "tokens": None, "card": None}

@@ -12,14 +12,16 @@ from domain.payments.attempt import (
     Attempt,
     AttemptAccepted,
     AttemptChallenged,
+    AttemptDescribed,
     AttemptNotSent,
     Source,
 )
 from domain.payments.context import PaymentContext
 from domain.payments.ending import stop
 from domain.payments.found_captures import apply_totals
+from domain.payments.methods import method_named
 from domain.payments.operations import requeue
-from domain.payments.providers import REFUNDED_AS_SURPLUS, ProviderResponse
+from domain.payments.providers import AWAITING_BANK, REFUNDED_AS_SURPLUS, ProviderResponse
 from domain.payments.unknowns import UNRESOLVED, mark_unknown, next_check
 
 
@@ -31,6 +33,8 @@ def apply_response(
     if is_total and context.payment.hold:
         _apply_with_totals(context, attempt, response, source)
         return
+    if attempt.action == "authorize" and (attempt.instruction.method or response.method):
+        attempt, response = _by_its_method(context, attempt, response)
     is_final = response.outcome in ("declined", "voided") or response.captured
     if not is_final and _is_being_cancelled(context, attempt):
         # Our void is in flight, and would release any authorization that we adopted now.
@@ -71,6 +75,28 @@ def _apply_with_totals(
     if attempt.approval:
         own = own.model_copy(update={"aliases": ()})
         apply_response(context, context.state.attempt(attempt.id), own, source)
+
+
+def _by_its_method(
+    context: PaymentContext, attempt: Attempt, response: ProviderResponse
+) -> tuple[Attempt, ProviderResponse]:
+    """Return the authorization that a response is about, and what it means for such a method."""
+    instruction = attempt.instruction
+    is_recovered = instruction.token is None
+    rules = method_named(instruction.method or (response.method if is_recovered else None))
+    if rules.can_hold:
+        return attempt, response
+    # The shopper may come back from a second payment, which its webhook has made an attempt.
+    for other in context.state.authorizations if response.provider_ref else ():
+        if (other.provider, other.provider_ref) == (attempt.provider, response.provider_ref):
+            attempt = other
+    if response.outcome == "approved":
+        return attempt, response.model_copy(update={"captured": attempt.amount})
+    aliases = tuple(each for each in response.aliases if each not in attempt.aliases)
+    if aliases and rules.flow == "debit" and attempt.status not in OUTCOME_UNKNOWN:
+        # Even a debit that fails or that we have given up has settlement lines, under these ids.
+        attempt = context.record_attempt(attempt, AttemptDescribed(aliases=aliases))
+    return attempt, response
 
 
 def _is_being_cancelled(context: PaymentContext, attempt: Attempt) -> bool:
@@ -132,10 +158,17 @@ def _challenged(
 def _accepted(
     context: PaymentContext, attempt: Attempt, response: ProviderResponse, source: Source
 ) -> None:
-    if attempt.status in OUTCOME_UNKNOWN or attempt.status in ("queued", "requires_action"):
+    # A debit that was recovered after a loss begins as pending, but has nothing scheduled yet.
+    is_new = attempt.status == "pending" and response.code == AWAITING_BANK and not attempt.answer
+    if is_new or attempt.status in (*OUTCOME_UNKNOWN, "queued", "requires_action"):
         # A refund can wait days for funds. Anything else has probably lost its webhook.
         policy, refund = context.policy, attempt.action == "refund"
         alert_after = policy.pending_refund_alert_after if refund else policy.pending_alert_after
+        rules = context.payment.request.rules
+        if refund:
+            alert_after = max(alert_after, rules.refund_result_within)
+        elif response.code == AWAITING_BANK:
+            alert_after = max(alert_after, rules.result_within)
         accepted = AttemptAccepted(
             source=source,
             answer=response,

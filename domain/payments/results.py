@@ -21,6 +21,7 @@ from domain.payments.attempt import (
 from domain.payments.cards import record_decline
 from domain.payments.context import PaymentContext
 from domain.payments.ending import close_undo_cases, fail_capture, stop
+from domain.payments.methods import method_named
 from domain.payments.multiple_captures import book_capture, reverse_capture
 from domain.payments.operations import open_operation, release_refund, withdraw
 from domain.payments.payment import (
@@ -43,7 +44,11 @@ CONFLICT = "conflicting_reports"
 def approved(
     context: PaymentContext, attempt: Attempt, response: ProviderResponse, source: Source
 ) -> None:
-    if attempt.status in ("voided", "reversed"):
+    # A shopper can still pay at the bank after the provider has closed the offer.
+    is_paid_late = (
+        attempt.status == "voided" and not method_named(attempt.instruction.method).can_hold
+    )
+    if attempt.status in ("voided", "reversed") and not is_paid_late:
         return
     if attempt.status == "approved":
         _add_details(context, attempt, response, source)

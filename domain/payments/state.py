@@ -35,6 +35,7 @@ class Task(NamedTuple):
         "end_hold",
         "give_up_retry",
         "end_collection",
+        "release",
     ]
     due_at: Instant
     attempt_id: str = ""
@@ -164,8 +165,8 @@ class PaymentState(NamedTuple):
             attempt = self.attempt(object_id)
             if self.payment.hold and (attempt.action, attempt.status) == ("capture", "queued"):
                 attempt = self.open_capture or attempt
-            return attempt.status in AT_PROVIDER
-        return self.status == "pending" and any(a.status in AT_PROVIDER for a in self.attempts)
+            return _awaits_provider(attempt)
+        return self.status == "pending" and any(map(_awaits_provider, self.attempts))
 
     @property
     def is_delivering(self) -> bool:
@@ -201,6 +202,9 @@ class PaymentState(NamedTuple):
                     yield Task("route", wait.until, providers=wait.providers)
         elif live and payment.authorized_until and (not capture or capture.status == "queued"):
             yield Task("lapse", payment.authorized_until)
+
+        if payment.settlements and (delayed := payment.delayed_release):
+            yield Task("release", delayed.release_at or 0)
 
         held = payment.is_held
         if payment.screening and not payment.ending:
@@ -245,6 +249,10 @@ class PaymentState(NamedTuple):
                 yield Task("reject", self.payment.requested.at)
         elif screening.held and screening.held_until and not self.payment.captured:
             yield Task("end_hold", screening.held_until)
+
+
+def _awaits_provider(attempt: Attempt) -> bool:
+    return attempt.status in AT_PROVIDER and not attempt.awaits_bank
 
 
 def operation_status(attempt: Attempt) -> OperationStatus:

@@ -11,8 +11,10 @@ from domain.operations.cases import CaseOpened, case_id, close_case, open_case
 from domain.payments.advance import advance
 from domain.payments.attempt import OPEN, Attempt, AttemptAbandoned, Source, StrayChargeFound
 from domain.payments.context import PaymentContext, payment_streams
+from domain.payments.debits import release_delay
 from domain.payments.ending import stop
 from domain.payments.lost_shares import note_lost_request
+from domain.payments.methods import method_named
 from domain.payments.orders import holder_of, mask_order, recover_order
 from domain.payments.payment import AttemptAdded, Payment, PaymentRequested
 from domain.payments.provider_events import apply_authorization_response
@@ -22,7 +24,7 @@ from domain.payments.providers import (
     SplitMarks,
     takes_several_captures,
 )
-from domain.payments.request import PaymentRequest
+from domain.payments.request import MethodChoice, PaymentRequest
 from domain.payments.unknowns import next_check
 from domain.routing.platform import PLATFORM_ID
 from domain.settlement.external_payments import AttemptRecovered
@@ -109,6 +111,10 @@ class RecoverCharge(Command[bool]):
     def payment_id(self) -> str:
         return self.attempt_id.partition("-")[0]
 
+    @property
+    def is_hold(self) -> bool:
+        return not self.answer.captured and method_named(self.answer.method).can_hold
+
     def streams(self) -> tuple[str, ...]:
         return (*payment_streams(self.payment_id), self.attempt_id)
 
@@ -124,11 +130,11 @@ class RecoverCharge(Command[bool]):
         if payment is None:
             # A recovered authorization waits for the merchant to capture it. At a provider without
             # lookups even automatic payments begin uncaptured, so that capture might never come.
-            if not (self.answer.captured or terms.has_lookup):
+            if self.is_hold and not terms.has_lookup:
                 return False
             # The provider may still report the charge that was kept, and a payment that had ended
             # would refund it.
-            if self.undone and not (self.held and self.answer.captured):
+            if self.undone and (self.is_hold or not self.held):
                 return False
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         context = PaymentContext(decision, payment)
@@ -146,7 +152,8 @@ class RecoverCharge(Command[bool]):
             currency=self.currency,
             endpoint=terms.endpoint,
             account=merchant.profile.provider_accounts.get(self.provider, terms.account),
-            capture=bool(self.answer.captured),
+            capture=not self.is_hold,
+            method=payment.request.method_type or self.answer.method,
         )
         opening: AttemptRecovered | StrayChargeFound
         if self._could_adopt(context) and not context.state.open_authorization:
@@ -204,7 +211,8 @@ class RecoverCharge(Command[bool]):
         return fits and not (self.undone or payment.approval or payment.ending)
 
     def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
-        automatic = self.answer.captured > 0 and not is_id(self.capture_reference or "", "cap")
+        automatic = not (self.is_hold or is_id(self.capture_reference or "", "cap"))
+        method = self.answer.method
         several = takes_several_captures(self.attempt_id)
         return PaymentRequested(
             request=PaymentRequest(
@@ -212,12 +220,14 @@ class RecoverCharge(Command[bool]):
                 currency=self.currency,
                 tokens={},
                 capture="automatic" if automatic and not several else "manual",
+                method=method and MethodChoice(type=method),
                 multiple_captures=several or None,
             ),
             pricing=merchant.profile.pricing.only(self.currency),
             reserve=merchant.profile.reserve,
             at=decision.now,
             expires_at=decision.now,
+            release_after=release_delay(decision.policy, method),
         )
 
 

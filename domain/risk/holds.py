@@ -20,7 +20,10 @@ FRAUD_SUSPECTED = "fraud_suspected"
 def decide_risk(context: PaymentContext, evidence: Evidence) -> None:
     policy, request = context.policy.risk, context.payment.request
     band = policy.band(context.merchant.mcc, request.amount, request.currency)
-    can_step_up = request.shopper_present and request.has_return_url
+    # Nobody authenticates the holder of an account that is debited.
+    can_step_up = (
+        request.rules.flow != "debit" and request.shopper_present and request.has_return_url
+    )
     assessment = assess(policy, band, evidence, can_step_up=can_step_up)
     decided = RiskDecided(
         action=assessment.action,

@@ -64,8 +64,9 @@ def failover_fee(
     missed = context.policy.providers.get(approval.preferred[0])
     if used is None or missed is None:
         return 0
-    currency = approval.instruction.currency
-    extra = used.fee.fee(amount, currency) - missed.fee.fee(amount, currency)
+    currency, method = approval.instruction.currency, approval.instruction.method
+    extra = used.fee_for(method).fee(amount, currency)
+    extra -= missed.fee_for(method).fee(amount, currency)
     fee = max(0, min(extra, at_most)) if context.payment.requested.pricing.pass_on_failover else 0
     costed = FailoverCosted(
         provider=used.name,

@@ -43,6 +43,11 @@ def ineligibility(
     brand = request.card.brand if request.card else None
     if platform.mode(terms.name) == "retired":
         return "retired"
+    offered = terms.methods.get(request.method_type or "card")
+    if offered is None:
+        return "payment_method_not_enabled"
+    if offered.max_amount is not None and request.amount > offered.max_amount:
+        return "amount_too_large_for_method"
     if terms.currencies is not None and request.currency not in terms.currencies:
         return "currency_not_enabled"
     if terms.countries is not None and merchant.country not in terms.countries:
@@ -100,7 +105,7 @@ def _candidate(
     terms: ProviderTerms, request: PaymentRequest, health: Health, policy: Policy
 ) -> Candidate:
     amount = request.amount
-    fee = terms.fee.fee(amount, request.currency)
+    fee = terms.fee_for(request.method_type).fee(amount, request.currency)
     penalty = share(amount, policy.slow_penalty_ppm, PPM) if health.p95 >= policy.slow_p95 else 0
     return Candidate(
         provider=terms.name,

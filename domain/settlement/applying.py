@@ -11,6 +11,7 @@ from domain.core.money import MAX_AMOUNT
 from domain.core.refusals import conflict
 from domain.ledger import payment_rules
 from domain.payments.attempt import AttemptReversed
+from domain.payments.debits import dispute_status
 from domain.payments.disputes import (
     FROM_A_LINE,
     disputes_of,
@@ -39,6 +40,7 @@ from domain.payments.retries import retried
 from domain.settlement import retries
 from domain.settlement.captures import apply_capture_line
 from domain.settlement.claims import AMOUNT_MISMATCH, UNEXPECTED_LINE
+from domain.settlement.debit_credits import apply_credit
 from domain.settlement.items import CAPTURES, REFUND_REVERSALS, REFUNDS
 from domain.settlement.matching import Match, MismatchError, find_authorization
 
@@ -49,6 +51,8 @@ def apply_line(match: Match) -> Match:
         match = _apply_second_charge(match)
     if match.context.payment.hold and match.kind in ("capture", "capture_reversal"):
         match = apply_capture_line(match)
+    elif match.is_of_uncollected_debit():
+        apply_credit(match.context, match.authorization, is_taken_back=match.kind != "capture")
     elif match.kind == "capture":
         _apply_capture(match)
     elif match.kind == "partial_capture_reversal":
@@ -237,7 +241,7 @@ def _apply_chargeback(match: Match) -> None:
             dispute_id=dispute_id,
             approval=authorization.id,
             provider_ref=dispute.latest.provider_ref if dispute else ref,
-            status="open" if outstanding > 0 else if_repaid,
+            status=dispute_status(payment, "open") if outstanding > 0 else if_repaid,
             stage=FROM_A_LINE,
             amount=abs(taken),
             currency=match.currency,

@@ -1,5 +1,7 @@
 """Checking a line's fee against the provider's contract."""
 
+from dataclasses import replace
+
 from domain.core.ids import PPM
 from domain.core.money import share
 from domain.core.policy import ProviderTerms
@@ -16,7 +18,13 @@ def overcharge(
     if line.type.endswith("externallywithinfo"):
         # Another acquirer charged this fee, under a contract that is not the provider's.
         return 0
-    if item.kind in CAPTURES:
+    if method := state.payment.request.method_type:
+        own = terms.methods.get(method)
+        if state.payment.request.rules.flow != "card" and not (own and own.fee and line.gross > 0):
+            # The fees of a bank's method have nothing to do with those of cards.
+            return 0
+        terms = replace(terms, fee=terms.fee_for(method))
+    if item.kind in CAPTURES or item.kind == "debit_credited":
         excess = _on_capture(terms.fee, line, item)
     elif not line.fee and terms.refund_fee is None:
         return 0

@@ -15,7 +15,7 @@ from domain.payments.payment import ItemOverdue, Payment
 from domain.settlement.batching import for_each
 from domain.settlement.claims import BATCH_MISMATCH, MISSING
 from domain.settlement.items import Item, items_of, settlement_of
-from domain.settlement.posting import settle_items
+from domain.settlement.releasing import settle_items
 
 _MAX_SUMS = 4_096
 
@@ -54,6 +54,9 @@ class ReportMissing(Command[list[str]]):
         provider = item.attempt.provider
         terms = decision.policy.providers.get(provider)
         if self.own_account_only and terms and item.attempt.instruction.account != terms.account:
+            return None
+        if self.own_account_only and context.payment.request.rules.flow != "card":
+            # Each bank's method settles on a schedule of its own, so it leaves no hole among cards.
             return None
         if cancel_out(context, item):
             return None

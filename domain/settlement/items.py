@@ -17,8 +17,10 @@ CAPTURES = ("capture", "surplus_charge")
 CAPTURE_REVERSALS = ("capture_reversed", "surplus_charge_reversed")
 REFUNDS = ("refund", "surplus_refund")
 REFUND_REVERSALS = ("refund_reversed", "surplus_refund_reversed")
+CREDITED = ("debit_credited", "debit_credited_reversed")
 ITEM_KINDS = frozenset(
     {
+        *CREDITED,
         *CAPTURES,
         *CAPTURE_REVERSALS,
         *REFUNDS,
@@ -57,6 +59,9 @@ def items_of(state: PaymentState) -> Iterator[Item]:
     """Yield all of a payment's items, settled or not."""
     payment = state.payment
     for attempt in state.attempts:
+        if attempt.credited_at is not None:
+            is_reversed = attempt.credit_reversed_at is not None
+            yield from _pair("debit_credited", attempt, attempt.amount, is_reversed)
         runs = (*attempt.earlier, attempt)
         if payment.hold and attempt.action != "refund":
             yield from _items_of_one_capture(payment.hold, runs)
@@ -115,6 +120,8 @@ def booked_at(payment: Payment, item: Item) -> Instant:
     if item.kind.startswith("uncaptured"):
         return payment.uncaptured_at or 0
     attempt = item.attempt
+    if item.kind in CREDITED:
+        return (attempt.credited_at if item.amount > 0 else attempt.credit_reversed_at) or 0
     # If we first learn of an attempt when it is reversed, both of its entries are made then.
     if item.kind.endswith("_reversed"):
         return attempt.reversed_at or 0

@@ -25,6 +25,7 @@ from domain.settlement.claims import (
     UNEXPECTED_LINE,
     ClaimedLine,
 )
+from domain.settlement.debit_credits import is_uncollected
 from domain.settlement.items import (
     CAPTURE_REVERSALS,
     CAPTURES,
@@ -95,6 +96,9 @@ class Match:
 
     def items(self) -> list[Item]:
         """Return the items that the line settles. They all exist once the line is applied."""
+        if self.is_of_uncollected_debit():
+            is_credit = self.kind == "capture"
+            return [self.best_item(["debit_credited" if is_credit else "debit_credited_reversed"])]
         if self.kind in ("refund", "refund_reversal"):
             return [self._refund_item()]
         if self.kind in ("chargeback", "chargeback_reversal"):
@@ -121,6 +125,12 @@ class Match:
         if items := self.candidates(kinds):
             return retries.likeliest(self.context, self.line, items)
         raise MismatchError(UNEXPECTED_LINE, "does not fit what is known of its payment.")
+
+    def is_of_uncollected_debit(self) -> bool:
+        if self.context.payment.request.method is None:
+            return False
+        is_own = self.kind in ("capture", "capture_reversal") and not self.is_another_charge()
+        return is_own and is_uncollected(self.context, self.authorization)
 
     def is_another_charge(self) -> bool:
         """A second charge gets refunded, so only two differing ids of one type prove one."""

@@ -13,7 +13,7 @@ from domain.core.money import format_money
 from domain.core.refusals import RefusalError
 from domain.core.values import Instant
 from domain.ledger import settlement_rules
-from domain.ledger.chart import AVAILABLE, Account
+from domain.ledger.chart import AVAILABLE
 from domain.ledger.funds import funds_of
 from domain.ledger.journal import balance_id, post
 from domain.ledger.settlement_rules import SettledItem
@@ -21,10 +21,8 @@ from domain.operations.cases import CaseOpened, CaseReopened, case_id, close_cas
 from domain.payments.advance import advance
 from domain.payments.attempt import OperationOpened
 from domain.payments.context import PaymentContext
-from domain.payments.multiple_captures import release_capture
 from domain.payments.payment import ItemsSettled, LineRejected, Payment
 from domain.payments.retries import may_be_retried
-from domain.payments.shares import follow_settlement
 from domain.payments.state import PaymentState
 from domain.routing.platform import PLATFORM_ID
 from domain.settlement.applying import apply_line
@@ -50,6 +48,7 @@ from domain.settlement.items import (
     settlement_of,
 )
 from domain.settlement.matching import Match, MismatchError, match_line
+from domain.settlement.releasing import settle_items as settle_items
 
 
 class MatchResult(NamedTuple):
@@ -311,45 +310,6 @@ def _check(
     if difference and (currency != first.currency or abs(difference) > abs(allowed)):
         summary = f"differs: {ours}."
         raise MismatchError(AMOUNT_MISMATCH, summary, (difference, first.currency), first.id)
-
-
-def settle_items(
-    context: PaymentContext,
-    items: list[Item],
-    by: str,
-    effective_at: Instant,
-    *,
-    case: str | None = None,
-    borne_by: Account | None = None,
-) -> None:
-    """Mark items as settled. Settling a capture makes the payment's pending money available."""
-    payment, first = context.payment, items[0]
-    # A capture that only cancels out against its failure does not release the money of its retry.
-    is_retried = payment.recaptures or context.state.retrying_capture
-    releases = first.kind == "capture" and not payment.settled and not (is_retried and items[1:])
-    releases &= payment.hold is None
-    ids = tuple([item.id for item in items])
-    context.record(
-        ItemsSettled(items=ids, by=by, releases=releases, borne_by=borne_by, case_id=case)
-    )
-    if payment.hold and first.kind == "capture":
-        for capture in payment.hold.standing:
-            if capture.source == first.source and capture.id not in payment.hold.own.settled:
-                release_capture(context, capture, effective_at)
-    if releases:
-        entry = settlement_rules.release(first.currency, amount=payment.pending)
-        again = payment.reversed_releases
-        post(
-            context.decision,
-            context.book,
-            f"{payment.id}/{again + 1}" if again else payment.id,
-            entry,
-            payment_id=payment.id,
-            effective_at=effective_at,
-        )
-        if payment.requested.reserve:
-            context.held_part.withhold(payment.pending, effective_at)
-        follow_settlement(context, effective_at)
 
 
 def _post_entries(

@@ -146,8 +146,9 @@ def _unpost_settlement(
     when = min((entry.effective_at for entry in entries), default=context.now)
     entries = [*entries, *_reverse_movement(context, claimed, when)]
     payment = context.payment
-    settled = next(each for each in payment.settlements if each.by == claimed.id)
-    others = payment._replace(settlements=tuple(s for s in payment.settlements if s != settled))
+    # The line of a direct debit may have settled its early credit, and then its capture.
+    *_, settled = own = [each for each in payment.settlements if each.by == claimed.id]
+    others = payment._replace(settlements=tuple(s for s in payment.settlements if s not in own))
     unsettled = tuple(
         UnsettledItem(
             item.kind,
@@ -161,6 +162,9 @@ def _unpost_settlement(
         if item.id in settled.items and not settlement_of(others, item)
     )
     pending = payment.net if settled.releases else None
+    if settled.release_at:
+        # It was released later than its line, and must not be taken back before that.
+        when = context.now
     if settled.releases:
         context.held_part.undo(when)
     if pending:

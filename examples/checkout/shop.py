@@ -1,4 +1,4 @@
-"""A shop with one product, whose checkout completes a 3-D Secure challenge.
+"""A shop with one product, whose checkout takes a card, a bank redirect or a SEPA debit.
 
     CHECKOUT_API_KEY=<a merchant's key> python examples/checkout/shop.py --api http://127.0.0.1:8000
 
@@ -21,6 +21,13 @@ from aiohttp import ClientError, ClientSession, web
 PRICE = {"amount": 8400, "currency": "EUR"}
 PROVIDERS = ("alpha", "beta", "gamma")
 CARDS = ("pm_card_threeDSecure2Required", "pm_card_visa", "pm_card_chargeDeclined")
+WALLETS = ("apple_pay", "google_pay")
+DEBIT = {"account_holder": "Ada Lovelace", "iban": "AT61 1904 3002 3457 3201"}
+MANDATE = (
+    "By paying with SEPA Direct Debit, you authorise the Teapot Shop and its payment provider to "
+    "instruct your bank to debit your account, and your bank to follow that instruction. You can "
+    "claim a refund from your bank, under its terms, within eight weeks of the debit."
+)
 ORDER = "{order:[0-9a-f]{32}}"
 SHOPPER = {
     "email": "ada@example.com",
@@ -30,11 +37,6 @@ SHOPPER = {
     "billing_city": "Amsterdam",
     "billing_country": "NL",
 }
-SHOPPER_FIELDS = "".join(
-    f'<p><label>{name.replace("_", " ").capitalize()} <input name="{name}" value="{value}"></label>'
-    for name, value in SHOPPER.items()
-)
-SHOPPER_FIELDS += '<p><input type="hidden" name="browser">'
 DESCRIBE_BROWSER = """<script>
 document.forms[0].browser.value = JSON.stringify({
   color_depth: screen.colorDepth, java_enabled: false, language: navigator.language,
@@ -51,14 +53,23 @@ routes = web.RouteTableDef()
 @routes.get("/")
 async def basket(request: web.Request) -> web.Response:
     # The order's id is in the form, so a double click or a reload pays once.
-    return page("One teapot, 84.00 EUR", payment_form(secrets.token_hex(16)))
+    return page("One teapot, 84.00 EUR", await payment_form(request, secrets.token_hex(16)))
 
 
-def payment_form(order: str) -> str:
+async def payment_form(request: web.Request, order: str) -> str:
+    offered = (await call(request, "GET", "/v1/payment_methods", params=PRICE))["data"]
+    # A wallet needs its own JavaScript, which this page does not load.
+    methods = "".join(
+        f'<option value="{escape(each["type"])}">{escape(each["name"])}</option>'
+        for each in offered
+        if each["type"] not in WALLETS
+    )
     return (
         f'<form method="post" action="/orders/{order}">'
-        f"{menu('provider', PROVIDERS)} {menu('card', CARDS)} {SHOPPER_FIELDS}"
-        f"<button>Pay</button></form>{DESCRIBE_BROWSER}"
+        f'<label>Method <select name="method">{methods}</select></label> '
+        f"{menu('provider', PROVIDERS)} {menu('card', CARDS)} {inputs(SHOPPER)}"
+        f"<fieldset><legend>For a debit</legend>{inputs(DEBIT)}<p>{MANDATE}</p></fieldset>"
+        f'<p><input type="hidden" name="browser"><button>Pay</button></form>{DESCRIBE_BROWSER}'
     )
 
 
@@ -66,7 +77,7 @@ def payment_form(order: str) -> str:
 async def pay(request: web.Request) -> web.Response:
     order = request.match_info["order"]
     form = {name: str(value) for name, value in (await request.post()).items()}
-    choice = {"provider": form.get("provider", ""), "card": form.get("card", "")}
+    choice = {name: form.get(name, "") for name in ("method", "provider", "card")}
     payments = await payments_of(request)
     last = payments[0] if payments else None
     if last and last["status"] == "requires_action" and last["metadata"] != choice:
@@ -77,7 +88,7 @@ async def pay(request: web.Request) -> web.Response:
         body = {
             **PRICE,
             "order_id": order,
-            "payment_method": {"provider_tokens": {choice["provider"]: choice["card"]}},
+            "payment_method": payment_method(request, form),
             "metadata": choice,
             "return_url": f"{request.app[OWN_URL]}/orders/{order}/return/{number}",
             "shopper": shopper(request, form),
@@ -87,8 +98,20 @@ async def pay(request: web.Request) -> web.Response:
     raise web.HTTPSeeOther(f"/orders/{order}")
 
 
+def payment_method(request: web.Request, form: dict[str, str]) -> dict[str, Any]:
+    kind, provider = form.get("method", "card"), form.get("provider", "")
+    if kind == "card":
+        return {"provider_tokens": {provider: form.get("card", "")}}
+    method: dict[str, Any] = {"type": kind, "providers": [provider]}
+    if kind == "sepa_debit":
+        mandate = {"ip_address": request.remote, "user_agent": request.headers.get("User-Agent")}
+        return method | {name: form.get(name) for name in DEBIT} | {"mandate": mandate}
+    # The shopper's bank is in the method's own country, wherever the bill goes.
+    return method | {"country": {"ideal": "NL", "bancontact": "BE"}.get(kind)}
+
+
 def shopper(request: web.Request, form: dict[str, str]) -> dict[str, Any]:
-    """What 3-D Secure needs at Adyen."""
+    """What 3-D Secure needs at Adyen. A debit needs the email address."""
     details: dict[str, Any] = {name: form[name] for name in SHOPPER if form.get(name)}
     with suppress(ValueError, TypeError):
         accepts = {"accept_header": request.headers.get("Accept", "*/*")}
@@ -112,8 +135,9 @@ async def progress(request: web.Request) -> web.Response:
         case "captured", _:
             return page("Paid", f"<p>Thank you. Your receipt is {escape(payment['id'])}.</p>")
         case "failed" | "canceled", _:
-            again = payment_form(request.match_info["order"])
-            return page("Not paid", f"<p>You were not charged. Try again.</p>{again}")
+            again = await payment_form(request, request.match_info["order"])
+            refund = "If your bank still sends the money, you will get it back."
+            return page("Not paid", f"<p>You were not charged. {refund} Try again.</p>{again}")
         case "requires_action", {"type": "redirect", "method": "GET", "url": url}:
             raise web.HTTPSeeOther(url)
         case "requires_action", {"type": "redirect", "url": url}:
@@ -126,7 +150,8 @@ async def progress(request: web.Request) -> web.Response:
         case "requires_action", _:
             return page("Not paid", "<p>This card needs the provider's own JavaScript.</p>")
     # It may yet be charged, so never offer to pay again here.
-    waiting = page("Confirming your payment", "<p>This page will update by itself.</p>")
+    note = escape(payment["shopper_message"] or "")
+    waiting = page("Confirming your payment", f"<p>{note} This page will update by itself.</p>")
     waiting.headers["Refresh"] = "1"
     return waiting
 
@@ -153,6 +178,14 @@ async def call(request: web.Request, method: str, path: str, **options: Any) -> 
     if not response.ok:
         raise web.HTTPBadGateway(text=answer["detail"])
     return answer
+
+
+def inputs(values: dict[str, str]) -> str:
+    return "".join(
+        f'<p><label>{name.replace("_", " ").capitalize()} <input name="{name}" value="{value}">'
+        "</label>"
+        for name, value in values.items()
+    )
 
 
 def menu(name: str, options: tuple[str, ...]) -> str:

@@ -12,6 +12,7 @@ from domain.manual_entries.entry import ManualKind
 from domain.payments.attempt import OPEN
 from domain.payments.lost_shares import SHARES_UNKNOWN
 from domain.payments.suspense import SURPLUS_CASES, SUSPENSE_BALANCE
+from domain.settlement.items import CREDITED
 from infra.projector.chains import Problem
 from projections import suspense
 
@@ -133,7 +134,11 @@ async def compare_suspense_with_cases(connection: AsyncConnection) -> list[Probl
         SELECT book, payment_id, currency, held FROM (
             SELECT book, payment_id, currency, sum(held) AS held,
                    bool_or(kind = 'surplus_charge') AS is_surplus
-            FROM ({suspense.POSTINGS}) AS postings GROUP BY 1, 2, 3
+            FROM ({suspense.POSTINGS}) AS postings
+            -- A direct debit that a line has credited waits here until its outcome is known.
+            WHERE NOT (kind = ANY(%(credited)s) AND EXISTS (
+                SELECT FROM attempts WHERE id = source AND status NOT IN ('approved', 'declined')))
+            GROUP BY 1, 2, 3
         ) AS s CROSS JOIN LATERAL (
             SELECT coalesce(sum(amount) FILTER (WHERE kind = ANY(%(own)s)), 0) AS stated,
                    count(*) FILTER (WHERE kind = ANY(%(surplus)s)) AS surplus_cases
@@ -153,6 +158,7 @@ async def compare_suspense_with_cases(connection: AsyncConnection) -> list[Probl
             "own": [SUSPENSE_BALANCE, SHARES_UNKNOWN],
             "surplus": [*SURPLUS_CASES],
             "open": [*OPEN],
+            "credited": [*CREDITED],
             "most": _MOST,
         },
     )

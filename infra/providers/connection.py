@@ -20,6 +20,8 @@ class Connection:
     """Replaces the provider's own base URL: a sandbox on loopback, or a proxy with TLS."""
     live_prefix: str | None = None
     account: str | None = None
+    methods: frozenset[str] = frozenset()
+    """The payment methods that the account should have enabled."""
     ca_file: str | None = None
     max_connections: int = 100
     webhook_tolerance_seconds: int = 300

@@ -17,6 +17,10 @@ class Guide:
     event_types: str
     secret: str
     three_d_secure: str
+    enable_method: str
+    test_iban: str
+    wallet_token: str | None = None
+    """A test token that stands for a wallet's, if the provider has one."""
     details: Mapping[str, str] = field(default_factory=dict)
     """The setting to switch on for each response field that an account may omit."""
     declined_card: Mapping[str, str] | None = None

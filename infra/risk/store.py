@@ -78,12 +78,17 @@ class PostgresChecks:
     ) -> Check:
         vault = request.vault
         identity = (vault.fingerprint or vault.token) if vault else request.tokens
+        if (method := request.method) and method.needs_no_token:
+            # Its tokens are the same for every shopper, and a redirect does not say who will pay.
+            identity = method.mandate.fingerprint if method.mandate else payment_id
         card = self._keys.hash("card", book_of(payment_id), identity)
         recurring = request.initiator != "shopper"
         purchase = Purchase(
             payment_id, now, request.amount, request.currency, recurring, card, shopper
         )
-        asked = request.model_dump(exclude={"vault": {"cvc_until"}, "sealed": True})
+        asked = request.model_dump(
+            exclude={"vault": {"cvc_until"}, "method": {"mandate"}, "sealed": True}
+        )
         return Check(self._keys.hash("check", payment_id, asked), purchase)
 
     async def begin(self, check: Check) -> CheckHistory:

@@ -35,7 +35,7 @@ async def store(
 ) -> str:
     """Returns their id. It is random, since a digest of personal data could be guessed."""
     details_id = secrets.token_hex(12)
-    sealed = KeyringSealer(keyring, _PURPOSE).seal(details.model_dump_json())
+    sealed = KeyringSealer(keyring, _PURPOSE).seal(details.model_dump_json(exclude_none=True))
     await database.run(
         "INSERT INTO checkout_details VALUES (%s, %s, %s, %s)",
         [now, details_id, payment_id, sealed],

@@ -28,6 +28,9 @@ class PaymentSettings(Section):
     unattended_payment_lifetime_seconds: Seconds = _POLICY.unattended_payment_lifetime / SECOND
     authorization_lifetime_seconds: Seconds = _POLICY.authorization_lifetime / SECOND
     reauthorize_before_expiry_seconds: Seconds = _POLICY.reauthorize_before_expiry / SECOND
+    debit_release_after_seconds: float = Field(
+        default=_POLICY.debit_release_after / SECOND, ge=0, le=730 * 86_400
+    )
 
 
 class RoutingSettings(Section):

@@ -1,5 +1,6 @@
 """`[providers.NAME]`: one account at one provider."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,8 @@ from pydantic import AfterValidator, Field, IPvAnyNetwork
 
 from domain.core.money import known_currency
 from domain.core.policy import ProviderTerms
-from domain.merchants.pricing import Quote
+from domain.merchants.pricing import Pricing, Quote
+from domain.payments.methods import MethodType
 from infra.providers.connection import Connection
 from infra.providers.transport import base_url
 from infra.settings.base import Percent, Seconds, Secret, Section, duration, ppm
@@ -46,7 +48,10 @@ class ProviderSettings(Section):
     webhook_tolerance_seconds: int = 300
     webhook_sources: tuple[IPvAnyNetwork, ...] | None = None
 
+    payment_methods: frozenset[MethodType] = Field(default=frozenset({"card"}), min_length=1)
+    """Each must also be switched on in the provider's own dashboard."""
     fee: Quote = Quote()
+    method_fees: dict[MethodType, Quote] = {}
     refund_fee: Quote | None = None
     dispute_fee: Quote | None = None
     expected_approval_percent: Percent = 90
@@ -66,12 +71,14 @@ class ProviderSettings(Section):
             url=self.url,
             live_prefix=self.live_prefix,
             account=self.account,
+            methods=self.payment_methods,
             ca_file=str(folder / self.ca_file) if self.ca_file else None,
             max_connections=self.max_connections,
             webhook_tolerance_seconds=self.webhook_tolerance_seconds,
         )
 
     def terms(self, name: str, adapter: Provider) -> ProviderTerms:
+        fees: dict[str, Pricing] = {k: quote.pricing() for k, quote in self.method_fees.items()}
         return ProviderTerms(
             name=name,
             endpoint=adapter.endpoint,
@@ -95,6 +102,12 @@ class ProviderSettings(Section):
             card_brands=self.card_brands,
             blocked_mccs=self.blocked_mccs,
             needs_merchant_account=self.needs_merchant_account,
+            methods={
+                kind: replace(limits, fee=fees.get(kind))
+                for kind, limits in adapter.methods.items()
+                if kind in self.payment_methods
+            },
+            credited_early=adapter.credited_early,
         )
 
     def traffic_rules(self, breaker: BreakerRules) -> TrafficRules:

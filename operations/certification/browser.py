@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+BROWSER_SECONDS = 300
+
 
 @asynccontextmanager
 async def return_page() -> AsyncIterator[tuple[str, asyncio.Queue[dict[str, str]]]]:

@@ -15,7 +15,7 @@ from domain.payments.providers import REVISION, Action, Instruction, ProviderRes
 from infra.clock import system_clock
 from infra.inbox.receipts import TEST_REFERENCE
 from infra.providers.guide import Guide
-from operations.certification.browser import return_page
+from operations.certification.browser import BROWSER_SECONDS, return_page
 from operations.certification.deliveries import Deliveries, Expected
 from orchestration.providers import Call, Provider
 from orchestration.setup_faults import ADVICE
@@ -23,8 +23,7 @@ from orchestration.setup_faults import ADVICE
 _APPROVED = "pm_card_visa"
 _DECLINED = "pm_card_chargeDeclined"
 _CHALLENGED = "pm_card_threeDSecure2Required"
-_RETURN_URL = "https://shop.example/return"
-_CHALLENGE_SECONDS = 300
+RETURN_URL = "https://shop.example/return"
 
 # The fields of an answer that an account may leave out: the flow that shows each, and its name.
 _DETAILS = {
@@ -71,27 +70,30 @@ class Certification:
     def __post_init__(self) -> None:
         self._reference = TEST_REFERENCE + secrets.token_hex(4)
         self._numbers = itertools.count(1)
-        self._wait_seconds = self.options.wait_seconds
+        self.wait_seconds = self.options.wait_seconds
         self._answers: dict[str, ProviderResponse] = {}
         self._expected: dict[str, Expected] = {}
 
-    async def run(self) -> None:
+    async def is_ready(self) -> bool:
         if not await self._check_account():
-            return
+            return False
         if not await self.deliveries.is_served():
             fix = "Start `counterfoil serve` on this installation: it receives the webhooks."
             self.on_step(Step(False, "service", "it is not running", fix))
-            return
+            return False
+        return True
+
+    async def run(self) -> None:
         customer = self.guide.customer
         saving = {"customer": customer, "save_for": "recurring"} if customer else {}
-        first = self._call("authorize", token=_APPROVED, **saving)
+        first = self.call("authorize", token=_APPROVED, **saving)
         hold = await self._flow("authorize", first)
         held = hold.provider_ref
         if hold.outcome != "approved" or held is None:
             return
         self._conclude("authorize")
         await self._resend(first, hold)
-        await self._flow("capture", self._call("capture", approval_ref=held))
+        await self._flow("capture", self.call("capture", approval_ref=held))
         await self._hold_and_void()
         await self._decline()
         await self._challenge()
@@ -101,7 +103,7 @@ class Certification:
         # A provider refunds only what it has captured.
         await self._wait_for("capture")
         self._conclude("capture")
-        await self._flow("refund", self._call("refund", approval_ref=held))
+        await self._flow("refund", self.call("refund", approval_ref=held))
         await self._wait_for(*self._expected)
         self._conclude("void")
         self._conclude("refund")
@@ -112,15 +114,17 @@ class Certification:
         findings = await self.provider.check()
         fixes = {
             "address": "Check `url`, `ca_file`, and that this machine may connect to it.",
+            "payment methods": self.guide.enable_method,
             "clock": "Set this machine's clock by NTP.",
             "webhook secret": self._secret_fix(),
         }
         for ok, check, detail in findings:
             fix = None if ok else fixes.get(check, self.guide.setup_faults["credentials"])
             self.on_step(Step(ok, check, detail, fix))
-        return all(each.ok or each.check in ("clock", "webhook secret") for each in findings)
+        passable = "clock", "webhook secret", "payment methods"
+        return all(each.ok or each.check in passable for each in findings)
 
-    def _call(self, action: Action, **fields: Any) -> Call:
+    def call(self, action: Action, **fields: Any) -> Call:
         options, now = self.options, system_clock()
         instruction = Instruction(
             action=action,
@@ -144,7 +148,7 @@ class Certification:
             self._answers[flow] = response
             self._expected[flow] = Expected(self.guide.events[flow], subject)
         else:
-            self._fail(flow, response)
+            self.fail(flow, response)
         return response
 
     def _conclude(self, flow: str) -> None:
@@ -163,9 +167,9 @@ class Certification:
             amount = format_money(self.options.amount, self.options.currency)
             self.on_step(Step(True, flow, f"{amount}, {answer.provider_ref}"))
         else:
-            self._fail(flow, answer)
+            self.fail(flow, answer)
 
-    def _fail(self, check: str, response: ProviderResponse, fix: str | None = None) -> None:
+    def fail(self, check: str, response: ProviderResponse, fix: str | None = None) -> None:
         usual = _NO_ANSWER if response.outage else _SEE_LOGS.format(f"{self._reference}-*")
         if response.setup_fault:
             fix = self.guide.setup_faults.get(response.setup_fault, ADVICE[response.setup_fault])
@@ -176,48 +180,48 @@ class Certification:
     async def _resend(self, first: Call, hold: ProviderResponse) -> None:
         again = await self.provider.send(first)
         if again.outcome != "approved":
-            self._fail("resend", again)
+            self.fail("resend", again)
         elif again.provider_ref == hold.provider_ref:
             self.on_step(Step(True, "resend", "one key gave one payment"))
         else:
             self.on_step(Step(False, "resend", "one key gave two payments", _PROXY))
-            await self._release(again)
+            await self.release(again)
 
     async def _hold_and_void(self) -> None:
-        hold = await self.provider.send(self._call("authorize", token=_APPROVED))
+        hold = await self.provider.send(self.call("authorize", token=_APPROVED))
         if hold.outcome == "approved":
-            await self._flow("void", self._call("void", approval_ref=hold.provider_ref))
+            await self._flow("void", self.call("void", approval_ref=hold.provider_ref))
         else:
-            self._fail("void", hold)
+            self.fail("void", hold)
 
     async def _decline(self) -> None:
-        call = self._call("authorize", token=_DECLINED)._replace(card=self.guide.declined_card)
+        call = self.call("authorize", token=_DECLINED)._replace(card=self.guide.declined_card)
         answer = await self._flow("decline", call)
         if "decline" in self._answers:
             self.on_step(Step(True, "decline", f"code {answer.code}, {answer.decline}"))
-        await self._release(answer)
+        await self.release(answer)
 
     async def _challenge(self) -> None:
         if self.options.in_browser:
             async with return_page() as (url, returns):
                 await self._begin_challenge(url, returns)
         else:
-            await self._begin_challenge(_RETURN_URL, None)
+            await self._begin_challenge(RETURN_URL, None)
 
     async def _begin_challenge(
         self, return_url: str, returns: asyncio.Queue[dict[str, str]] | None
     ) -> None:
-        call = self._call("authorize", token=_CHALLENGED, return_url=return_url, challenge=True)
+        call = self.call("authorize", token=_CHALLENGED, return_url=return_url, challenge=True)
         answer = await self.provider.send(call)
         if answer.outcome != "requires_action" or answer.next_action is None:
-            self._fail("challenge", answer, None if answer.outage else self.guide.three_d_secure)
+            self.fail("challenge", answer, None if answer.outage else self.guide.three_d_secure)
         else:
             action = orjson.loads(answer.next_action)
             self.on_step(Step(True, "challenge", f"it began, with a {action['type']} action"))
             if returns is not None:
                 call = call._replace(provider_ref=answer.provider_ref)
                 answer = await self._finish_challenge(call, action, returns) or answer
-        await self._release(answer)
+        await self.release(answer)
 
     async def _finish_challenge(
         self, call: Call, action: Mapping[str, Any], returns: asyncio.Queue[dict[str, str]]
@@ -229,7 +233,7 @@ class Certification:
             return None
         self.progress(f"Open this page on this machine, and pass the challenge:\n{action['url']}")
         try:
-            details = await asyncio.wait_for(returns.get(), _CHALLENGE_SECONDS)
+            details = await asyncio.wait_for(returns.get(), BROWSER_SECONDS)
         except TimeoutError:
             self.on_step(Step(False, check, "no browser came back", "Run this again."))
             return None
@@ -237,11 +241,11 @@ class Certification:
         if response.outcome == "approved" and response.authentication != "not_passed":
             self.on_step(Step(True, check, f"approved, {response.provider_ref}"))
         else:
-            self._fail(check, response, self.guide.three_d_secure)
+            self.fail(check, response, self.guide.three_d_secure)
         return response
 
     async def _renew(self, first: ProviderResponse) -> None:
-        renewal = self._call(
+        renewal = self.call(
             "authorize",
             token=first.saved_token,
             customer=self.guide.customer,
@@ -252,22 +256,22 @@ class Certification:
         if response.outcome == "approved":
             self.on_step(Step(True, "saved card", "charged without the shopper"))
         else:
-            self._fail("saved card", response)
-        await self._release(response)
+            self.fail("saved card", response)
+        await self.release(response)
 
-    async def _release(self, response: ProviderResponse) -> None:
+    async def release(self, response: ProviderResponse) -> None:
         if response.provider_ref and response.outcome in ("approved", "requires_action"):
-            await self.provider.send(self._call("void", approval_ref=response.provider_ref))
+            await self.provider.send(self.call("void", approval_ref=response.provider_ref))
 
     async def _wait_for(self, *flows: str) -> None:
         expected = [self._expected[flow] for flow in flows if flow in self._expected]
-        if self._wait_seconds:
-            self.progress(f"Waiting up to {self._wait_seconds:g} s for webhooks.")
-        await self.deliveries.wait_for(expected, self._wait_seconds)
+        if self.wait_seconds:
+            self.progress(f"Waiting up to {self.wait_seconds:g} s for webhooks.")
+        await self.deliveries.wait_for(expected, self.wait_seconds)
         await self.deliveries.wait_for(self._expected.values(), 0)
         if expected and not self.deliveries.arrived:
             # A second wait would show no more than this one did.
-            self._wait_seconds = 0
+            self.wait_seconds = 0
 
     async def _check_webhooks(self) -> None:
         deliveries, guide = self.deliveries, self.guide

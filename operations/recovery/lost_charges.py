@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from domain.core.values import DAY, MINUTE, Instant
+from domain.payments.methods import method_named
 from domain.payments.provider_events import UNRECORDED, undone_by
 from domain.payments.providers import AttemptEvent, ProviderEvent, ProviderResponse, read_reference
 from domain.recovery.losses import RecoverCharge, names_an_authorization
@@ -228,16 +229,27 @@ class LostCharges:
                 self._lines_seen.update(unseen)
 
 
-def _reliability(command: RecoverCharge) -> tuple[bool, bool, int]:
-    """A capture is later news than a hold. Of the two sources, only a file can be mistaken."""
-    captured = command.answer.captured
-    return captured > 0, command.source != "settlement", captured
+def _reliability(command: RecoverCharge) -> tuple[bool, bool, bool, int]:
+    """A capture is later news than a hold. Of the two sources, only a file can be mistaken.
+
+    A file names no payment method, and may credit a direct debit that is pending or has failed.
+    """
+    answer = command.answer
+    is_final = answer.captured > 0 or (answer.method is not None and answer.outcome != "pending")
+    return answer.method is not None, is_final, command.source != "settlement", answer.captured
+
+
+def _may_have_moved_money(answer: ProviderResponse) -> bool:
+    """A debit that is pending keeps its order taken, and even one that fails has its lines."""
+    is_debit = method_named(answer.method).flow == "debit" and bool(answer.aliases)
+    return answer.outcome == "approved" or (is_debit and answer.outcome in ("pending", "declined"))
 
 
 def recovery_from_event(report: ProviderEvent, provider: str) -> RecoverCharge | None:
     if not (
         isinstance(report, AttemptEvent)
-        and (report.action, report.answer.outcome) == ("authorize", "approved")
+        and report.action == "authorize"
+        and _may_have_moved_money(report.answer)
         and names_an_authorization(report.reference, provider)
     ):
         return None

@@ -62,6 +62,7 @@ def payment_entries():
     yield rules.surplus_charge("P", **amount)
     yield rules.surplus_refund("P", **amount)
     yield rules.uncaptured_credited("P", **amount)
+    yield rules.debit_credited("P", **amount)
 
 
 def payout_entries():

@@ -13,7 +13,7 @@ from domain.merchants.keys import IssueKey
 from domain.merchants.pricing import RollingReserve
 from domain.payments.commands import PaymentCommand
 from domain.settlement.items import items_of
-from domain.settlement.posting import settle_items
+from domain.settlement.releasing import settle_items
 from finance.audit import models
 from finance.manual_entries import EntryRequest
 from finance.payouts.service import Signatory

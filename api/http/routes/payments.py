@@ -7,7 +7,7 @@ import orjson
 from fastapi import Query, Request, Response
 
 from api.http import payment_schemas as schemas
-from api.http.checkout import screened, with_details
+from api.http.checkout import screened, with_details, with_method
 from api.http.fields import IDEMPOTENCY_KEY, Listing, PageQuery, idempotency_key, listing
 from api.http.guard import caller_of, guarded_router, json_response, own_id, service_of
 from api.http.routes.vault import with_card
@@ -131,7 +131,7 @@ _CREATES: dict[str, Any] = {"status_code": 201, "openapi_extra": IDEMPOTENCY_KEY
 
 @router.post("/v1/payments", response_model=schemas.Payment, **_CREATES)
 async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
-    """Charges a card, or holds the amount if `capture` is `manual`.
+    """Takes a payment, or holds the amount if `capture` is `manual`.
 
     It answers 201 whatever the outcome. A `pending` payment may yet be charged: do not take it
     again.
@@ -139,6 +139,8 @@ async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
     caller = caller_of(request)
     payment_id = derive_id("pay", caller.book, idempotency_key(request), callers_key=True)
     asked = await with_sealed_text(service_of(request).texts, payment_id, body.request())
+    if body.payment_method.type != "card":
+        asked = await with_method(service_of(request), payment_id, asked, body)
     if body.splits is not None:
         splits = await sealed_splits(request, payment_id, body.splits)
         asked = asked.model_copy(update={"splits": splits})
@@ -241,7 +243,7 @@ async def cancel_payment(
 async def complete_challenge(
     request: Request, payment_id: str, body: schemas.ChallengeResult | None = None
 ) -> Response:
-    """Continues a payment when the shopper comes back from 3-D Secure. Safe to repeat."""
+    """Continues a payment when the shopper comes back from the bank. Safe to repeat."""
     service, details = service_of(request), "{}"
     if body and body.details:
         # It is the query of `return_url`, and so may hold whatever that did.

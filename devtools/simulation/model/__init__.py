@@ -8,6 +8,7 @@ from devtools.simulation.model import (
     bank,
     books,
     charges,
+    debits,
     funds,
     history,
     lines,
@@ -62,6 +63,7 @@ def judge(evidence: Evidence) -> list[Violation]:
         *shares.check(evidence, entries),
         *transfers.check(binding, entries),
         *reserves.check(binding, entries),
+        *debits.check(evidence, entries),
         *log.check(evidence),
         *lines.check(evidence, entries),
     ]

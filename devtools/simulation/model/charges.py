@@ -21,12 +21,14 @@ def check(evidence: Evidence) -> Iterator[Violation]:
         for what, made in (("charge", books.charges), ("refund", books.refunds)):
             asked = Counter(each["reference"] for each in made if each["status"] != "declined")
             for reference, count in asked.items():
-                if reference and count > 1:
+                if reference and count > 1 + evidence.second_tabs.count(reference):
                     yield Violation("P1", f"{name} made the {what} {reference} {count} times")
 
     # A payment whose charge was lost may be charged once more. That one must then be undone.
     lost = changed_in(evidence.loss)
-    twice = [name for name, own in charges.items() for _ in own[1 + (name in lost) :]]
+    # So must what a shopper has paid from a second tab.
+    tabs = Counter(each.partition("-")[0] for each in evidence.second_tabs)
+    twice = [x for x, own in charges.items() for _ in own[1 + (x in lost) + tabs[x] :]]
     if len(twice) > evidence.late_requests:
         late = f"only {evidence.late_requests} requests reached a provider late"
         yield Violation("P1", f"{', '.join(twice)} had a second charge, and {late}")

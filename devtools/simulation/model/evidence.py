@@ -116,6 +116,10 @@ class Evidence:
     """
     late_bodies: Sequence[bytes] | None = None
     """Those requests, where they are known. Each then excuses only the payment that it names."""
+    second_tabs: Sequence[str] = ()
+    """An attempt's id, for each time that its shopper paid at the bank once more."""
+    debit_delay: int = 0
+    """How long the platform keeps a direct debit's money pending, in microseconds."""
     writes: Sequence[tuple[int, int, int]] = ()
     """The shard, epoch and term of each takeover and append, in the order that they happened."""
     copies: Mapping[str, Sequence[Json]] = field(default_factory=dict)

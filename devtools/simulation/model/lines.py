@@ -37,7 +37,9 @@ def _read(files: Sequence[str]) -> list[Line]:
             key, kind = row["balance_transaction_id"], row["reporting_category"]
             line = Line(row["currency"].upper(), _minor(row["net"]), row.get("source_id"))
         if key not in lines or line.captures:
-            lines[key] = line if kind in ("Settled", "charge") else line._replace(captures=None)
+            lines[key] = (
+                line if kind in ("Settled", "charge", "payment") else line._replace(captures=None)
+            )
     return list(lines.values())
 
 

@@ -12,7 +12,8 @@ from domain.core.values import DAY, HOUR, Instant
 from domain.payments.providers import ProviderEvent, ProviderResponse
 from infra.providers import findings
 from infra.providers.adyen import events, payments, responses, webhooks
-from infra.providers.adyen.objects import UNITS, ServiceError
+from infra.providers.adyen.methods import METHODS, TYPES, method_of
+from infra.providers.adyen.objects import UNITS, MethodList, ServiceError
 from infra.providers.adyen.requests import completion, request
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
@@ -30,6 +31,8 @@ Entry = TypeVar("Entry")
 class Adyen:
     has_lookup = False
     takes_checkout_details = True
+    methods = METHODS
+    credited_early = frozenset[str]()
     retries_failures = True
     has_final_capture = False
     saves_vault_cards = True
@@ -117,10 +120,22 @@ class Adyen:
         except NoReplyError as error:
             return findings.unreachable(self.endpoint, error), secrets
         clock = findings.clock(reply, "Adyen's")
-        return findings.reached(self.endpoint), self._credentials(reply), *clock, secrets
+        account = self._credentials(reply), *self._enabled_methods(reply)
+        return findings.reached(self.endpoint), *account, *clock, secrets
 
     async def close(self) -> None:
         await self._transport.close()
+
+    def _enabled_methods(self, reply: Reply) -> Sequence[Finding]:
+        wanted = [each for each in TYPES if each != "card" and each in self._connection.methods]
+        try:
+            listed = MethodList.model_validate_json(reply.body).payment_methods
+        except ValidationError:
+            return ()
+        enabled = {method_of(each.type) for each in listed}
+        missing = [each for each in wanted if each not in enabled]
+        detail = f"the account lacks {', '.join(missing)}" if missing else ", ".join(wanted)
+        return (Finding(not missing, "payment methods", detail),) if wanted else ()
 
     def _credentials(self, reply: Reply) -> Finding:
         check = "key and merchant account"

@@ -24,6 +24,7 @@ GUIDE = Guide(
     events={
         "authorize": "AUTHORISATION",
         "capture": "CAPTURE",
+        "paid": "AUTHORISATION",
         "refund": "REFUND",
         "void": "CANCELLATION",
         "decline": "AUTHORISATION",
@@ -46,6 +47,8 @@ GUIDE = Guide(
     ),
     event_types="Under Developers > Webhooks, select {event} among the webhook's events.",
     secret="Under Developers > Webhooks, generate an HMAC key in the webhook's Security section.",
+    enable_method="Under Settings > Payment methods, add the method to this merchant account.",
+    test_iban="NL13TEST0123456789",
     three_d_secure=(
         "Have Adyen enable 3D Secure for this merchant account, and see that no Dynamic 3D "
         "Secure rule switches it off."

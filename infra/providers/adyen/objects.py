@@ -29,7 +29,12 @@ class Amount(_Camel):
 
 
 class Method(_Camel):
+    type: MaybeCode = None
     brand: MaybeCode = None
+
+
+class MethodList(_Camel):
+    payment_methods: list[Method]
 
 
 class PaymentResult(_Camel):

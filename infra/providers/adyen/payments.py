@@ -8,7 +8,9 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 from yarl import URL
 
+from domain.payments.methods import MethodType, method_named
 from domain.payments.providers import Initiator, Instruction
+from infra.providers.adyen import methods
 from infra.providers.adyen.named_cards import TEST_CARDS, TEST_SHOPPER
 from infra.providers.vaulted import placeholder
 from orchestration.checkout_details import Address, CheckoutDetails
@@ -38,7 +40,8 @@ def validation_error(call: Call, *, live: bool) -> str | None:
     instruction = call.instruction
     if instruction.revision is None or call.details is not None:
         return None
-    token = None if instruction.encrypted or instruction.vaulted else instruction.token
+    is_new = instruction.encrypted or instruction.vaulted or instruction.token == instruction.method
+    token = None if is_new else instruction.token
     if problem := cannot_charge(token, instruction.customer, live=live):
         return problem
     if instruction.challenge and _shopper(call, live=live).browser is None:
@@ -50,24 +53,41 @@ def validation_error(call: Call, *, live: bool) -> str | None:
 def is_stored(instruction: Instruction, *, live: bool) -> bool:
     """Whether the instruction's token names a card that Adyen keeps."""
     is_new = instruction.encrypted or _is_test_card(instruction, live=live)
-    return not (is_new or instruction.vaulted)
+    return not (is_new or instruction.vaulted or instruction.token == instruction.method)
 
 
 def payment(call: Call, *, live: bool) -> dict[str, Any]:
     instruction = call.instruction
     if instruction.revision is None:
         return _legacy_body(instruction)
-    method = _method(instruction)
+    if instruction.method and method_named(instruction.method).flow != "card":
+        return _bank_payment(call, instruction.method, live=live)
+    method, card = _method(instruction), dict(call.card or {})
     if _is_test_card(instruction, live=live):
         method = {"type": "scheme", **TEST_CARDS[instruction.token or ""]}
+    elif instruction.encrypted and instruction.method:
+        method, card = methods.wallet(call, instruction.method), {}
     elif instruction.encrypted:
         method = {"type": "scheme"}
     return {
-        **_start(instruction, method | dict(call.card or {})),
+        **_start(instruction, method | card),
         **_interaction(instruction, stored=is_stored(instruction, live=live)),
         **_hold(instruction),
         **_options(instruction, _statement(instruction.descriptor or "")),
         **_for_authentication(_shopper(call, live=live), instruction.return_url),
+    }
+
+
+def _bank_payment(call: Call, method: MethodType, *, live: bool) -> dict[str, Any]:
+    instruction = call.instruction
+    return {
+        **_start(instruction, methods.bank_method(call, method)),
+        **_interaction(instruction, stored=is_stored(instruction, live=live)),
+        # Without this, an account that captures by hand would leave a direct debit uncollected.
+        "captureDelayHours": 0,
+        "metadata": _hold(instruction)["metadata"],
+        **_options(instruction, _statement(instruction.descriptor or "")),
+        **_for_authentication(call.checkout or CheckoutDetails(), instruction.return_url),
     }
 
 

@@ -6,8 +6,16 @@ from typing import Any, Literal
 
 import orjson
 
-from domain.payments.providers import Instruction, Outcome, ProviderResponse, SetupFault
+from domain.payments.methods import method_named
+from domain.payments.providers import (
+    AWAITING_BANK,
+    Instruction,
+    Outcome,
+    ProviderResponse,
+    SetupFault,
+)
 from infra.providers.adyen.declines import KINDS, code_for
+from infra.providers.adyen.methods import method_of
 from infra.providers.adyen.objects import (
     Amount,
     PaymentResult,
@@ -47,6 +55,8 @@ def of_reply(call: Call, reply: Reply) -> ProviderResponse:
 def approval(psp_reference: str, brand: str | None, extra: Mapping[str, Any]) -> ProviderResponse:
     return ProviderResponse(
         outcome="approved",
+        method=method_of(brand),
+        mandate=token(extra.get("sepadirectdebit.mandateId")),
         provider_ref=psp_reference,
         card_brand=_brand(brand, extra),
         card_country=_country(extra),
@@ -112,7 +122,13 @@ def _payment(call: Call, result: PaymentResult) -> ProviderResponse:
 
     brand = result.payment_method.brand if result.payment_method else None
     extra = result.additional_data or {}
+    is_redirect = method_named(instruction.method).flow == "redirect"
     match result.result_code:
+        case "RedirectShopper" | "Pending" if is_redirect and (link := _next_action(result.action)):
+            # An offer's reference is not the payment's, and an offer cannot be cancelled.
+            return ProviderResponse(outcome="requires_action", next_action=link)
+        case "Pending" | "Received" if is_redirect:
+            return ProviderResponse(outcome="pending", code=AWAITING_BANK)
         case "Authorised" if _differs(result.amount, instruction):
             return mismatch(psp)
         case "Authorised" if psp:
@@ -145,13 +161,16 @@ def _next_action(action: Mapping[str, Any] | None) -> str | None:
     if not action:
         return None
     shown: dict[str, Any] = {"type": "adyen_sdk", "action": action}
-    if action.get("type") == "redirect":
+    # Bancontact's action is a QR code for its app, with a link for the device that has the app.
+    if action.get("type") == "redirect" or (action.get("type") == "qrCode" and action.get("url")):
         method = action.get("method", "GET")
         if not is_web_url(action.get("url")) or method not in ("GET", "POST"):
             return None
         shown = {"type": "redirect", "url": action["url"], "method": method}
         if action.get("data"):
             shown["data"] = action["data"]
+        if action.get("qrCodeData"):
+            shown["qr_code"] = action["qrCodeData"]
     try:
         text = orjson.dumps(shown)
     except orjson.JSONEncodeError:

@@ -23,6 +23,7 @@ from infra.providers.instructions import auth_failure, mismatch, rejected, unkno
 from infra.providers.stripe import responses, setups, webhooks
 from infra.providers.stripe.events import report
 from infra.providers.stripe.finder import MARGIN_BEFORE_SECONDS, IntentFinder, clock_skew
+from infra.providers.stripe.methods import METHODS
 from infra.providers.stripe.objects import (
     UNITS,
     Charge,
@@ -76,6 +77,8 @@ def open_transport(connection: Connection) -> CardTransport:
 class Stripe:
     has_lookup = True
     takes_checkout_details = False
+    methods = METHODS
+    credited_early = frozenset({"sepa_debit"})
     retries_failures = False
     has_final_capture = True
     # A setup intent gives no network transaction id, which later payments from the vault need.
@@ -112,7 +115,7 @@ class Stripe:
         if problem := validation_error(instruction):
             return rejected(problem)
         try:
-            path, body = request(instruction)
+            path, body = request(instruction, call.checkout)
         except AmountError as error:
             return rejected(str(error))
         except UnicodeEncodeError:

@@ -11,6 +11,7 @@ GUIDE = Guide(
     events={
         "authorize": "payment_intent.amount_capturable_updated",
         "capture": "payment_intent.succeeded",
+        "paid": "payment_intent.succeeded",
         "refund": "refund.created",
         "void": "payment_intent.canceled",
         "decline": "payment_intent.payment_failed",
@@ -23,5 +24,8 @@ GUIDE = Guide(
     ),
     event_types="Under Developers > Webhooks, add {event} to the destination's events.",
     secret="Under Developers > Webhooks, reveal the destination's signing secret.",
+    enable_method="Under Settings > Payments > Payment methods, turn the method on.",
+    test_iban="AT611904300234573201",
+    wallet_token="tok_visa",
     three_d_secure="Under Radar > Rules, see that no rule blocks the 3-D Secure test card.",
 )

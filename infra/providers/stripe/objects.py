@@ -34,6 +34,7 @@ class Metadata(Wire):
     order: MaybeId = None
     split: MaybeId = None
     capture_split: MaybeId = None
+    method: MaybeCode = None
     multiple_captures: MaybeId = None
     currency: MaybeCode = None
 
@@ -64,8 +65,13 @@ class Card(Wire):
     multicapture: Multicapture | None = None
 
 
+class Debit(Wire):
+    mandate: MaybeId = None
+
+
 class MethodDetails(Wire):
     card: Card | None = None
+    sepa_debit: Debit | None = None
 
 
 class ChargeOutcome(Wire):
@@ -76,6 +82,7 @@ class Charge(Wire):
     id: Id
     amount_refunded: Count = 0
     balance_transaction: MaybeId = None
+    failure_balance_transaction: MaybeId = None
     outcome: ChargeOutcome | None = None
     payment_method_details: MethodDetails | None = None
 

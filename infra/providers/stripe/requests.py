@@ -6,8 +6,10 @@ from urllib.parse import quote, quote_plus
 
 from domain.payments.providers import Instruction
 from infra.providers.stripe import captures
+from infra.providers.stripe.methods import with_method
 from infra.providers.stripe.objects import UNITS
 from infra.providers.vaulted import placeholder
+from orchestration.checkout_details import CheckoutDetails
 
 Form = Mapping[str, str | int | None]
 
@@ -29,8 +31,10 @@ def object_path(collection: str, object_id: str) -> str:
     return f"/v1/{collection}/{quote(object_id, safe='')}"
 
 
-def request(instruction: Instruction) -> tuple[str, bytes]:
+def request(instruction: Instruction, shopper: CheckoutDetails | None = None) -> tuple[str, bytes]:
     path, form = _path_and_form(instruction)
+    if instruction.method:
+        form = with_method(dict(form), instruction, shopper or CheckoutDetails())
     return path, encode(form).encode()
 
 

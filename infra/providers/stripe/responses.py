@@ -5,7 +5,9 @@ from typing import Literal
 import orjson
 
 from domain.core.values import SECOND
+from domain.payments.methods import METHODS
 from domain.payments.providers import (
+    AWAITING_BANK,
     NOT_CONFIRMED,
     Instruction,
     Outcome,
@@ -57,6 +59,21 @@ def of_refund(instruction: Instruction, found: Refund) -> ProviderResponse:
 
 
 def authorization(intent: Intent) -> ProviderResponse:
+    response = _authorization(intent)
+    named = next((m for m in METHODS if intent.metadata and m == intent.metadata.method), None)
+    if named is None:
+        return response
+    charge = _charge(intent)
+    debit = charge and charge.payment_method_details and charge.payment_method_details.sepa_debit
+    facts: dict[str, object] = {"method": named, "mandate": debit and debit.mandate}
+    if METHODS[named].flow != "card" and response.outcome == "pending":
+        facts["code"] = AWAITING_BANK
+    elif METHODS[named].flow == "debit" and response.outcome == "declined":
+        facts["aliases"] = _aliases(intent)
+    return response.model_copy(update=facts)
+
+
+def _authorization(intent: Intent) -> ProviderResponse:
     match intent.status:
         case "requires_capture" if (
             intent.amount_capturable + intent.amount_received != intent.amount
@@ -232,7 +249,9 @@ def _charge(intent: Intent) -> Charge | None:
 
 def _aliases(intent: Intent) -> tuple[str, ...]:
     charge = _charge(intent)
-    return present(charge.id, charge.balance_transaction) if charge else ()
+    if charge is None:
+        return ()
+    return present(charge.id, charge.balance_transaction, charge.failure_balance_transaction)
 
 
 def _card(charge: Charge | None) -> Card:

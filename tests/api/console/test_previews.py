@@ -111,7 +111,7 @@ def test_an_outcome_is_previewed_as_typed(site, root, page):
     enter(page, root, "operator", f"/payments/{payment['id']}")
     dialog, preview = opened(page, "Record outcome")
     dialog.get_by_label("Declined").check()
-    says(preview, "The sale is lost: the card was declined", "None, so no gain or loss")
+    says(preview, "The sale is lost: the shopper's bank declined it", "None, so no gain or loss")
     dialog.get_by_label("Succeeded").check()
     dialog.locator("[name=provider_ref]").fill(site.charges(payment)[0]["id"])
     dialog.get_by_label("Amount captured").fill("11")

@@ -14,7 +14,7 @@ from domain.ledger import journal as ledger
 from domain.ledger import payment_rules
 from domain.ledger.entries import Posting
 from domain.ledger.funds import Funds
-from domain.payments import disputes, ending, operations
+from domain.payments import advance, authorizing, disputes, ending, operations
 from domain.payments.commands import RefundPayment
 from domain.payments.providers import ProviderResponse
 from domain.payments.request import PaymentRequest
@@ -328,6 +328,12 @@ BREAKS = {
     ),
     "keep a share that its payment has lost": Break(
         "P8", "restore", [(lost_departures, "_lost_steps", always(None))], _LOSING
+    ),
+    "release a debit at once": Break(
+        "P3", "", [(authorizing, "release_delay", always(None))], {"bank_methods": True}
+    ),
+    "keep a second payment at the bank": Break(
+        "P1", "", [(advance, "undo_unwanted", always(None))], {"bank_methods": True}
     ),
     "withhold nothing": Break("P3", "", [(HeldPart, "withhold", always(None))], _MARKET),
 }

@@ -41,6 +41,11 @@ _AIMED = [
         _MARKET | {"providers": ("gamma",), "blows": 12},
     ),
     ({"seller_cannot_pay", "reserve_drawn", "reserve_released"}, "", _MARKET),
+    (
+        {"redirect_paid_late", "redirect_paid_twice", "debit_returned", "debit_credited_early"},
+        "crash",
+        {"bank_methods": True},
+    ),
     ({"gap_closed"}, "stream_expired", {"paired": True}),
     ({"capture_failed", "capture_reversed"}, "capture_failed", {"providers": ("gamma",)}),
     ({"refund_failed", "refund_reversed"}, "refund_failed", {}),

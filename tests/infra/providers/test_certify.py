@@ -17,7 +17,7 @@ SHORT_WAIT = ("--wait", 3)
 
 
 def faults(site, provider, *options):
-    report = site.json("provider", "certify", provider, *options, status=1)
+    report = site.json("provider", "certify", provider, "--method", "card", *options, status=1)
     assert not report["ok"]
     return {step["check"]: step for step in report["steps"] if not step["ok"]}
 
@@ -46,7 +46,9 @@ def test_a_healthy_account_passes_and_nothing_is_booked_or_left_standing(site, p
     checks = {step["check"] for step in report["steps"] if step["ok"]}
     webhooks = {f"{flow} webhook" for flow in FLOWS - {"resend", "challenge"}}
     assert report["ok"]
-    assert checks >= FLOWS | webhooks | {"webhook signature"}
+    assert checks >= FLOWS | webhooks | {"webhook signature", "iDEAL", "Bancontact"}
+    assert checks >= {"SEPA Direct Debit result", "SEPA Direct Debit refund"}
+    assert ("Apple Pay" in checks) == (provider == "alpha")
 
     states = "SELECT DISTINCT state FROM inbox WHERE provider = %s"
     eventually(lambda: site.sql(states, provider) == [("ignored",)])
@@ -57,15 +59,20 @@ def test_a_healthy_account_passes_and_nothing_is_booked_or_left_standing(site, p
 
 
 @both_protocols
-def test_a_person_can_pass_the_challenge_in_a_browser(site, provider):
+def test_a_person_can_pass_the_challenge_and_a_redirect_in_a_browser(site, provider, tmp_path):
+    token = site.sandbox.post(f"{provider}/wallet_tokens", wallet="google_pay")["token"]
+    (tmp_path / "token").write_text(token)
     words = ("provider", "certify", provider, "--browser", "--json", "--dir", site.folder)
+    words += ("--method", "card", "--method", "bancontact", "--method", "google_pay")
+    words += ("--wallet-token", f"google_pay={tmp_path / 'token'}")
     process = launch("api.cli", *words, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     with process.stdout as output, process.stderr as progress:
-        url = next(line for line in map(bytes.decode, progress) if line.startswith("http"))
-        httpx.post(url.strip(), follow_redirects=True, trust_env=False, verify=False)
+        for url in (line for line in map(bytes.decode, progress) if line.startswith("http")):
+            httpx.post(url.strip(), follow_redirects=True, trust_env=False, verify=False)
         report = json.loads(output.read())
     assert process.wait() == 0
-    assert "challenge result" in {step["check"] for step in report["steps"]}
+    passed = {"challenge result", "Bancontact result", "Bancontact refund", "Google Pay"}
+    assert passed <= {step["check"] for step in report["steps"]}
 
 
 @pytest.mark.parametrize(
