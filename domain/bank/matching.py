@@ -93,7 +93,8 @@ def could_be(facts: Facts, item: Item, window: int) -> bool:
         return agreed is not None and is_named and is_in_time
     is_here = item.account in (chart.bank(facts.account), chart.BANK)
     if item.id.startswith(BATCH):
-        return is_here and not facts.senders and -_DAYS_EARLY <= late <= window
+        is_something_else = facts.senders or facts.book_to
+        return is_here and not is_something_else and -_DAYS_EARLY <= late <= window
     return is_here and not item.is_earlier and abs(late) <= window
 
 
