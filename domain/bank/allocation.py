@@ -38,6 +38,8 @@ def concluded(
     entry: BankEntry, matches: Sequence[Match], account: Account | None = None
 ) -> Allocation:
     """Return the allocation of an entry that has these matches, and awaits no more."""
+    if entry.amount and not matches:
+        return Allocation(state="booked" if account else "case", account=account)
     matched = Allocation(state="matched", matches=tuple(matches) or None)
     if not entry._replace(allocation=matched).rest:
         return matched

@@ -13,7 +13,9 @@ from domain.core.ids import book_of
 from domain.ledger import chart
 from domain.ledger.journal import balance_id
 from domain.ledger.payout_rules import Outcome
+from domain.operations.cases import case_id
 from domain.payouts.bank_outcomes import (
+    REJECTION_UNCLEAR,
     BankOutcome,
     book_bank_outcome,
     marks_for,
@@ -42,8 +44,9 @@ class _OnItems:
         for match, _ in self.items:
             streams += [match.stream, balance_id(book_of(match.item))]
             if payout_id := match.payout_id:
-                streams.append(payout_id)
-                streams += [beneficiaries_id(book_of(payout_id))] if match.amount > 0 else []
+                book = book_of(payout_id)
+                streams += [payout_id, case_id(book, REJECTION_UNCLEAR, payout_id)]
+                streams += [beneficiaries_id(book)] if match.amount > 0 else []
         return streams
 
 

@@ -1,10 +1,15 @@
 """Each entry counts once, however the statements repeat, overlap or arrive."""
 
+from dataclasses import replace
+
 import pytest
 
 from domain.bank.allocation import ClaimEntries
+from infra.settings.bank_accounts import BankAccountSettings
 from reconciliation.bank import spool
 from reconciliation.readers import SettlementFileError
+from reconciliation.readers.bank import inspect_bank_file
+from service.workers.bank import bank_importer
 from tests.finance.bank.statements import (
     DAY_1,
     DAY_2,
@@ -15,6 +20,7 @@ from tests.finance.bank.statements import (
     camt,
     counts,
 )
+from tests.shared import SHARED, needs_shared
 
 FEE = Entry(-100, "Account fee")
 INTEREST = Entry(100, "Interest")
@@ -100,6 +106,30 @@ async def test_an_import_that_is_killed_blocks_the_close_and_is_finished_by_the_
     assert [each.kind for each in (await ann.firm.close(DAY_1)).blockers] == ["unfinished_import"]
     assert counts(await ann.take(statement)) == (5, 3, 2)
     assert await ann.totals("bank:main", "bank_fees") == (500, 500)
+
+
+@needs_shared
+async def test_real_statements_of_every_format_are_counted_once(ann):
+    names = ("camt/two_statements_v2.xml", "camt/swiss_batch_entry", "camt/no_entries")
+    names += ("mt940/german_sepa.sta", "mt940/citi.txt", "mt940/rabobank.sta", "mt940/mbank.sta")
+    names += ("bai2/canadian.txt", "bai2/specification.txt")
+    for path in (SHARED / "bank" / name for name in names):
+        summary = inspect_bank_file(path)
+        used = {(x.account, x.currency or end.closing.currency) for x, end in summary.statements}
+        accounts = {
+            f"{path.stem}-{number}": BankAccountSettings(
+                currency=currency, name="Ours", account_number="1234", statement_ids=(name,)
+            )
+            for number, (name, currency) in enumerate(sorted(used))
+        }
+        settings = ann.service.settings.model_copy(update={"bank_accounts": accounts})
+        importer = bank_importer(ann.service, "test")
+        importer = replace(importer, matcher=replace(importer.matcher, settings=settings))
+        outcome = await importer.take([(path, "one"), (path, "again")])
+        assert (outcome["entries"] / 2, outcome["already_seen"]) == (summary.entries,) * 2, (
+            path.name
+        )
+        assert {case["kind"] for case in outcome["cases"]} <= {"unmatched_bank_entry"}
 
 
 CUT_OVER = {"main": SETTINGS["bank_accounts"]["main"] | {"cut_over": DAY_2, "opening_balance": 900}}

@@ -1,6 +1,7 @@
 """A statement's entry is matched to what the cash book has, and only what is left is booked."""
 
 from collections import Counter
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -8,7 +9,10 @@ from domain.core.ids import book_of
 from domain.core.refusals import RefusalError
 from domain.ledger.entries import move
 from domain.payouts.payout import ReportedOutcome
+from finance.audit.models import compare_statements_with_cash_book
 from finance.manual_entries import EntryRequest
+from operations.recovery import lost_entries
+from reconciliation.bank.matcher import in_merchants_books
 from service.finance import manual_entries_of
 from tests.finance.bank.statements import (
     DAY_1,
@@ -25,6 +29,7 @@ from tests.finance.bank.support import OUR_IBAN
 from tests.finance.support import ANN
 
 UNMATCHED = "unmatched_bank_entry"
+ENTRY_IDS = "SELECT id FROM bank_entries"
 STRIPE = Entry(5_000, party="Stripe Payments Europe")
 LONG_ID = "po_1NqXaB2eZvKYlo2CMsdu7Hk3"
 
@@ -135,6 +140,32 @@ async def test_an_outcome_given_by_hand_is_confirmed_and_overturning_it_is_a_cas
     await ann.matcher.follow_up()
     assert [case["kind"] for case in await ann.open_cases()] == [UNMATCHED]
     assert await ann.totals("bank:main", "unmatched:bank") == (199_000, 1_000)
+
+
+async def test_a_payout_that_its_shard_has_lost_is_paid_again_from_the_first_shards_record(
+    ann, monkeypatch
+):
+    (payout,) = await ann.payouts(1_000)
+    await ann.take(camt(DAY_2, 200_000, Entry(-1_000, payouts=((payout, -1_000),))))
+    (entry,) = await ann.matcher.read(key for (key,) in await ann.firm.sql(ENTRY_IDS))
+    await ann.matcher.release(in_merchants_books(entry, entry.matches))
+    assert await ann.stages(payout) == ["batched"]
+    monkeypatch.setattr(lost_entries, "start_of_loss", AsyncMock(return_value=0))
+    await lost_entries.recover_entries(ann.service.bus, [x.database for x in ann.service.shards])
+    assert await ann.stages(payout) == ["paid"]
+    assert await ann.totals("bank:main") == (199_000,)
+
+    await ann.firm.sql("UPDATE bank_entries SET in_house = amount")
+    (problem,) = await ann.service.reads.query(compare_statements_with_cash_book)
+    assert problem.kind == "cash_book_differs"
+
+
+async def test_a_debit_that_names_nothing_pays_the_one_batch_of_its_sum_unless_a_rule_has_it(ann):
+    ids = await ann.payouts(1_000, 2_000)
+    assert counts(await ann.take(camt(DAY_2, 400_000, Entry(-3_000, "Account fee")))) == (1, 1, 0)
+    assert await ann.stages(*ids) == ["batched"] * 2
+    assert counts(await ann.take(camt(DAY_3, 397_000, Entry(-3_000, "Transfers")))) == (1, 1, 0)
+    assert await ann.stages(*ids) == ["paid"] * 2
 
 
 async def test_a_large_return_that_was_uploaded_needs_a_second_approver(ann):
