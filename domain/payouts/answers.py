@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 from domain.core.decision import Command, Decision
 from domain.core.ids import HOUSE, book_of
 from domain.core.money import format_money
-from domain.operations.cases import Case, CaseOpened, case_id, open_case, raise_case
+from domain.operations.cases import Case, CaseOpened, case_id, close_case, open_case, raise_case
 from domain.operations.wording import counted
 from domain.payouts import bank_outcomes
 from domain.payouts.bank_outcomes import REJECTION_UNCLEAR, BankOutcome, Effect
@@ -64,16 +64,21 @@ def _ask(decision: Decision, book: str, kind: str, subject: str, summary: str) -
 
 
 @dataclass(frozen=True, kw_only=True)
-class OpenAnswerCase(_Answer):
-    kind: str
+class NoteWhetherKnown(_Answer):
+    """An answer that fits no payout is a case until it does, as after a lost file is recovered."""
+
     subject: str
-    summary: str
+    problem: str | None
 
     def streams(self) -> Iterable[str]:
-        return (case_id(HOUSE, self.kind, self.subject),)
+        return (case_id(HOUSE, UNKNOWN_ANSWER, self.subject),)
 
     def apply(self, decision: Decision) -> Applied:
-        return _ask(decision, HOUSE, self.kind, self.subject, self.summary)
+        if self.problem:
+            return _ask(decision, HOUSE, UNKNOWN_ANSWER, self.subject, self.problem)
+        stream = case_id(HOUSE, UNKNOWN_ANSWER, self.subject)
+        close_case(decision, stream, "rematched", "It was imported again, and now fits.")
+        return Applied("already")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -135,7 +135,9 @@ class _Run:
                 f"{counted(len(strangers), 'status', 'statuses')} that fit no exported payout, the "
                 f"first on line {first.line}. Nothing was booked for them."
             )
-            await self._open(answers.UNKNOWN_ANSWER, (first.report_id, first.message_id), summary)
+            await self._note(first, summary)
+        else:
+            await self._note(statuses[0])
 
     def _rejection(self, verdict: Verdict) -> _Said:
         filed, _, status = verdict
@@ -169,8 +171,10 @@ class _Run:
                     f"The ACH return {_quoted(each.reason)} of {format_money(each.amount, 'USD')}, "
                     f"for trace number {_quoted(each.original_trace)}, {what}. Nothing was booked."
                 )
-                await self._open(answers.UNKNOWN_ANSWER, (each.trace, each.original_trace), summary)
-            elif fits[0].payout.id in found:
+                await self._note(each, summary)
+                continue
+            await self._note(each)
+            if fits[0].payout.id in found:
                 self.result.already_seen += 1
             else:
                 batch, at = fits[0].batch, self._start_of(each.day)
@@ -193,8 +197,9 @@ class _Run:
                 f"The notification of change {_quoted(notice.code)}, for trace number "
                 f"{_quoted(notice.original_trace)}, {what}. Nothing was changed."
             )
-            await self._open(answers.UNKNOWN_ANSWER, (notice.trace, notice.original_trace), summary)
+            await self._note(notice, summary)
             return
+        await self._note(notice)
         payout, store, correction = fits[0].payout, self._parts.store, None
         key = book_of(payout.id), payout.paid_to or ""
         # Another system's entry may have had the same trace number, and another payee.
@@ -271,12 +276,18 @@ class _Run:
     def _common(self) -> answers.Common:
         return {"actor": self._actor, "dry_run": self._dry_run}
 
-    async def _open(self, kind: str, ids: tuple[str | None, ...], summary: str) -> None:
-        subject = "/".join(map(_quoted, ids)).replace("'", "")
-        command = answers.OpenAnswerCase(
-            kind=kind, subject=subject, summary=summary, **self._common
+    async def _note(self, answer: Answer, problem: str | None = None) -> None:
+        """Open the case of an answer that cannot be applied, or close it if now it can."""
+        if isinstance(answer, PaymentStatus):
+            ids = answer.report_id, answer.message_id
+        else:
+            ids = answer.trace, answer.original_trace
+        subject = "/".join(("answer", *map(_quoted, ids))).replace("'", "")
+        applied = await self._submit(
+            answers.NoteWhetherKnown(subject=subject, problem=problem, **self._common)
         )
-        self._count([self._keep(await self._submit(command))])
+        if problem:
+            self._count([self._keep(applied)])
 
     def _keep(self, applied: Applied) -> Applied:
         if applied.case and applied.case.is_open:

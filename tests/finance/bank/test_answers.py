@@ -245,12 +245,15 @@ async def test_a_file_whose_export_was_lost_is_not_paid_again_and_is_answered(
     treasury.bank.submit(sent.text.encode())
     (kept := treasury.folder / "sent").mkdir()
     (kept / sent.name).write_text(sent.text)
+    (answer,) = treasury.bank.take_answers()
+    assert counts(await treasury.take_in(answer.text)) == (0, 0, ["unknown_bank_answer"])
 
     assert await service.recover("test", read_bank_files(kept)) == ([1], [])
 
     assert await treasury.send() == []
     assert (await service.batch(1)).bank_account == sent.batch.bank_account
-    assert not (await treasury.take_in(treasury.bank.take_answers()[0].text)).cases
+    await treasury.take_in(answer.text)
+    assert await firm.sql("SELECT is_open FROM cases") == [(False,)]
     assert (await treasury.stage(payout))[0] == {"EUR": "failed", "USD": "returned"}[currency]
     assert await firm.balance(book, currency) == (0, 100_000, 0)
 
