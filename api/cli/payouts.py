@@ -116,8 +116,8 @@ def print_line(line: dict[str, Any], currency: str) -> None:
 
 
 async def export(
-    by: ByOption,
     out: Annotated[Path, typer.Option(help="The folder for the bank's files.")],
+    by: Annotated[str | None, typer.Option(help="Your name, if not your login.")] = None,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -125,9 +125,10 @@ async def export(
 
     Exits with 1 if a batch needs attention other than an approval.
     """
+    maker = Signatory(actor(), actor() if by is None else by)
     async with payouts_in(folder) as payouts:
         with progress_bar("Batches") as progress:
-            batches = await payouts.pay_run(Signatory(actor(), by), out, progress)
+            batches = await payouts.pay_run(maker, out, progress)
         held = await payouts.holds()
     if as_json:
         print_json({"batches": batches, "held": held})

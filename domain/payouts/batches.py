@@ -76,6 +76,13 @@ class PayoutBatch(NamedTuple):
         waits = (self.needs_approval or self.bank_shortfall) and not self.approved_by
         return "awaiting_approval" if waits else "ready"
 
+    def require_exportable(self) -> None:
+        if self.stage == "awaiting_approval":
+            detail = f"Batch {self.number} needs the approval of somebody besides {self.made_by}."
+            raise conflict("approval_needed", detail)
+        if self.stage not in ("ready", "exported"):
+            raise conflict("batch_not_ready", f"Batch {self.number} is {self.stage}.")
+
     def without(self, payout_ids: tuple[str, ...]) -> "PayoutBatch":
         gone = set(payout_ids)
         return self._replace(lines=tuple(x for x in self.lines if x.payout_id not in gone))
@@ -336,11 +343,7 @@ class ExportBatch(OnBatch):
 
     def decide(self, decision: Decision) -> PayoutBatch:
         batch, by = self.batch(decision), signer(self.by, self.actor)
-        if batch.stage == "awaiting_approval":
-            detail = f"Batch {batch.number} needs the approval of somebody besides {batch.made_by}."
-            raise conflict("approval_needed", detail)
-        if batch.stage not in ("ready", "exported"):
-            raise conflict("batch_not_ready", f"Batch {batch.number} is {batch.stage}.")
+        batch.require_exportable()
         if self.line_count != len(batch.lines):
             raise conflict("batch_changed", f"Batch {batch.number} has just changed. Try again.")
         if batch.file_digest:

@@ -138,6 +138,8 @@ class Exporting(Withholding):
             raise conflict("batch_recalled", detail)
         if batch.ticket is None and self._before_export:
             await self._before_export()
+        # If it were approved only now, a file without its header would be recorded.
+        batch.require_exportable()
         keys = {line.payout_id: (book_of(line.payout_id), line.beneficiary) for line in batch.lines}
         found = await self._store.all_of(set(keys.values()))
         payees = {payout_id: found[key] for payout_id, key in keys.items()}
