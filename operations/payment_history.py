@@ -17,6 +17,7 @@ from domain.core.values import Instant, rfc3339
 from domain.erasure.redactions import RedactionRequested
 from domain.operations.wording import decline_kind_text, reason_text, spaced
 from domain.payments import attempt as attempts
+from domain.payments import capture_events
 from domain.payments import payment as payments
 from domain.payments.authorizing import PaymentNotRouted
 from domain.payments.methods import method_named
@@ -45,6 +46,8 @@ _REASON_TEXT = {
     "card_brand_not_enabled": "the card's brand is not enabled there",
     "merchant_category_blocked": "the merchant's category is blocked there",
     "no_merchant_account": "the merchant has no account there",
+    "multiple_captures_not_enabled": "several captures are not enabled there",
+    "vault_card_setup_not_supported": "it cannot save a card from the vault without a charge",
     "declined": "it has already refused this payment",
     "just_failed": "the last attempt there failed before it was processed",
     "challenge_elsewhere": "the issuer asked for a challenge at another provider",
@@ -249,6 +252,8 @@ def _valuation_text(candidate: Candidate, currency: str) -> str:
 
 def _of_payment(event: Event, currency: str) -> str | None:
     match event:
+        case payments.PaymentRequested(request=request) if request.only_saves_card:
+            return "A card was to be saved, without a charge."
         case payments.PaymentRequested(request=request, replaces=replaces):
             instead = f", in place of {replaces}" if replaces else ""
             how = f" by {request.rules.name}" if request.method else ""
@@ -287,7 +292,22 @@ def _of_payment(event: Event, currency: str) -> str | None:
             total = format_money(abs(sum(amounts.values())), currency)
             sellers = "one seller" if len(amounts) == 1 else f"{len(amounts)} sellers"
             return _SHARES_TEXT[kind].format(total=total, sellers=sellers)
-    return _of_risk(event)
+    return _of_captures(event, currency) or _of_risk(event)
+
+
+def _of_captures(event: Event, currency: str) -> str | None:
+    match event:
+        case capture_events.CaptureBooked(amount=amount, surplus=True):
+            return f"{format_money(amount, currency)} was captured too late, and is refunded."
+        case capture_events.CaptureBooked(amount=amount):
+            return f"{format_money(amount, currency)} was captured."
+        case capture_events.CaptureDivided():
+            return "The lost splits of a capture are known again."
+        case capture_events.HoldClosed(reason=reason):
+            return f"It takes no further capture: {reason_text(reason)}."
+        case payments.CardSaved():
+            return "The card is saved."
+    return None
 
 
 def _of_risk(event: Event) -> str | None:
@@ -312,13 +332,19 @@ def _of_risk(event: Event) -> str | None:
 
 
 def _of_attempt(event: Event, attempt: attempts.Attempt) -> str | None:
-    action = "authorization" if attempt.action == "authorize" else attempt.action
+    action: str = "authorization" if attempt.action == "authorize" else attempt.action
+    if attempt.releases_remainder:
+        action = "release of the remainder"
     it, rules = f"The {action} at {attempt.provider}", method_named(attempt.instruction.method)
     match event:
         case attempts.OperationOpened(undoes=undoes, made_elsewhere=elsewhere):
             amount = format_money(attempt.amount, attempt.instruction.currency)
             origin = "was made directly at the provider" if elsewhere else "was queued"
-            purpose = ", to undo an unwanted approval" if undoes else ""
+            purpose = (
+                ", to undo an unwanted approval"
+                if undoes and not attempt.releases_remainder
+                else ""
+            )
             return f"A {action} of {amount} at {attempt.provider} {origin}{purpose}."
         case attempts.StrayChargeFound():
             return f"{attempt.provider} made a second charge."

@@ -5,10 +5,12 @@ from typing import Any
 from domain.core.sealed import Sealed
 from domain.core.values import rfc3339
 from domain.payments.attempt import AT_PROVIDER, Attempt
+from domain.payments.hold import Hold
 from domain.payments.payment import Dispute, Payment
 from domain.payments.request import PLAIN_OPERATION, MethodChoice
 from domain.payments.state import PaymentState, PaymentStatus, operation_status
 from domain.transfers.division import Division
+from projections.captures import capture_fields, hold_fields
 from projections.shopper_messages import shopper_message
 
 
@@ -24,7 +26,7 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
         if action == "authorize":
             attempts.append(_attempt_document(attempt))
         elif action == "capture":
-            captures.append(operation_document(attempt))
+            captures.append(operation_document(attempt, hold=payment.hold))
         elif action == "refund" and not attempt.undoes:
             refunds.append(operation_document(attempt, payment.division))
     document = {
@@ -56,6 +58,8 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
         "captures": captures,
         "refunds": refunds,
     }
+    if payment.hold:
+        document |= hold_fields(state, payment.hold)
     if redaction := payment.redactions.get(payment.id):
         document["redaction"] = "completed" if redaction.completed else "pending"
     if request.method:
@@ -190,7 +194,9 @@ def _attempt_document(attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def operation_document(operation: Attempt, division: Division | None = None) -> dict[str, Any]:
+def operation_document(
+    operation: Attempt, division: Division | None = None, hold: Hold | None = None
+) -> dict[str, Any]:
     status, asked = operation_status(operation), operation.asked or PLAIN_OPERATION
     document: dict[str, Any] = {
         "id": operation.id,
@@ -214,6 +220,10 @@ def operation_document(operation: Attempt, division: Division | None = None) -> 
             {"merchant_id": seller, "amount": amount, "failure_code": codes.get(seller)}
             for seller, amount in amounts.items()
         ]
+    if asked.capture_id:
+        document["capture_id"] = asked.capture_id
+    if hold and operation.action == "capture":
+        document |= capture_fields(operation, hold)
     return document
 
 

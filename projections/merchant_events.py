@@ -15,6 +15,7 @@ from domain.core.values import rfc3339
 from domain.erasure.redactions import RedactionRequested
 from domain.manual_entries.entry import EntryBooked, ManualEntry
 from domain.payments import attempt as attempts
+from domain.payments import capture_events
 from domain.payments import payment as payments
 from domain.payments import retry_events as retries
 from domain.payments.attempt import Attempt
@@ -34,6 +35,8 @@ MerchantEventType = Literal[
     "payment.authorized",
     "payment.hold_released",
     "payment.captured",
+    "payment.hold_closed",
+    "payment.saved",
     "payment.canceled",
     "payment.failed",
     "payment.needs_attention",
@@ -79,6 +82,9 @@ CREATE TABLE notices (
 _OF_PAYMENTS = (
     payments.PaymentAuthorized,
     payments.PaymentCaptured,
+    capture_events.CaptureBooked,
+    capture_events.HoldClosed,
+    payments.CardSaved,
     payments.PaymentCanceled,
     payments.PaymentFailed,
     payments.PaymentParked,
@@ -127,6 +133,12 @@ def _of_payment(event: Any, payment: Payment) -> EventData | None:
             return "payment.authorized", {"reason": hold}
         case risk.PaymentRescored | risk.PaymentReviewed | risk.HoldTimedOut:
             return _of_hold(event, payment)
+        case capture_events.CaptureBooked if not event.surplus:
+            return "payment.captured", {"amount": event.amount, "capture_id": event.attempt_id}
+        case capture_events.HoldClosed:
+            return "payment.hold_closed", {"reason": event.reason}
+        case payments.CardSaved:
+            return "payment.saved", {}
         case payments.PaymentCanceled:
             return "payment.canceled", {"reason": event.reason}
         case payments.PaymentFailed:
@@ -185,6 +197,8 @@ async def _of_parking(batch: Batch, position: int, attempt: Attempt) -> EventDat
     )
     before = [topic for (topic,) in await cursor.fetchall()]
     captures = before.count(payments.PaymentCaptured.topic)
+    captures += before.count(capture_events.CaptureBooked.topic)
+    captures -= before.count(capture_events.CaptureFailed.topic)
     if captures > before.count(payments.CaptureReversed.topic) or _ENDINGS & set(before):
         return None
     if payments.PaymentStopping.topic in before:
@@ -269,7 +283,8 @@ def _share_rows(batch: Batch) -> Iterator[dict[str, Any]]:
         change = logged.event.first if type(logged.event) is ShareOpened else logged.event
         share, step = batch.changed(Share)[logged.stream], change.step
         if (kind := _OF_SHARES.get(step.kind)) and not change.refused:
-            is_won, reference = step.kind == "chargeback" and step.amount > 0, share.split.reference
+            is_won = step.kind == "chargeback" and step.amount > 0
+            reference = (step.split or share.split).reference
             data = {
                 "id": share.id,
                 "payment_id": share.payment_id,

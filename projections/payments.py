@@ -130,7 +130,7 @@ def _payment_row(state: PaymentState, sequence: int) -> dict[str, Any]:
         "sequence": sequence,
         "status": document["status"],
         "later_status": later_status(payment),
-        "amount": request.amount,
+        "amount": document["amount"],
         "currency": request.currency,
         "captured": payment.captured,
         "refunded": payment.refunded,

@@ -37,6 +37,9 @@ def certify(
     wait: Annotated[
         float, typer.Option(min=0, max=3600, help="Seconds to wait for a webhook.")
     ] = 60,
+    customer: Annotated[
+        str | None, typer.Option(help="A test customer at the provider, to save a card for.")
+    ] = None,
     in_browser: Annotated[
         bool,
         typer.Option("--browser", help="Also complete 3-D Secure and redirects, in a browser."),
@@ -84,6 +87,8 @@ def certify(
                 timeout=duration(settings.timeout_seconds),
                 wait_seconds=wait,
                 in_browser=in_browser,
+                multiple_captures=settings.multiple_captures,
+                customer=customer,
             )
             async with open_database(installation) as database:
                 deliveries = await Deliveries.watch(database, name, provider)

@@ -34,7 +34,8 @@ _KINDS = {
     "dispute": "payment.dispute_updated",
 }
 _TONES = {
-    "good": "attempt.approved payment.authorized payment.captured",
+    "good": "attempt.approved payment.authorized payment.captured payment.capture_booked "
+    "payment.card_saved",
     "warn": "attempt.unanswered attempt.not_sent attempt.operation_requeued attempt.challenged "
     "payment.queued payment.capture_held payment.not_routed payment.dispute_updated",
     "bad": "attempt.declined attempt.reversed attempt.parked attempt.escalated payment.failed "

@@ -61,6 +61,11 @@ def _absolute_url(url: str) -> str:
     return url
 
 
+ReturnUrl = Annotated[
+    str, Field(pattern="^[!-~]+$", max_length=1024), AfterValidator(_absolute_url)
+]
+
+
 class CardHint(Input):
     """What you know of the card. It is used only to choose a provider."""
 
@@ -124,6 +129,9 @@ class NewPayment(Input):
     currency: CurrencyCode
     payment_method: PaymentMethod
     capture: Literal["automatic", "manual"] = "automatic"
+    multiple_captures: bool = Field(
+        default=False, description="With `manual` capture: the hold can be captured in parts."
+    )
     reference: Text | None = None
     order_id: Text | None = Field(
         default=None, description="An order can have only one open or successful payment."
@@ -133,10 +141,9 @@ class NewPayment(Input):
     save_for: Initiator | None = Field(
         default=None, description="Save the card for later payments by this initiator."
     )
-    return_url: (
-        Annotated[str, Field(pattern="^[!-~]+$", max_length=1024), AfterValidator(_absolute_url)]
-        | None
-    ) = Field(default=None, description="Where the shopper comes back to from the bank.")
+    return_url: ReturnUrl | None = Field(
+        default=None, description="Where the shopper comes back to from the bank."
+    )
     instant_goods: bool = Field(
         default=False, description="Fail at once, rather than wait, if no provider can take it."
     )
@@ -155,6 +162,8 @@ class NewPayment(Input):
         method = self.payment_method
         if self.save_for and method.tokens().keys() - (method.provider_customers or {}):
             raise ValueError("save_for needs payment_method.provider_customers for every token")
+        if self.multiple_captures and (self.capture, method.type) != ("manual", "card"):
+            raise ValueError("multiple_captures needs a card and manual capture")
         if method.encrypted_cards and (self.initiator != "shopper" or self.approved_offline_at):
             raise ValueError("encrypted_cards are only for a shopper who is present")
         if method.type != "card":
@@ -180,6 +189,7 @@ class NewPayment(Input):
             if method.card
             else None,
             capture=self.capture,
+            multiple_captures=self.multiple_captures or None,
             initiator=self.initiator,
             save_for=self.save_for,
             network_transaction_id=method.network_transaction_id,
@@ -207,6 +217,9 @@ class NewOperation(Input):
 
 
 class NewCapture(NewOperation):
+    final: bool = Field(
+        default=True, description="With `multiple_captures`, false keeps the rest of the hold."
+    )
     splits: list[NewSplit] | None = Field(
         default=None,
         min_length=1,
@@ -216,6 +229,9 @@ class NewCapture(NewOperation):
 
 
 class NewRefund(NewOperation):
+    capture_id: Annotated[str, Field(pattern="^[a-z0-9_-]{1,128}$")] | None = Field(
+        default=None, description="With `multiple_captures`: refund only this capture."
+    )
     splits: list[NewPart] | None = Field(
         default=None,
         min_length=1,
@@ -267,6 +283,9 @@ class Operation(BaseModel):
     created_at: datetime
     reason: str | None = Field(default=None, description="Only if it was given.")
     reference: str | None = Field(default=None, description="Only if it was given.")
+    final: bool | None = Field(default=None, description="Only for one of several captures.")
+    fee: int | None = Field(default=None, description="The same, once it has succeeded.")
+    capture_id: str | None = Field(default=None, description="Only if a refund has named one.")
     splits: list[OperationSplit] = Field(default=[], description="Not shown to a merchant's key.")
 
 
@@ -297,6 +316,10 @@ class Payment(BaseModel):
     amount: int
     currency: str
     amount_captured: int
+    multiple_captures: bool = Field(default=False, description="Only if it was asked for.")
+    amount_capturable: int | None = Field(
+        default=None, description="Only with `multiple_captures`: what is left of the hold."
+    )
     amount_refunded: int = Field(description="Refunds that have succeeded.")
     amount_refundable: int
     amount_disputed: int

@@ -41,4 +41,5 @@ class PaymentSplit(BaseModel):
 class OperationSplit(BaseModel):
     merchant_id: str
     amount: int
+    fee: int | None = Field(default=None, description="Only for one of several captures.")
     failure_code: str | None = Field(description="`insufficient_funds` if it could not pay.")

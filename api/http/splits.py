@@ -44,9 +44,10 @@ async def sellers_elsewhere(
 async def capture_request(
     request: Request, payment_id: str, body: NewCapture
 ) -> OperationRequest | None:
-    if body.splits is None:
+    if body.splits is None and body.final:
         return None
-    return OperationRequest(splits=await sealed_splits(request, payment_id, body.splits))
+    splits = await sealed_splits(request, payment_id, body.splits) if body.splits else None
+    return OperationRequest(splits=splits, keeps_hold=not body.final or None)
 
 
 async def refund_request(
@@ -59,6 +60,7 @@ async def refund_request(
     asked = OperationRequest(
         splits=tuple(each.split() for each in body.splits or ()) or None,
         allow_negative=body.allow_negative or None,
+        capture_id=body.capture_id,
         reason=await texts.seal(payment_id, body.reason, "reason"),
         reference=await texts.seal(payment_id, body.reference, "reference"),
     )

@@ -97,6 +97,7 @@ _REASONS = {
     "awaiting_provider": "waiting for the provider's answer",
     "canceled_by_operator": "an operator gave up on it",
     "capture_failed": "the capture failed",
+    "final_capture": "the final capture was made",
     "capture_retrying": "the provider is retrying the capture",
     "card_must_not_be_retried": "the card's issuer has forbidden further charges",
     "card_retry_limit_reached": "the card network allows no more retries",

@@ -27,6 +27,8 @@ ALLOWED: Mapping[str, tuple[str, ...]] = {
     "payment.authorized.v1": (),
     "payment.captured.v1": ("attempt_id", "amount", "fee"),
     "payment.capture_reversed.v1": ("amount", "fee"),
+    "payment.capture_booked.v1": ("attempt_id", "amount", "fee", "surplus"),
+    "payment.capture_failed.v1": ("attempt_id", "amount", "fee", "surplus"),
     "payment.canceled.v1": (),
     "payment.failed.v1": (),
     "payment.refund_succeeded.v1": ("refund_id", "amount", "fee_share"),

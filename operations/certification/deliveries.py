@@ -5,7 +5,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from domain.payments.providers import AttemptEvent
+from domain.payments.providers import AttemptEvent, ProviderResponse
 from infra.inbox.receipts import Receipts
 from infra.postgres.database import Database
 from orchestration.providers import Provider, RawEvent, UnreadableWebhookError
@@ -57,6 +57,21 @@ class Deliveries:
             await self._read(expected)
             if self.arrived.keys() >= set(expected) or loop.time() >= give_up_at:
                 return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def result_of(
+        self, expected: Expected, receipt: ProviderResponse, seconds: float
+    ) -> ProviderResponse:
+        """The result of one among several like requests, or its receipt if none arrives."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + seconds
+        while True:
+            await self._read([expected])
+            report = self.report_in(expected)
+            if report and report.answer.provider_ref == receipt.provider_ref:
+                return report.answer
+            if loop.time() >= give_up_at:
+                return receipt
             await asyncio.sleep(_POLL_SECONDS)
 
     async def refusals(self) -> set[str]:

@@ -15,6 +15,7 @@ from domain.payments.providers import REVISION, Action, Instruction, ProviderRes
 from infra.clock import system_clock
 from infra.inbox.receipts import TEST_REFERENCE
 from infra.providers.guide import Guide
+from operations.certification import captures
 from operations.certification.browser import BROWSER_SECONDS, return_page
 from operations.certification.deliveries import Deliveries, Expected
 from orchestration.providers import Call, Provider
@@ -56,6 +57,8 @@ class Options:
     timeout: Duration
     wait_seconds: float
     in_browser: bool
+    multiple_captures: bool = False
+    customer: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -70,6 +73,7 @@ class Certification:
     def __post_init__(self) -> None:
         self._reference = TEST_REFERENCE + secrets.token_hex(4)
         self._numbers = itertools.count(1)
+        self._customer = self.options.customer or self.guide.customer
         self.wait_seconds = self.options.wait_seconds
         self._answers: dict[str, ProviderResponse] = {}
         self._expected: dict[str, Expected] = {}
@@ -84,7 +88,7 @@ class Certification:
         return True
 
     async def run(self) -> None:
-        customer = self.guide.customer
+        customer = self._customer
         saving = {"customer": customer, "save_for": "recurring"} if customer else {}
         first = self.call("authorize", token=_APPROVED, **saving)
         hold = await self._flow("authorize", first)
@@ -98,7 +102,8 @@ class Certification:
         await self._decline()
         await self._challenge()
         if hold.saved_token:
-            await self._renew(hold)
+            await self._renew(hold, "saved card")
+        await self._save_card()
 
         # A provider refunds only what it has captured.
         await self._wait_for("capture")
@@ -107,6 +112,8 @@ class Certification:
         await self._wait_for(*self._expected)
         self._conclude("void")
         self._conclude("refund")
+        if self.options.multiple_captures and self.deliveries.arrived:
+            await self._capture_in_parts()
         await self._check_webhooks()
         self._check_details()
 
@@ -130,7 +137,7 @@ class Certification:
             action=action,
             reference=f"{self._reference}-{next(self._numbers)}",
             payment_id=self._reference,
-            amount=options.amount,
+            amount=fields.pop("amount", options.amount),
             currency=options.currency,
             endpoint=self.provider.endpoint,
             account=options.account or self.provider.account,
@@ -244,20 +251,47 @@ class Certification:
             self.fail(check, response, self.guide.three_d_secure)
         return response
 
-    async def _renew(self, first: ProviderResponse) -> None:
+    async def _renew(self, first: ProviderResponse, check: str) -> None:
         renewal = self.call(
             "authorize",
             token=first.saved_token,
-            customer=self.guide.customer,
+            customer=self._customer,
             initiator="recurring",
             network_transaction_id=first.network_transaction_id,
         )
         response = await self.provider.send(renewal)
         if response.outcome == "approved":
-            self.on_step(Step(True, "saved card", "charged without the shopper"))
+            self.on_step(Step(True, check, "charged without the shopper"))
         else:
-            self.fail("saved card", response)
+            self.fail(check, response)
         await self.release(response)
+
+    async def _save_card(self) -> None:
+        saving = {"customer": self._customer, "save_for": "recurring", "return_url": RETURN_URL}
+        call = self.call("authorize", token=_APPROVED, amount=0, **saving)
+        setup = await self._flow("card setup", call)
+        if setup.outcome != "approved":
+            return
+        hint = "" if self._customer else "; give --customer to have it charged later"
+        self.on_step(Step(True, "card setup", f"verified without a charge{hint}"))
+        if self._customer and setup.saved_token:
+            await self._renew(setup, "card setup's token")
+
+    async def _capture_in_parts(self) -> None:
+        check = "multiple captures"
+        if refusal := await captures.capture_in_parts(
+            self._perform, _APPROVED, self.options.amount
+        ):
+            self.fail(check, refusal, None if refusal.outage else captures.FIX)
+        else:
+            self.on_step(Step(True, check, "captured twice, and the rest released"))
+
+    async def _perform(self, action: Action, **fields: Any) -> ProviderResponse:
+        answer = await self.provider.send(self.call(action, **fields))
+        if answer.outcome != "pending" or action not in ("capture", "void"):
+            return answer
+        expected = Expected(self.guide.events[action], fields["approval_ref"])
+        return await self.deliveries.result_of(expected, answer, self.wait_seconds)
 
     async def release(self, response: ProviderResponse) -> None:
         if response.provider_ref and response.outcome in ("approved", "requires_action"):

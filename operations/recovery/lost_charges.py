@@ -10,7 +10,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from domain.core.values import DAY, MINUTE, Instant
 from domain.payments.methods import method_named
 from domain.payments.provider_events import UNRECORDED, undone_by
-from domain.payments.providers import AttemptEvent, ProviderEvent, ProviderResponse, read_reference
+from domain.payments.providers import (
+    AttemptEvent,
+    ProviderEvent,
+    ProviderResponse,
+    read_reference,
+    takes_several_captures,
+)
 from domain.recovery.losses import RecoverCharge, names_an_authorization
 from domain.routing.traffic import Priority
 from domain.settlement.allocation import ReadLines
@@ -131,7 +137,9 @@ class LostCharges:
         if command:
             known = self._gathered.get(command.attempt_id, command)
             best = max(known, command, key=_reliability)
-            marks = known.marks or command.marks
+            # The marks of one of several captures say nothing about another.
+            is_own = takes_several_captures(best.attempt_id) and best.source == "settlement"
+            marks = None if is_own else known.marks or command.marks
             order = known.order or command.order
             self._gathered[command.attempt_id] = replace(
                 best, order=order, marks=best.marks or marks
@@ -214,10 +222,11 @@ class LostCharges:
                 await self._read_lines_of(provider)
 
     async def _read_lines_of(self, provider: str) -> None:
-        after = 0
+        # A writer whose clock was ahead has dated the lines later than now.
+        after, before = 0, self.clock() + _WATCHED_FOR
         while True:
             page = await self.shards[0].reads.query(
-                lines_in_state, provider, "case", after=after, before=self.clock(), most=_PAGE_SIZE
+                lines_in_state, provider, "case", after=after, before=before, most=_PAGE_SIZE
             )
             if not page:
                 return

@@ -70,6 +70,7 @@ async def payment_page(request: ConsoleRequest) -> View:
     )
     document = await service.texts.reveal(payment_document(history.file))
     sellers = [each["merchant_id"] for each in document.get("splits", ())]
+    named = [each["merchant_id"] for c in document["captures"] for each in c.get("splits", ())]
     context = {
         "file": history.file,
         "payment": document | ({"rest": _rest(payment, document["splits"])} if sellers else {}),
@@ -77,6 +78,6 @@ async def payment_page(request: ConsoleRequest) -> View:
         "in_review": payment.screening and screening_row(payment, 0)["in_review"],
         "happenings": await timeline(service, history),
         "cases": cases.rows,
-        "names": await request.merchant_names([payment.id, *sellers]),
+        "names": await request.merchant_names([payment.id, *sellers, *named]),
     }
     return View("payment", context)

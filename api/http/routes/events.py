@@ -54,6 +54,7 @@ class EventData(BaseModel):
     status: str | None = Field(description="A dispute's.")
     reason: str | None
     respond_by: datetime | None
+    capture_id: str | None = Field(default=None, description="Only for one of several captures.")
     after_success: bool = Field(description="What failed had succeeded, and is reversed.")
 
 

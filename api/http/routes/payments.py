@@ -7,6 +7,7 @@ import orjson
 from fastapi import Query, Request, Response
 
 from api.http import payment_schemas as schemas
+from api.http.card_setup_schemas import NewCardSetup
 from api.http.checkout import screened, with_details, with_method
 from api.http.fields import IDEMPOTENCY_KEY, Listing, PageQuery, idempotency_key, listing
 from api.http.guard import caller_of, guarded_router, json_response, own_id, service_of
@@ -108,8 +109,9 @@ async def _operate(
         sellers=await sellers_elsewhere(request, payment_id, new_splits),
     )
     reply = await _submit(request, command)
-    attempt, division = reply.state.attempt(command.operation_id), reply.state.payment.division
-    (operation,) = await shown(request, [operation_document(attempt, division)])
+    attempt, payment = reply.state.attempt(command.operation_id), reply.state.payment
+    document = operation_document(attempt, payment.division, payment.hold)
+    (operation,) = await shown(request, [document])
     return json_response(operation, 201, replayed=reply.replayed)
 
 
@@ -158,6 +160,16 @@ async def take_payment(request: Request, body: schemas.NewPayment) -> Response:
     return await _payment_response(request, command, 201)
 
 
+@router.post("/v1/card_setups", response_model=schemas.Payment, **_CREATES)
+async def save_card(request: Request, body: NewCardSetup) -> Response:
+    """Verifies and saves a card without a charge, with 3-D Secure if its issuer asks for that.
+
+    The result is a payment of amount 0, which you read, complete and cancel like any other. Once
+    it is `saved`, its `card` has what later payments need.
+    """
+    return await take_payment(request, body.payment())
+
+
 @router.get("/v1/payments/{payment_id}", response_model=schemas.Payment)
 async def get_payment(request: Request, payment_id: str) -> Response:
     """Returns a payment with its attempts, captures and refunds."""
@@ -191,7 +203,10 @@ async def list_payments(
 async def capture_payment(
     request: Request, payment_id: str, body: schemas.NewCapture | None = None
 ) -> Response:
-    """Charges an authorized payment, once. Capturing part of it releases the rest."""
+    """Charges an authorized payment. Capturing part of it releases the rest.
+
+    A payment with `multiple_captures` keeps the rest for further captures if `final` is false.
+    """
     body = body or schemas.NewCapture()
     asked = await capture_request(request, _own(request, payment_id), body)
     return await _operate(request, CapturePayment, payment_id, body.amount, asked)
@@ -233,7 +248,8 @@ async def cancel_payment(
 ) -> Response:
     """Cancels a payment that has not been captured. Safe to repeat.
 
-    It stays `pending` until every attempt's outcome is known and any hold is released.
+    It stays `pending` until every attempt's outcome is known and any hold is released. After a
+    capture that was not final, it releases only the rest of the hold.
     """
     command = CancelPayment(actor=caller_of(request).key_id, payment_id=_own(request, payment_id))
     return await _payment_response(request, command, 200)

@@ -27,6 +27,7 @@ GUIDE = Guide(
         "paid": "AUTHORISATION",
         "refund": "REFUND",
         "void": "CANCELLATION",
+        "card setup": "AUTHORISATION",
         "decline": "AUTHORISATION",
     },
     setup_faults={

@@ -14,6 +14,7 @@ GUIDE = Guide(
         "paid": "payment_intent.succeeded",
         "refund": "refund.created",
         "void": "payment_intent.canceled",
+        "card setup": "setup_intent.succeeded",
         "decline": "payment_intent.payment_failed",
     },
     setup_faults={"credentials": _CREDENTIALS, "permissions": _CREDENTIALS},

@@ -36,8 +36,19 @@ def test_a_decline_is_a_200(gamma):
     assert gamma.outcomes() == [("AUTHORISATION", "false")]
 
 
-def test_a_modification_gets_a_receipt_and_its_result_by_webhook(gamma):
+def test_an_account_with_multiple_captures_keeps_the_rest_until_it_is_cancelled(gamma):
     psp = gamma.hold()
+    receipts = [gamma.capture(psp, value) for value in (600, 401, 100)]
+    receipts += [gamma.cancel(psp), gamma.capture(psp, 100)]
+    success = {item["pspReference"]: item["success"] == "true" for item in gamma.webhooks()}
+    assert [success[each["pspReference"]] for each in receipts] == [True, False, True, True, False]
+    assert gamma.books(psp) == ("captured", 700, 0)
+
+
+def test_a_modification_gets_a_receipt_and_its_result_by_webhook(gamma):
+    gamma.control("account", multiple_partial_captures=False)
+    psp = gamma.hold()
+    gamma.control("account")
     receipts = [
         (gamma.refund(psp, 1), "REFUND", "false"),
         (gamma.capture(psp, 1001), "CAPTURE", "false"),

@@ -48,6 +48,7 @@ def test_a_healthy_account_passes_and_nothing_is_booked_or_left_standing(site, p
     assert report["ok"]
     assert checks >= FLOWS | webhooks | {"webhook signature", "iDEAL", "Bancontact"}
     assert checks >= {"SEPA Direct Debit result", "SEPA Direct Debit refund"}
+    assert checks >= {"multiple captures", "card setup"}
     assert ("Apple Pay" in checks) == (provider == "alpha")
 
     states = "SELECT DISTINCT state FROM inbox WHERE provider = %s"

@@ -144,7 +144,11 @@ async def test_a_provider_that_is_down_was_provably_not_asked(rig):
     ("first", "second"), [("capture", "capture"), ("capture", "void"), ("void", "capture")]
 )
 async def test_a_spent_hold_declines_what_comes_next(rig, first, second):
-    made = await rig.ready_for(first)
+    rig.sandbox.post("gamma/account", multiple_partial_captures=False)
+    try:
+        made = await rig.ready_for(first)
+    finally:
+        rig.sandbox.post("gamma/account")
     await rig.finish(made)
     late = rig.call(second, approval_ref=made.instruction.approval_ref, amount=400)
     assert ((await rig.finish(late)).outcome, rig.books()) == ("declined", DONE[first])
