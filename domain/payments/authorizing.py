@@ -17,6 +17,7 @@ from domain.payments.context import PaymentContext
 from domain.payments.debits import release_delay
 from domain.payments.deleted_cards import card_is_deleted
 from domain.payments.ending import stop
+from domain.payments.method_marks import mark_of
 from domain.payments.orders import mask_order, order_stream, take_order
 from domain.payments.payment import (
     Payment,
@@ -218,9 +219,11 @@ def _start(
     request = payment.request
     number = 1 + sum(attempt.provider == provider for attempt in context.state.authorizations)
     # A charge recovered after data loss keeps its own number, which may be a higher one.
-    several = payment.hold is not None
+    several, mark = payment.hold is not None, mark_of(request) if request.method else ""
     while (
-        attempt_id := authorization_reference(payment.id, provider, number, several=several)
+        attempt_id := authorization_reference(
+            payment.id, provider, number, several=several, mark=mark
+        )
     ) in payment.attempts:
         number += 1
     order = request.order_key and order_stream(context.book, request.order_key)

@@ -234,9 +234,11 @@ def read_reference(reference: str | None) -> tuple[str | None, SplitMarks | None
     return reference, None
 
 
-def authorization_reference(payment_id: str, provider: str, number: int, *, several: bool) -> str:
+def authorization_reference(
+    payment_id: str, provider: str, number: int, *, several: bool, mark: str = ""
+) -> str:
     """It is on every settlement line, so that after a loss it shows a hold of several captures."""
-    return f"{payment_id}-{provider}-{'m' if several else ''}{number}"
+    return f"{payment_id}-{provider}-{'m' if several else mark}{number}"
 
 
 def takes_several_captures(reference: str | None) -> bool:

@@ -14,7 +14,8 @@ from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.debits import release_delay
 from domain.payments.ending import stop
 from domain.payments.lost_shares import note_lost_request
-from domain.payments.methods import method_named
+from domain.payments.method_marks import read_mark
+from domain.payments.methods import MethodType, method_named
 from domain.payments.orders import holder_of, mask_order, recover_order
 from domain.payments.payment import AttemptAdded, Payment, PaymentRequested
 from domain.payments.provider_events import apply_authorization_response
@@ -81,7 +82,8 @@ class OpenLostWriteCases(Command[None]):
 def names_an_authorization(reference: str | None, provider: str) -> bool:
     """Whether this is the id that we give an authorization at this provider."""
     parts = (reference or "").split("-")
-    named = len(parts) == 3 and parts[1] == provider and parts[2].removeprefix("m").isdecimal()
+    is_numbered = parts[-1].removeprefix("m").isdecimal() or read_mark(reference) is not None
+    named = len(parts) == 3 and parts[1] == provider and is_numbered
     return named and is_id(reference or "", "pay")
 
 
@@ -112,8 +114,13 @@ class RecoverCharge(Command[bool]):
         return self.attempt_id.partition("-")[0]
 
     @property
+    def method(self) -> MethodType | None:
+        mark = read_mark(self.attempt_id)
+        return mark.method if mark else self.answer.method
+
+    @property
     def is_hold(self) -> bool:
-        return not self.answer.captured and method_named(self.answer.method).can_hold
+        return not self.answer.captured and method_named(self.method).can_hold
 
     def streams(self) -> tuple[str, ...]:
         return (*payment_streams(self.payment_id), self.attempt_id)
@@ -126,22 +133,23 @@ class RecoverCharge(Command[bool]):
         if known := decision.find(self.attempt_id, Attempt):
             return self.undone and known.status in OPEN and self._refuse(decision, known)
         payment = decision.find(self.payment_id, Payment)
-        is_lost = payment is None
+        is_lost, mark = payment is None, read_mark(self.attempt_id)
         if payment is None:
             # A recovered authorization waits for the merchant to capture it. At a provider without
             # lookups even automatic payments begin uncaptured, so that capture might never come.
             if self.is_hold and not terms.has_lookup:
                 return False
             # The provider may still report the charge that was kept, and a payment that had ended
-            # would refund it.
-            if self.undone and (self.is_hold or not self.held):
+            # would refund it. Money that came late from a bank has no such other charge.
+            if self.undone and (self.is_hold or not (self.held or mark)):
                 return False
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         context = PaymentContext(decision, payment)
         if is_lost and not self.undone:
             # Every capture of several is marked if it has splits, so no mark means none.
             unmarked = 0 if payment.hold and self.capture_reference else None
-            note_lost_request(context, self.marks.request if self.marks else unmarked)
+            marked = self.marks.request if self.marks else unmarked
+            note_lost_request(context, mark.splits if mark else marked)
         if self.held and self._could_adopt(context):
             _abandon_earlier(context)
         instruction = Instruction(
@@ -153,7 +161,7 @@ class RecoverCharge(Command[bool]):
             endpoint=terms.endpoint,
             account=merchant.profile.provider_accounts.get(self.provider, terms.account),
             capture=not self.is_hold,
-            method=payment.request.method_type or self.answer.method,
+            method=payment.request.method_type or self.method,
         )
         opening: AttemptRecovered | StrayChargeFound
         if self._could_adopt(context) and not context.state.open_authorization:
@@ -212,7 +220,7 @@ class RecoverCharge(Command[bool]):
 
     def _requested(self, decision: Decision, merchant: Merchant) -> PaymentRequested:
         automatic = not (self.is_hold or is_id(self.capture_reference or "", "cap"))
-        method = self.answer.method
+        method = self.method
         several = takes_several_captures(self.attempt_id)
         return PaymentRequested(
             request=PaymentRequest(

@@ -16,7 +16,9 @@ from domain.merchants.pricing import Pricing
 from domain.payments.advance import advance
 from domain.payments.attempt import Attempt, AttemptApproved
 from domain.payments.context import PaymentContext, payment_streams
+from domain.payments.debits import release_delay
 from domain.payments.lost_shares import note_lost_capture, note_lost_request
+from domain.payments.method_marks import read_mark
 from domain.payments.payment import AttemptAdded, ItemsSettled, Payment, PaymentRequested
 from domain.payments.provider_events import apply_authorization_response
 from domain.payments.providers import (
@@ -25,7 +27,7 @@ from domain.payments.providers import (
     read_reference,
     takes_several_captures,
 )
-from domain.payments.request import PaymentRequest, SealedFields
+from domain.payments.request import MethodChoice, PaymentRequest, SealedFields
 from domain.routing.platform import PLATFORM_ID
 from domain.settlement.claims import ClaimedLine
 
@@ -130,17 +132,22 @@ class AdoptPayment(Command[None]):
         count = (line.reference or "").removeprefix(prefix)
         if several := takes_several_captures(prefix + count):
             request = request.model_copy(update={"capture": "manual", "multiple_captures": True})
+        mark = read_mark(prefix + count)
+        if mark and mark.method:
+            request = request.model_copy(update={"method": MethodChoice(type=mark.method)})
         asked = PaymentRequested(
             request=request,
             pricing=terms.pricing.only(currency),
             reserve=terms.reserve,
             at=decision.now,
             expires_at=decision.now,
+            release_after=release_delay(decision.policy, request.method_type),
         )
-        attempt_id = prefix + (count if (several or count.isdecimal()) and len(count) <= 3 else "1")
+        is_ours = mark or ((several or count.isdecimal()) and len(count) <= 3)
+        attempt_id = prefix + (count if is_ours else "1")
         context, attempt = _create_payment(decision, attempt_id, provider, line.approval_ref, asked)
         reference, marks = read_reference(line.operation_reference)
-        note_lost_request(context, marks.request if marks else None)
+        note_lost_request(context, mark.splits if mark else marks.request if marks else None)
         note_lost_capture(context, marks.capture if marks else 0)
         answer = ProviderResponse(
             outcome="approved",

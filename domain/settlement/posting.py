@@ -48,7 +48,7 @@ from domain.settlement.items import (
     settlement_of,
 )
 from domain.settlement.matching import Match, MismatchError, match_line
-from domain.settlement.releasing import settle_items as settle_items
+from domain.settlement.releasing import settle_items
 
 
 class MatchResult(NamedTuple):

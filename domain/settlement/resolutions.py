@@ -42,7 +42,7 @@ from domain.settlement.claims import (
 from domain.settlement.gaps import RemainderCleared, cancel_out, with_its_reversal
 from domain.settlement.items import items_of
 from domain.settlement.lost_splits import is_known_to_be_split, plan_splits
-from domain.settlement.posting import settle_items
+from domain.settlement.releasing import settle_items
 
 
 class Plan(NamedTuple):

@@ -15,8 +15,10 @@ from domain.payments.providers import (
     AWAITING_BANK,
     DisputeEvent,
     DisputeMovement,
+    ProviderResponse,
 )
 from domain.payments.request import MethodChoice, PaymentRequest
+from domain.recovery.losses import RecoverCharge
 from domain.routing.platform import PLATFORM_ID
 from tests.domain.marketplace import FAR, NEAR, Marketplace, splits
 from tests.domain.support import calls, ending, refused, time_out
@@ -239,3 +241,27 @@ def test_a_refund_after_the_providers_period_is_refused(books):
     books.now += 181 * DAY
     with refused(books, "refund_period_ended"):
         books.refund(payment)
+
+
+def recovered_from_a_line(books, attempt_id, **fields):
+    """In books that have never heard of its payment."""
+    after = Marketplace()
+    after.policy = books.policy
+    answer = ProviderResponse(outcome="approved", provider_ref="psp", captured=10_000)
+    found = {"amount": 10_000, "currency": "EUR", "source": "settlement", **fields}
+    assert after.do(RecoverCharge(attempt_id=attempt_id, provider="a", answer=answer, **found))
+    return after
+
+
+def test_a_lost_debit_comes_back_from_its_line_with_its_delay_and_waits_for_its_splits(books):
+    payment, attempt = pending_debit(books, splits=splits((NEAR, 3_000)))
+    after = recovered_from_a_line(books, attempt)
+    assert after.state(payment).requested.release_after == DELAY
+    assert after.open_cases() == ["shares_unknown"]
+
+
+def test_lost_money_that_came_late_and_was_refunded_is_not_the_merchants(books):
+    payment, attempt = at_the_bank(books)
+    after = recovered_from_a_line(books, attempt, undone=True)
+    assert after.answer("approved").attempt.id == f"{attempt}-r1"
+    assert (after.status(payment), after.balance("EUR")) == ("canceled", (0, 0, 0))
