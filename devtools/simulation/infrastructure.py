@@ -35,7 +35,12 @@ class Infrastructure(Generic[NodeT]):
             is_newer, has_cut_over = (scene.random.random() < 0.5 for _ in range(2))
             bank = Banking("pain.001.001.09" if is_newer else "pain.001.001.03", has_cut_over)
         self.settings = settings_for(
-            contracts, plan.max_retries, plan.calls_per_second, plan.shards, bank
+            contracts,
+            plan.max_retries,
+            plan.calls_per_second,
+            plan.shards,
+            bank,
+            multiple_captures=plan.multiple_captures,
         )
         self.sweeps = plan.loses_webhooks and "days_pass" not in plan.faults
         """Whether sweeps run. They list ten minutes at a time, so days would take too long."""

@@ -9,6 +9,7 @@ from domain.core.ids import derive_id
 from domain.merchants.merchant import Merchant
 from domain.operations.approvals import Thresholds
 from domain.operations.cases import Case, Resolution
+from domain.payments.attempt import Attempt
 from domain.payments.lost_shares import REFUND_SHARES_UNKNOWN, SHARES_UNKNOWN
 from domain.payments.providers import read_reference
 from domain.payments.share_events import division_of
@@ -31,7 +32,9 @@ def chores(site: Site, calls: Sequence[Call]) -> Iterator[ProposeResolution]:
                 if call.key and call.kind in ("pay", "capture", "refund")
             }
             state = database.models.payment_state(case.opened.payment_id or "")
-            if case.opened.kind == SHARES_UNKNOWN:
+            if case.opened.kind == SHARES_UNKNOWN and state.payment.hold:
+                splits = _shares_of_one(site, state.attempt(case.opened.subject), requests)
+            elif case.opened.kind == SHARES_UNKNOWN:
                 splits = _shares(site, state, requests)
             elif operation_status(state.attempt(case.opened.subject)) == "failed":
                 splits = ()
@@ -67,6 +70,13 @@ def _shares(site: Site, state: PaymentState, requests: dict[str, Json]) -> tuple
     asked = requests.get(reference or payment.captured_by or "", {})
     asked = asked if "splits" in asked else requests[payment.id]
     return scaled(_splits(site, asked), asked.get("amount", payment.captured), payment.captured)
+
+
+def _shares_of_one(site: Site, capture: Attempt, requests: dict[str, Json]) -> tuple[Split, ...]:
+    if "splits" in (asked := requests.get(capture.id, {})):
+        return _splits(site, asked)
+    order = requests[capture.payment_id]
+    return scaled(_splits(site, order), order["amount"], capture.amount)
 
 
 def _splits(site: Site, body: Json) -> tuple[Split, ...]:

@@ -162,6 +162,8 @@ class Nemesis:
             "refund_failed": (f"refunds/{it.id}/fail", {"reversed": came_back, "final": final}),
         }
         route, body = orders[fault]
+        if fault == "capture_failed" and isinstance(it, Charge) and len(it.captures) > 1:
+            body["capture"] = random.choice(it.captures).source_id
         if made := control(route, **body):
             self._tally.fault(fault, f"{name} {it.id}")
         if made and fault == "dispute":
@@ -202,7 +204,7 @@ class Nemesis:
             for name, provider in self._providers.by_name.items()
             for books in [provider.backend.books]
             for each in (books.refunds if mishap == "refund_failed" else books.charges).values()
-            if each.status in (status, "succeeded")
+            if each.status in (status, "succeeded") or _is_partly_held(mishap, each)
             if provider.protocol != barred.get(mishap)
         ]
 
@@ -325,3 +327,7 @@ class Nemesis:
     def _abort(self, promotion: Process) -> None:
         self._tally.fault("promotion_crash")
         self._kill(promotion)
+
+
+def _is_partly_held(mishap: str, it: Charge | Refund) -> bool:
+    return mishap == "hold_expired" and isinstance(it, Charge) and it.keeps_remainder and it.is_held

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from devtools.sandbox.books import Charge
 from devtools.sandbox.provider import Provider
 from devtools.simulation.scheduler import clock
 from devtools.simulation.site import Site
@@ -93,7 +94,9 @@ def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
     # So is an authorization's key that a lost log had used for another amount.
     is_spent |= attempt.code == "idempotency_error" and attempt.action == "authorize"
     is_stored = attempt.answer is not None and bool(attempt.answer.error_is_stored)
-    # A capture or a void then goes under a new key, and needs nobody.
+    if attempt.action == "capture" and attempt.instruction.multiple_captures:
+        return attempt.checks > 3 and (is_spent or is_stored or attempt.code == "idempotency_error")
+    # A single capture or a void then goes under a new key, and needs nobody.
     return (
         attempt.checks > 3 and (is_spent or is_stored) and attempt.action not in ("capture", "void")
     )
@@ -110,6 +113,10 @@ def _from_the_dashboard(provider: Provider, attempt: Attempt) -> ResolveUnknownO
         # After a loss, a refund of the payment's other charge may have the same reference.
         refunds = (r for r in books.refunds.values() if r.charge is charge)
         found = [(r.id, 0) for r in refunds if r.reference == reference]
+    elif charge and attempt.releases_remainder:
+        found = [] if charge.is_held else [(None, 0)]
+    elif charge and attempt.instruction.multiple_captures:
+        found = [(ref, 0) for ref in _ids_of_capture(charge, attempt)]
     elif charge and attempt.action == "void" and charge.status == "voided":
         found = [(None, 0)]
     elif charge and attempt.action == "capture" and charge.capture:
@@ -127,3 +134,15 @@ def _from_the_dashboard(provider: Provider, attempt: Attempt) -> ResolveUnknownO
         provider_ref=provider_ref,
         captured=captured,
     )
+
+
+def _ids_of_capture(charge: Charge, attempt: Attempt) -> list[str]:
+    """Stripe shows one of several captures in the payment's metadata, and Adyen by reference."""
+    if charge.intent_id:
+        mark = charge.metadata.get(attempt.id, "")
+        return [charge.intent_id] if mark.startswith(f"amount={attempt.amount} ") else []
+    return [
+        attempt.provider_ref or each.source_id
+        for each in charge.captures
+        if (read_reference(each.reference)[0], each.gross) == (attempt.id, attempt.amount)
+    ]

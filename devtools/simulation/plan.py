@@ -70,6 +70,8 @@ class Plan:
     """A platform splits payments and moves money between its sellers, and the first day ends."""
     bank_accounts: bool = False
     """Payouts leave as pain.001 and NACHA, and the bank's answers and statements are imported."""
+    multiple_captures: bool = False
+    """The providers' accounts take several captures of one hold, and most payments ask for it."""
 
     @property
     def has_loss(self) -> bool:
@@ -84,6 +86,7 @@ class Plan:
 def plan_of(seed: int, random: Random) -> Plan:
     """A marketplace and a bank each have their own generator, and so change no other seed's run."""
     plan = _perhaps_a_marketplace(_plain_plan(random), Random(f"marketplace {seed}"))
+    plan = _perhaps_in_parts(plan, Random(f"captures {seed}"))
     plan = replace(plan, bank_methods=Random(f"bank methods {seed}").random() < 0.2)
     return _perhaps_with_a_bank(plan, Random(f"bank {seed}"))
 
@@ -96,6 +99,17 @@ def _perhaps_with_a_bank(plan: Plan, own: Random) -> Plan:
         faults = _with_loss(faults, plan.paired)
     plan = replace(plan, faults=faults, payments=min(plan.payments, 6))
     return replace(plan, bank_accounts=True, payout_runs=own.randint(1, 2))
+
+
+def _perhaps_in_parts(plan: Plan, own: Random) -> Plan:
+    if own.random() >= (0.35 if plan.marketplace else 0.12):
+        return plan
+    if own.random() < 0.15:
+        plan = replace(plan, faults=_with_loss(plan.faults, plan.paired), payout_runs=1)
+    if plan.batch_commands == 1:
+        # These orders take more requests than a slow writer without batches gets through.
+        plan = replace(plan, latency=min(plan.latency, 0.005))
+    return replace(plan, multiple_captures=True, payments=min(plan.payments, 5))
 
 
 def _perhaps_a_marketplace(plan: Plan, own: Random) -> Plan:

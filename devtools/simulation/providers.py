@@ -37,7 +37,10 @@ class Providers:
         self.calls_under_way: Counter[Process] = Counter()
         self.late_requests: list[bytes] = []
         self._news = asyncio.Event()
-        for provider in self.by_name.values():
+        for name, provider in self.by_name.items():
+            if provider.protocol == "adyen":
+                in_parts = scene.plan.multiple_captures
+                self.control("POST", name, "account", multiple_partial_captures=in_parts)
             types = frozenset(registry.webhook_types(provider.protocol))
             provider.backend.outbox.register("service", "", types)
 

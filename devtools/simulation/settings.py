@@ -57,6 +57,8 @@ def settings_for(
     calls_per_second: int,
     shards: int,
     bank: Banking | None = None,
+    *,
+    multiple_captures: bool = False,
 ) -> Settings:
     """A contract is a provider's name, protocol, percentage and fixed fee."""
     providers = {
@@ -67,6 +69,7 @@ def settings_for(
             timeout_seconds=TIMEOUT_SECONDS,
             not_found_is_final_after_seconds=3,
             calls_per_second=calls_per_second,
+            multiple_captures=multiple_captures,
             payment_methods=frozenset(METHODS),
             fee=Quote(percent=percent, fixed={"*": fixed}),
         )

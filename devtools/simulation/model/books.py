@@ -84,7 +84,9 @@ def _refunds_within_captures(
         name = entry.payment_id or ""
         if name not in payments:
             continue
-        if entry.kind == "capture":
+        if entry.of_several and entry.kind in ("capture", "capture_reversed"):
+            captured[name] += receivable_in(entry)
+        elif entry.kind == "capture":
             captured[name] = receivable_in(entry)
         elif entry.kind == "refund_released":
             refunds[name] -= amounts.get(entry.source.partition("/")[0], 0)

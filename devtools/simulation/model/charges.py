@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from devtools.simulation.model import captures
 from devtools.simulation.model.evidence import Evidence, Json, Violation
 from devtools.simulation.model.losses import changed_in
 
@@ -39,6 +40,7 @@ def check(evidence: Evidence) -> Iterator[Violation]:
     for merchant in evidence.merchants.values():
         for payment in merchant.payments:
             yield from _unfinished(payment)
+            yield from captures.check(payment, charges[payment["id"]], lost)
             yield from _differences(payment, charges.pop(payment["id"], []), refunds)
     for payment_id in charges:
         yield Violation("P1", f"a provider has charged for {payment_id}, which we do not have")
@@ -72,6 +74,8 @@ def _differences(
 
 
 def _fits(payment: Json, charge: Json, refunds: list[Json]) -> bool:
+    if "multiple_captures" in payment:
+        charge, refunds = captures.without_surplus(charge, refunds)
     done = [each for each in refunds if each["status"] == "succeeded"]
     said = [each for each in payment["refunds"] if each["status"] == "succeeded"]
     failed = {each["id"] for each in payment["refunds"] if each["status"] == "failed"}

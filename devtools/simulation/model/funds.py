@@ -135,7 +135,7 @@ def _refund_needs(merchant: Merchant, entries: Sequence[Entry], call: Call) -> t
     currency, amounts = payment["currency"], {r["id"]: r["amount"] for r in payment["refunds"]}
     if call.body.get("allow_negative"):
         return 0, currency
-    if "splits" in payment:
+    if "splits" in payment or "multiple_captures" in payment:
         # The merchant's own part depends on what each share had left, and is at most this.
         return call.body.get("amount", payment["amount"]), currency
     sums: Counter[str] = Counter()

@@ -149,11 +149,18 @@ def _step_back(earlier: list[Json], told: list[Call], view: Json, failures: Fail
         # A payment can be cancelled while it waits for the retry of its capture.
         step = each["status"], view["status"]
         may_cancel = step == ("captured", "canceled") and (view["id"], "captures") in failures
+        # A hold for several captures is still open when the only one so far has failed.
+        may_cancel |= (
+            "multiple_captures" in view
+            and each["status"] == "captured"
+            and ((view["id"], "captures") in failures)
+        )
         if view["status"] in _NEVER_AFTER.get(each["status"], ()) and not may_cancel:
             return f"was {each['status']} and then {view['status']}"
         if lost := {a["id"] for a in each["attempts"]} - {a["id"] for a in view["attempts"]}:
             return f"lost its attempt {min(lost)}"
-    if view["status"] in ("authorized", "captured") and any(c.kind == "cancel" for c in told):
+    is_live = view.get("amount_capturable", view["status"] in ("authorized", "captured"))
+    if is_live and any(c.kind == "cancel" for c in told):
         return f"was cancelled and then {view['status']}"
     now = {each["id"]: each["status"] for each in (*view["captures"], *view["refunds"])}
     # What its provider has failed is pending again, and may succeed again even after that.
@@ -199,6 +206,8 @@ def _has_reason(
         return any(c.invoked <= call.returned and _request(c) != _request(call) for c in rivals)
     if end is None or end["status"] != "captured":
         return True
+    if "multiple_captures" in end and code in _AFTER_A_CHARGEBACK:
+        return _exceeds_several(call, known, end)
     if code == "payment_not_refundable":
         return not any(each["status"] == "captured" for each in known)
     if code == "amount_too_large" and call.kind == "capture":
@@ -213,6 +222,16 @@ def _has_reason(
         others = sum(each["amount"] for each in end["refunds"])
         return bool(call.body.get("amount", 1) + others > end["amount_captured"])
     return True
+
+
+def _exceeds_several(call: Call, known: list[Json], end: Json) -> bool:
+    """What was captured only grows, so a refund is judged by what the caller had been told."""
+    asked = call.body.get("amount", 1) + sum(each["amount"] for each in end[f"{call.kind}s"])
+    if call.kind == "capture":
+        return bool(asked > end["amount"])
+    failed = sum(each["amount"] for each in end["captures"] if each["status"] != "succeeded")
+    captured = max((each["amount_captured"] for each in known), default=0) - failed
+    return bool(call.body.keys() & {"capture_id", "splits"} or asked > captured)
 
 
 def _balances(
@@ -272,6 +291,9 @@ def _balances(
 
 def _tells_of(call: Call, entry: Entry) -> bool:
     # A response does not say whether it shows a capture or its retry, whose source is ID/2.
+    if entry.kind == "capture" and entry.of_several:
+        shown = call.answer.get("captures", ())
+        return any((x["id"], x["status"]) == (entry.source, "succeeded") for x in shown)
     if entry.kind == "capture" and "/" not in entry.source:
         return call.answer.get("id") == entry.payment_id and call.answer["status"] == "captured"
     return entry.kind.endswith("_requested") and call.answer.get("id") == entry.source

@@ -21,9 +21,16 @@ class Entry(NamedTuple):
     postings: list[tuple[str, str, int]]
     effective_at: int
     recorded_at: int
+    of_several: bool = False
+    """Its payment takes several captures."""
 
 
 def entries_of(log: Sequence[Json]) -> list[Entry]:
+    asked = events(log, "payment.requested.v1")
+    several = {row["stream"] for row, x in asked if x["request"].get("multiple_captures")}
+    # A seller's book may have outlasted a payment that was lost.
+    opened = events(log, "share.opened.v1")
+    several |= {x["payment_id"] for _, x in opened if x["first"]["step"].get("capture_id")}
     return [
         Entry(
             row["book"],
@@ -34,6 +41,7 @@ def entries_of(log: Sequence[Json]) -> list[Entry]:
             entry["postings"],
             entry["effective_at"],
             row["recorded_at"],
+            entry.get("payment_id") in several,
         )
         for row, entry in events(log, "balance.entry_posted.v1")
     ]

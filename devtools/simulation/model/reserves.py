@@ -1,6 +1,6 @@
 """Reserves: the right part is held, nothing is freed before its time, and nothing is kept after."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -29,21 +29,35 @@ class RollingReserve:
     def __init__(self, terms: Terms, currency: str) -> None:
         self._terms, self._currency = terms, currency
         self._parts: dict[str, _Part] = {}
+        self._several: dict[str, list[_Part]] = defaultdict(list)
+        self._drawn_on: set[str] = set()
 
     def held(self, now: int) -> int:
-        parts = (part for part in self._parts.values() if part.due_at > now)
+        """The least. Once money leaves a payment with several captures, only bounds are known."""
+        whole = (
+            x for name, own in self._several.items() if name not in self._drawn_on for x in own
+        )
+        parts = (part for part in (*self._parts.values(), *whole) if part.due_at > now)
         return sum(max(0, part.amount - max(0, part.taken)) for part in parts)
+
+    def most(self, now: int) -> int:
+        parts = (part for name in self._drawn_on for part in self._several[name])
+        return self.held(now) + sum(part.amount for part in parts if part.due_at > now)
 
     def follow(self, entry: Entry) -> None:
         name, terms = entry.payment_id, self._terms
         if name is None or entry.kind.startswith(("reserve_", "dispute_fee")):
             return
-        if entry.kind == "release":
-            released = max(0, owed([entry], self._currency, "available"))
+        change = owed([entry], self._currency, "available")
+        if entry.of_several and (entry.kind != "release" or change < 0):
+            self._drawn_on |= {name} if change else set()
+        elif entry.kind == "release":
             due_at = (entry.effective_at // _DAY + terms.reserve_days) * _DAY
-            self._parts[name] = _Part(
-                entry.source, half_up(released * terms.reserve_percent, 100), due_at
-            )
+            new = _Part(entry.source, half_up(max(0, change) * terms.reserve_percent, 100), due_at)
+            if entry.of_several:
+                self._several[name].append(new)
+            else:
+                self._parts[name] = new
         elif (
             entry.kind == "share_voided"
             and name in self._parts
@@ -54,7 +68,7 @@ class RollingReserve:
         elif part := self._parts.get(name):
             # What sellers bear of a change is booked just before the change, and is one with it.
             earlier = part.taken if part.shared_at == entry.recorded_at else max(0, part.taken)
-            part.taken = earlier - owed([entry], self._currency, "available")
+            part.taken = earlier - change
             part.shared_at = entry.recorded_at if entry.kind.startswith("shares_") else 0
 
 
@@ -87,7 +101,7 @@ def _rolling(
             return
     # A writer whose clock was ahead may have gone by a later time than the true one.
     now = max([ended_at, *(entry.recorded_at for entry in journal)])
-    if not reserve.held(now) <= held <= reserve.held(ended_at):
+    if not reserve.held(now) <= held <= reserve.most(ended_at):
         detail = f"{journal[0].book} has {held} {currency} in its rolling reserve"
         yield Violation("settles", f"{detail}, and should have {reserve.held(now)}")
 

@@ -8,8 +8,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from devtools.simulation.model import losses
+from devtools.simulation.model.captures import standing
 from devtools.simulation.model.evidence import Call, Evidence, Json, Merchant, Violation
 from devtools.simulation.model.log import Entry, events, half_up
+
+
+class Part(NamedTuple):
+    """One merchant's part of one of several captures."""
+
+    amount: int
+    fee: int
+    named: int
+    """What it has paid of the refunds that name this capture."""
 
 
 class Share(NamedTuple):
@@ -21,6 +31,7 @@ class Share(NamedTuple):
     refunded: int
     disputed: int
     fee: int
+    parts: Sequence[Part] | None = None
 
     @property
     def left(self) -> int:
@@ -28,7 +39,17 @@ class Share(NamedTuple):
 
     def earned(self, merchant: Merchant) -> int:
         """The fee goes back with refunds, in proportion. A chargeback returns none of it."""
+        if self.parts is not None:
+            return self.left - self.fee + sum(self._returned_by_part(merchant, self.parts))
         return self.left - self.fee + fee_returned(merchant, self.fee, self.captured, self.refunded)
+
+    def _returned_by_part(self, merchant: Merchant, parts: Sequence[Part]) -> Iterator[int]:
+        """Refunds that name no capture use up the oldest first."""
+        unnamed = self.refunded - sum(min(each.named, each.amount) for each in parts)
+        for amount, fee, named in parts:
+            more = min(unnamed, max(0, amount - named))
+            unnamed -= more
+            yield fee_returned(merchant, fee, amount, min(named, amount) + more)
 
 
 def fee_on(merchant: Merchant, captured: int) -> int:
@@ -80,7 +101,34 @@ def _divided(evidence: Evidence, owner: str, payment: Json) -> dict[str, Share]:
         for field in ("captured", "refunded", "disputed")
     )
     fee = fee_on(evidence.merchants[owner], captured)
-    return {**shares, owner: Share(*about, captured, returned, disputed, fee)}
+    shares[owner] = Share(*about, captured, returned, disputed, fee)
+    for name in shares if "multiple_captures" in payment else ():
+        parts = list(_parts(evidence.merchants[owner], owner, payment, name))
+        shares[name] = shares[name]._replace(fee=sum(each.fee for each in parts), parts=parts)
+    return shares
+
+
+def _parts(merchant: Merchant, owner: str, payment: Json, name: str) -> Iterator[Part]:
+    def part_of(operation: Json) -> int:
+        return _with_rest(owner, operation, operation["amount"]).get(name, 0)
+
+    done = [each for each in payment["refunds"] if each["status"] == "succeeded"]
+    for capture in standing(payment):
+        fees = {each["merchant_id"]: each["fee"] for each in capture.get("splits", ())}
+        fees[owner] = fee_on(merchant, part_of(capture))
+        named = sum(part_of(each) for each in done if each.get("capture_id") == capture["id"])
+        yield Part(part_of(capture), fees.get(name, 0), named)
+
+
+def is_overrefunded(evidence: Evidence, payment_id: str | None) -> bool:
+    """One of several captures has failed, after somebody had paid for a refund of it."""
+    return any(
+        share.refunded > share.captured
+        for owner, payment in _payments(evidence)
+        if payment["id"] == payment_id and "multiple_captures" in payment
+        if any(each["status"] == "failed" for each in payment["captures"])
+        for share in _divided(evidence, owner, payment).values()
+    )
 
 
 def collections(evidence: Evidence) -> dict[str, Json]:
@@ -105,7 +153,9 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
         name, shares = payment["id"], _divided(evidence, owner, payment)
         if payment["fee"] != (fee := shares[owner].fee):
             yield Violation("answers", f"{name} has a fee of {payment['fee']}, not {fee}")
-        if payment["amount_captured"]:
+        if several := "multiple_captures" in payment:
+            yield from _each_captured_as_asked(evidence, owner, payment, taken)
+        elif payment["amount_captured"]:
             yield from _captured_as_asked(evidence, owner, payment, taken)
         if payment["amount_captured"] and len(shares) > 1:
             moves = sum(x.kind.startswith("chargeback") for x in entries if x.payment_id == name)
@@ -114,11 +164,13 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
                 payment,
                 shares,
                 taken,
-                is_in_order=not moves and name not in lost,
+                is_in_order=not (moves or several or name in lost),
                 was_retried=name in retried,
                 lost=losses.made_in(evidence.loss),
             )
-            yield from _charged_back_fairly(owner, payment, shares, moves)
+            if not is_overrefunded(evidence, name):
+                # Captures that come after a chargeback change the proportions.
+                yield from _charged_back_fairly(owner, payment, shares, 0 if several else moves)
 
 
 def _is_pro_rata(parts: Mapping[str, int], weights: Mapping[str, int], slack: int = 1) -> bool:
@@ -160,6 +212,39 @@ def _captured_as_asked(
             yield Violation(
                 "answers", f"{seller} pays {split['fee']} on {payment['id']}, not {due}"
             )
+
+
+def _each_captured_as_asked(
+    evidence: Evidence, owner: str, payment: Json, taken: Mapping[str, Call]
+) -> Iterator[Violation]:
+    """A capture has its own splits exactly. Those without any follow the payment's, together."""
+    name, captures, order = payment["id"], standing(payment), taken.get(payment["id"])
+    total = sum(map(amounts_in, captures), Counter[str]())
+    if captures and total != +amounts_in(payment):
+        yield Violation("P8", f"the shares of {name} are not the sum of its captures' splits")
+    calls = [taken.get(each["id"]) for each in captures]
+    for capture, call in zip(captures, calls, strict=True):
+        asked = call if call and "splits" in call.body else order
+        if call is None or asked is None:
+            continue
+        fees = {each["merchant_id"]: each.get("fee") for each in asked.body.get("splits", ())}
+        given = amounts_in(capture)
+        if given.keys() - fees or (asked is call and given != amounts_in(call.body)):
+            yield Violation("P8", f"{capture['id']} is divided as {given}, and not as asked")
+            continue
+        for split in capture.get("splits", ()):
+            seller, due = split["merchant_id"], fees[split["merchant_id"]]
+            if due is None:
+                due = fee_on(evidence.merchants[seller], split["amount"])
+            elif asked is order:
+                continue
+            if split["fee"] != due:
+                yield Violation("answers", f"{seller} pays {split['fee']} on {capture['id']}")
+    if order and captures and all(call and "splits" not in call.body for call in calls):
+        parts = {**total, owner: payment["amount_captured"] - total.total()}
+        weights = _with_rest(owner, order.body, payment["amount"])
+        if not _is_pro_rata(parts, weights, slack=len(payment["captures"])):
+            yield Violation("P8", f"{name} is divided as {parts}, and not as {weights}")
 
 
 def _refunded_as_asked(
