@@ -28,8 +28,8 @@ async def show_balances(stage: Stage) -> None:
 
 def _shortchange(report: str) -> str:
     rows = list(csv.DictReader(io.StringIO(report)))
-    victim = [row for row in rows if row["reporting_category"] == "charge"][-1]
-    for column in ("gross", "net"):
+    victim = next(row for row in rows if row["Type"] == "charge")
+    for column in ("Amount", "Net", "Customer Facing Amount"):
         victim[column] = str(Decimal(victim[column]) - _SHORTFALL)
     changed = io.StringIO()
     writer = csv.DictWriter(changed, list(victim))
@@ -39,19 +39,27 @@ def _shortchange(report: str) -> str:
 
 
 async def reconcile(stage: Stage) -> None:
-    stage.scene(f"Settlement files arrive. One line of alpha's is made {_SHORTFALL} USD short")
-    found = []
-    for provider in stage.service.providers:
-        report = (await stage.sandbox(f"{provider}/settle", {})).decode()
-        name = f"{provider}.csv"
-        planted = _shortchange(report) if provider == "alpha" else report
-        (stage.folder / name).write_text(planted, encoding="utf-8", newline="")
-        result = await stage.command("reconcile", "--provider", provider, name)
-        stage.say(f"{result['matched']} of {result['lines']} lines matched.")
-        for case in result["cases"]:
-            stage.say(f"Case, {case['kind']}: {case['summary']}", "yellow")
-            found.append(case["kind"])
+    stage.scene(f"The providers settle. One line of alpha's file is made {_SHORTFALL} USD short")
+    report = (await stage.sandbox("alpha/settle?format=balance_history", {})).decode()
+    (stage.folder / "alpha.csv").write_text(_shortchange(report), encoding="utf-8", newline="")
+    result = await stage.command("reconcile", "--provider", "alpha", "alpha.csv")
+    stage.say(f"{result['matched']} of {result['lines']} lines matched.")
+    for case in result["cases"]:
+        stage.say(f"Case, {case['kind']}: {case['summary']}", "yellow")
+    found = [case["kind"] for case in result["cases"]]
     stage.expect(found == ["amount_mismatch"], "to find the planted discrepancy and no other")
+
+    await stage.sandbox("gamma/settle", {})
+    await stage.sandbox("beta/settle", {})
+    fetched = await stage.command("fetch", "now", "--provider", "beta")
+    stage.expect(not (fetched["cases"] or fetched["failures"]), "all of beta's lines to match")
+
+    async def gamma_has_settled() -> bool:
+        balances = (await stage.call("/v1/balances"))["data"]
+        return not any(row["pending"] for row in balances if row["currency"] == "JPY")
+
+    await stage.eventually(gamma_has_settled, "gamma's report to be downloaded")
+    stage.say("beta's lines are read by API, and gamma's report is downloaded by itself.")
     stage.say("What has settled is now available. The payment in that case stays pending.")
     await _show_balances(stage)
 

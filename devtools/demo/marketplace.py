@@ -1,11 +1,9 @@
 """The demo's scene about a marketplace: a split sale, one seller's refund, and a pay run."""
 
-import asyncio
-
-from devtools.demo.stage import DemoError, Document, Stage
+from devtools.demo.stage import Document, Stage
 from domain.core.money import format_money
 
-_ITEMS = {"Vinyl Attic": 60_00, "Paper Moon Prints": 30_00}
+_ITEMS = {"Vinyl Attic": 160_00, "Paper Moon Prints": 130_00}
 _SHIPPING, _REFUND = 5_00, 10_00
 _BANK = {"routing_number": "021000021", "account_number": "000123456789"}
 
@@ -17,7 +15,7 @@ def _money(amount: int) -> str:
 async def _sell(stage: Stage, key: str, sellers: list[Document]) -> None:
     market = await stage.call("/v1/merchants", {"name": "Sunday Market"}, key)
     splits = [{"merchant_id": each["id"], "amount": _ITEMS[each["name"]]} for each in sellers]
-    method = {"provider_tokens": {"beta": "pm_card_visa"}}
+    method = {"provider_tokens": {"gamma": "pm_card_visa"}}
     total = sum(_ITEMS.values()) + _SHIPPING
     body = {"amount": total, "currency": "USD", "payment_method": method, "splits": splits}
     sale = await stage.call("/v1/payments", body, key, account=market["id"])
@@ -33,24 +31,28 @@ async def _sell(stage: Stage, key: str, sellers: list[Document]) -> None:
 
 
 async def _scheduled_payout(stage: Stage, seller: Document) -> Document:
-    for _ in range(400):
-        for payout in (await stage.call("/v1/payouts", key=seller["api_key"]))["data"]:
-            return dict(payout)
-        await asyncio.sleep(0.1)
-    raise DemoError(f"The demo expected a pay run to pay {seller['name']}.")
+    async def payouts() -> list[Document]:
+        return list((await stage.call("/v1/payouts", key=seller["api_key"]))["data"])
+
+    return (await stage.eventually(payouts, f"a pay run to pay {seller['name']}"))[0]
 
 
 async def run_a_marketplace(stage: Stage) -> None:
-    stage.scene("A marketplace splits a sale between two sellers, at a fee of 10%, and pays them")
+    stage.scene("A marketplace splits a sale between two sellers, at a fee of 10%")
     key = (await stage.call("/v1/keys", {"role": "platform"}, stage.admin_key))["api_key"]
-    sellers = [
+    sellers = stage.sellers = [
         await stage.call("/v1/merchants", {"name": name, "pricing": {"percent": "10"}}, key)
         for name in _ITEMS
     ]
     await _sell(stage, key, sellers)
 
-    (stage.folder / "beta-2.csv").write_bytes(await stage.sandbox("beta/settle", {}))
-    await stage.command("reconcile", "--provider", "beta", "beta-2.csv")
+    await stage.sandbox("gamma/settle", {})
+
+    async def has_settled() -> bool:
+        rows = [await stage.call("/v1/balances", key=seller["api_key"]) for seller in sellers]
+        return all(each["data"][0]["pending"] == 0 < each["data"][0]["available"] for each in rows)
+
+    await stage.eventually(has_settled, "the sale to settle")
     for seller in sellers:
         path, bank = f"/v1/merchants/{seller['id']}", {"name": seller["name"], **_BANK}
         details = {"by": "Ann Archer", "account": bank}

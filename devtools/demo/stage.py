@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import shlex
 import sys
 import tempfile
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 from rich import box
@@ -30,6 +31,7 @@ PYTHON = (sys.executable, "-P", "-m")
 _TIMEOUT_SECONDS = 40
 
 Document = dict[str, Any]
+Found = TypeVar("Found")
 
 
 class DemoError(Exception):
@@ -51,6 +53,7 @@ class Stage:
     def __post_init__(self) -> None:
         self.folder = self.service.installation.folder
         self.merchant: Document = {}
+        self.sellers: list[Document] = []
         self._scenes = 0
 
     def scene(self, title: str) -> None:
@@ -110,6 +113,14 @@ class Stage:
             await asyncio.sleep(0.1)
         raise DemoError(f"The demo expected {wanted} of {now}.")
 
+    async def eventually(self, look: Callable[[], Awaitable[Found]], what: str) -> Found:
+        """Returns the first result that is not empty."""
+        for _ in range(_TIMEOUT_SECONDS * 10):
+            if found := await look():
+                return found
+            await asyncio.sleep(0.1)
+        raise DemoError(f"The demo expected {what}.")
+
     async def sandbox(self, route: str, body: Document | None = None) -> bytes:
         return await control(self.sandbox_url, "GET" if body is None else "POST", route, body)
 
@@ -122,7 +133,7 @@ class Stage:
         return found
 
     async def command(self, *words: str) -> Document:
-        self.say(f"$ counterfoil {' '.join(words)}", style="dim")
+        self.say(f"$ counterfoil {shlex.join(words)}", style="dim")
         process = await asyncio.create_subprocess_exec(
             *PYTHON, "api.cli", *words, "--json", "--dir", self.folder, stdout=PIPE, cwd=self.folder
         )

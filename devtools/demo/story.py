@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from devtools.demo import books, console, fraud, marketplace, notifications, payments, vault
+from devtools.demo import bank, books, console, fraud, marketplace, notifications, payments, vault
 from devtools.demo.stage import Stage
 from infra.settings.installation import Installation
 from service.sandbox_link import control
@@ -21,7 +21,9 @@ _SCENES = (
     books.show_balances,
     books.reconcile,
     marketplace.run_a_marketplace,
+    bank.pay_the_sellers,
     books.audit,
+    bank.prove_the_funds,
 )
 
 
@@ -31,6 +33,9 @@ async def prepare(folder: Path) -> AsyncIterator[None]:
     with installation.edit() as settings:
         # The demo's merchant listens on this machine.
         settings["notifications"] = {"allow_private_addresses": True, "retry_first_seconds": 0.5}
+        for name in ("beta", "gamma"):
+            settings.setdefault("providers", {})[name]["fetch"] = True
+    await bank.open_account(installation)
     account = await control(installation.settings.sandbox_url or "", "GET", "fraud")
     fraud.use_sandbox_vendor(installation, json.loads(account))
     async with vault.vault_beside(folder):

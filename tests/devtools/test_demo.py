@@ -39,7 +39,9 @@ def test_the_demo_tells_its_story_serves_its_curl_line_and_leaves_nothing_behind
         "fail over",
         "amount_mismatch",
         "In the pay run",
+        "Paid once each",
         "no problems",
+        "Every currency is covered",
     ):
         assert claim in story
     assert (payment["status"], payment["amount"]) == ("captured", 1999)
