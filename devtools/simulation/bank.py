@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
 
 from devtools.sandbox.bank import core
 from devtools.sandbox.bank.records import Document
@@ -20,8 +19,9 @@ from devtools.simulation.settings import OPENING_BALANCE
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError
 from finance.payouts.service import Signatory
-from reconciliation.readers.bank import read_bank_file
-from service.finance import bank_answers, payout_service_of
+from reconciliation.bank.spool import check_files
+from service.finance import payout_service_of
+from service.workers.bank import bank_importer
 
 _RUN_SECONDS = 8
 _LONGEST_DELAY_SECONDS = 4
@@ -186,10 +186,8 @@ class AnsweringBank(Bank):
     async def _import(self, path: Path) -> None:
         async def run(node: Node) -> None:
             self._scene.on_work(node.process)
-            if "statement" not in path.name:
-                await bank_answers(node.service).apply(
-                    "cli:finance", cast(Any, read_bank_file(path))
-                )
+            with check_files(self._site.settings, [(path, path.name)]) as files:
+                await bank_importer(node.service, "cli:finance").run(files)
 
         await self._site.insist(run, _RUN_SECONDS)
         self._scene.tally.note(f"imported {path.name}")
@@ -202,7 +200,7 @@ class AnsweringBank(Bank):
                 transfer.status
             ):
                 self._scene.tally.fault(fault, transfer.reference)
-        self._is_finished = False
+        self._is_finished = True
 
     def books(self) -> BankBooks:
         accounts = self._bank.accounts.values()

@@ -161,6 +161,19 @@ class Clients:
     async def ask_for_payouts(self) -> None:
         await asyncio.gather(*map(self._ask_for_payouts, self.prices))
 
+    async def ask_for_equal_payouts(self) -> None:
+        """Several in one file, which only their references tell apart."""
+
+        async def ask(merchant: str) -> None:
+            for row in (await self._ask(merchant, "get_balances")).answer.get("data", ()):
+                body = {"amount": min(row["available"] // 4, 900), "currency": row["currency"]}
+                count = self._random.randint(1, 3) if body["amount"] > 0 else 0
+                await asyncio.gather(
+                    *(self._ask(merchant, "payout", body=body) for _ in range(count))
+                )
+
+        await asyncio.gather(*map(ask, self.prices))
+
     async def _ask_for_payouts(self, merchant: str) -> None:
         random = self._random
         for row in (await self._ask(merchant, "get_balances")).answer.get("data", ()):

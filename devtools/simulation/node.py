@@ -45,7 +45,7 @@ from reconciliation.importing.gaps import check_batches, report_overdue
 from reconciliation.importing.line_poster import LinePoster
 from service.recovery import lost_charges
 from service.workers.reserves import release_due
-from service.workers.settlement import line_poster_for
+from service.workers.settlement import bank_matcher, line_poster_for
 from service.workers.webhooks import event_applier, sweeper_for
 
 WorkersByName = dict[str, Callable[[], Coroutine[Any, Any, None]]]
@@ -150,6 +150,7 @@ class Node:
             await poster.retry_cases()
             await check_batches(poster, quiet_since=quiet_since)
             await report_overdue(poster)
+        await bank_matcher(self.service).follow_settlement()
 
     def _connect(self, name: str) -> Provider:
         protocol, region = self.site.settings.providers[name].protocol, self.region

@@ -117,7 +117,7 @@ class Run:
     def _bank(self, folder: Path, bookkeeper: Bookkeeper) -> Bank:
         async def earn() -> None:
             await bookkeeper.settle_all()
-            await self.clients.ask_for_payouts()
+            await self.clients.ask_for_equal_payouts()
 
         is_answering = self.scene.plan.bank_accounts
         return AnsweringBank(self.site, folder, earn) if is_answering else Bank(self.site, folder)
@@ -165,6 +165,9 @@ class Run:
         if plan.payout_runs:
             await self.bank.pay_run()
             await self.bank.finish()
+            await self._until_at_rest(bookkeeper)
+        if plan.bank_accounts:
+            await site.insist(Node.sweep_settlement, _CLIENTS_SECONDS)
             await self._until_at_rest(bookkeeper)
         self._has_ended = True
         post.cancel()

@@ -18,7 +18,7 @@ from api.http import guard
 from devtools.simulation.providers import MemoryTransport, Providers
 from devtools.simulation.reading import RemoteInbox, SimulatedReferences
 from devtools.simulation.scheduler import clock, here
-from devtools.simulation.stores import closes, marketplace, payouts, queries
+from devtools.simulation.stores import bank, closes, marketplace, payouts, queries
 from devtools.simulation.stores.database import Database
 from devtools.simulation.stores.leases import MemoryLease, MemoryLeases
 from finance import closing
@@ -36,6 +36,7 @@ from infra.regions import copiers, home, promotion, replica, shard_state
 from infra.security import sealing
 from operations.recovery import confirmation, lost_charges
 from projections import (
+    bank_queries,
     funds,
     journal,
     merchants,
@@ -46,8 +47,10 @@ from projections import (
     transfers,
 )
 from projections import payouts as projected_payouts
+from reconciliation.bank import importer as bank_importer
 from reconciliation.importing import gaps, importer
 from service import finance
+from service.workers import bank as bank_workers
 from service.workers import webhooks
 
 _TIME = SimpleNamespace(
@@ -64,7 +67,14 @@ QUERIES: dict[Any, tuple[str, ...]] = {
     gaps: ("cases_on_evidence", "open_among"),
     importer: ("cases_by_id", "cases_on_evidence", "open_among"),
 }
-_MARKETPLACE_QUERIES = (
+BANK_QUERIES = (
+    *("links", "cash_accounts", "open_items", "earlier_totals", "overturned_payouts", "owners"),
+    *("unreceived_batches", "changed_batches", "unpaid_batches", "sent_batches", "explanations"),
+    *("waiting_entries", "open_cases"),
+)
+_OTHER_QUERIES = (
+    (bank, bank_queries, BANK_QUERIES),
+    (queries, bank_importer, ("cases_by_id", "open_among")),
     (marketplace, merchants, ("merchant",)),
     (marketplace, transfers, ("transfer", "with_same_key", "arrival")),
     (marketplace, reserves, ("due",)),
@@ -113,7 +123,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         yield payout_files, name, getattr(payouts, name)
     yield snapshot, "_begin_snapshot", closes.begin_snapshot
     yield periods, "copy_closes", _nothing
-    for stand_ins, owner, names in _MARKETPLACE_QUERIES:
+    for stand_ins, owner, names in _OTHER_QUERIES:
         for name in names:
             yield owner, name, getattr(stand_ins, name)
     # Neither moves money. A run's bank account can pay every batch, and no run reads a proof.
@@ -122,6 +132,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     yield funds, "_select", payouts.funds
     yield confirmation, "batch_stages", payouts.batch_stages
     yield finance, "BeneficiaryStore", payouts.OneBankAccount
+    yield bank_workers, "bank_entry_details", lambda _: bank.NoDetails()
     yield finance, "refuse_if_damaged", _nothing
     yield webhooks, "ProjectedReferences", SimulatedReferences
     yield webhooks, "PostgresInbox", RemoteInbox

@@ -57,9 +57,6 @@ class Bookkeeper:
         layout = random.choice(
             [f for f in provider.report_formats if f != "default"] or ["default"]
         )
-        if self._scene.plan.bank_accounts and provider.protocol == "stripe":
-            # Only this report has a line for the payout that the bank credits.
-            layout = "balance_history"
         header, *rows = provider.settle(layout).splitlines()
         self._site.providers.wake()
         if not rows:

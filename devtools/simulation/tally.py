@@ -31,6 +31,8 @@ _EVENTS = {
     "transfer.received.v1": "transfer_received",
     "transfer.reversed.v1": "transfer_reversed",
     "period.closed.v1": "day_closed",
+    "cash_item.confirmed.v1": "confirmed_by_the_bank",
+    "cash_account.gap_changed.v1": "statement_gap",
     "attempt.debit_credited.v1": "debit_credited_early",
     "payment.funds_released.v1": "debit_released",
 }

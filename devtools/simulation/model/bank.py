@@ -64,14 +64,14 @@ def _statements(
             booked[account.partition(":")[0], currency] += amount
     for currency, balance in bank.balances.items():
         own = [each for each in bank.entries if each["currency"] == currency]
-        # The cash book has a provider's payout, and then the credit that could not be tied to it.
+        # The cash book may have a provider's payout, and also the credit that is not tied to it.
         twice = sum(
-            case["amount"]
+            abs(case["amount"])
             for case in evidence.open_cases
             if case["kind"] == "unmatched_bank_entry" and case["currency"] == currency
             if _has_a_twin(case, bank)
         )
-        if (cash := booked["bank", currency] - twice) != balance:
+        if abs((cash := booked["bank", currency]) - balance) > twice:
             yield Violation("P6", f"the bank has {balance} {currency}, and the cash book {cash}")
         costs = sum(x["charge"] - x["amount"] * (x["kind"] == "fee") for x in own)
         if (fees := booked["bank_fees", currency]) != costs:

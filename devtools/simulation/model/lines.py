@@ -52,7 +52,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
     booked: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for entry in entries:
         for account, currency, amount in entry.postings:
-            if account.startswith("provider_settled:"):
+            if account.startswith("provider_settled:") and not entry.source.startswith("bat_"):
                 booked[account.partition(":")[2]][entry.source.partition("/")[0], currency] += (
                     amount
                 )

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from devtools.simulation.stores.due import DueHeaps
+from domain.bank.cash_book import CASH_ACCOUNT, ENTRY, RETURN, Confirmation, ItemReleased
 from domain.core.events import Aggregate, Event, Fact, State, fold
 from domain.core.ids import book_of
-from domain.ledger.chart import AVAILABLE, HELD, PENDING, RESERVED
+from domain.core.values import Instant
+from domain.ledger.chart import AVAILABLE, HELD, PENDING, RESERVED, Account, is_cash
 from domain.ledger.journal import EntryPosted
 from domain.payments.attempt import Attempt, AttemptDescribed, ResponseRecorded
 from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, ItemsSettled, Payment
@@ -34,6 +36,8 @@ class MemoryModels:
         """The attempt that each of a provider's ids belongs to."""
         self.unsettled: dict[str, tuple[str, Unsettled]] = {}
         self.posted_lines: set[str] = set()
+        self.cash_book: Counter[tuple[str, Account, str, Instant]] = Counter()
+        """By item, account, currency and date, less what statements have confirmed."""
         self._aggregates: dict[str, Aggregate] = {}
         self._kinds: dict[type, list[str]] = defaultdict(list)
         self._accounts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
@@ -62,6 +66,8 @@ class MemoryModels:
                 self.posted_lines.update(event.line_ids)
             elif type(event) is LineClaimedAgain:
                 self.posted_lines.discard(stream)
+            elif type(state) is Confirmation:
+                self._note_confirmation(event)
         for payment_id in changed:
             self.work.project(self.payment_state(payment_id))
         self.position += len(rows)
@@ -93,6 +99,10 @@ class MemoryModels:
     def _post(self, row: Row, entry: EntryPosted) -> None:
         for account, currency, amount in entry.postings:
             self._accounts[row.book][account, currency] += amount
+            if is_cash(account) and not entry.source.startswith((ENTRY, CASH_ACCOUNT)):
+                moved = entry.source.partition("/")[0]
+                moved += RETURN * entry.kind.startswith("payout_returned")
+                self.cash_book[moved, account, currency, entry.effective_at] += amount
             if entry.kind in ITEM_KINDS and account.startswith("provider_receivable:"):
                 item = Unsettled(
                     entry.payment_id or "",
@@ -103,6 +113,10 @@ class MemoryModels:
                     row.recorded_at,
                 )
                 self.unsettled[f"{entry.kind}:{entry.source}"] = account.partition(":")[2], item
+
+    def _note_confirmation(self, event: Any) -> None:
+        confirmed, sign = event.confirmed, 1 if type(event) is ItemReleased else -1
+        self.cash_book[confirmed.item, *confirmed.evidence[1:]] += sign * confirmed.amount
 
     def _note_refs(self, attempt: Attempt, event: Event) -> None:
         refs: tuple[str | None, ...] = ()

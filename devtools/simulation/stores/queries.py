@@ -117,7 +117,7 @@ async def around(
     return [item for item in own if item.recorded_at >= moment][:most] + earlier[: most // 10]
 
 
-def _batches(database: Database, provider: str) -> dict[str, list[ClaimedLine]]:
+def batches_of(database: Database, provider: str) -> dict[str, list[ClaimedLine]]:
     batches: dict[str, list[ClaimedLine]] = {}
     for claimed in _lines(database, provider):
         if (line := claimed.line).batch:
@@ -128,7 +128,7 @@ def _batches(database: Database, provider: str) -> dict[str, list[ClaimedLine]]:
 
 async def unreconciled_batches(database: Database, provider: str) -> list[BatchState]:
     states = []
-    for key, lines in _batches(database, provider).items():
+    for key, lines in batches_of(database, provider).items():
         case, first = database.models.find(case_id(HOUSE, BATCH_MISMATCH, key), Case), lines[0].line
         state = BatchState(
             id=key,
@@ -149,7 +149,7 @@ async def case_amounts(
     database: Database, provider: str, batch: BatchState
 ) -> list[tuple[str, int, int]]:
     found = []
-    for claimed in _batches(database, provider)[batch.id]:
+    for claimed in batches_of(database, provider)[batch.id]:
         if claimed.case_id:
             case, net = database.models.find(claimed.case_id, Case), claimed.line.net
             alike = case and case.opened.currency == claimed.line.currency

@@ -69,6 +69,12 @@ def _recent_events(database: DatabaseState, values: Any) -> Rows:
     return [(x.position, x.stream, x.topic, x.state) for x in page if x.recorded_at >= since]
 
 
+@_means("\nSELECT stream, version, topic, state FROM events WHERE stream = ANY")
+def _histories(database: DatabaseState, values: Any) -> Rows:
+    rows = (row for row in database.log.rows if row.stream in values[0])
+    return sorted((row.stream, row.version, row.topic, row.state) for row in rows)
+
+
 @_means("SELECT DISTINCT id FROM due_work")
 def _inherited(database: DatabaseState, values: Any) -> Rows:
     models = database.models

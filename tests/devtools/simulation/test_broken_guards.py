@@ -9,6 +9,8 @@ from devtools.simulation.model import judge
 from devtools.simulation.reading import SimulatedReads
 from devtools.simulation.stores import closes, marketplace
 from devtools.simulation.stores.log import MemoryLog
+from domain.bank import chain
+from domain.bank.entries import BankEntry
 from domain.core.values import DAY
 from domain.ledger import journal as ledger
 from domain.ledger import payment_rules
@@ -18,6 +20,7 @@ from domain.payments import advance, authorizing, disputes, ending, operations
 from domain.payments.commands import RefundPayment
 from domain.payments.providers import ProviderResponse
 from domain.payments.request import PaymentRequest
+from domain.payouts import answers
 from domain.recovery import transfers as lost_departures
 from domain.recovery.losses import RecoverCharge
 from domain.recovery.regions import Exposure, WitnessRecord
@@ -27,6 +30,7 @@ from domain.reserves.rolling import HeldPart
 from domain.transfers import commands as transfers
 from domain.transfers import division, share, transfer
 from finance import closing
+from finance.payouts import status_reports
 from finance.payouts.service import PayoutService
 from infra.event_store import writer
 from infra.providers.adyen import adapter as adyen
@@ -35,6 +39,9 @@ from infra.regions import freeze, promotion
 from operations.recovery import confirmation, lost_transfers
 from orchestration.recovery import RecoveryWorker
 from orchestration.transfers import TransferDispatcher
+from reconciliation.bank import importer as bank_importer
+from reconciliation.bank import matcher
+from reconciliation.bank.spool import Spool
 from reconciliation.importing import importer
 from tests.devtools.simulation.support import runs
 
@@ -104,7 +111,7 @@ def keyed_by_file(chunks):
 
 
 def without_the_last_line(chunks):
-    return lambda file: (chunk[:-1] or chunk for chunk in chunks(file))
+    return lambda *source: (chunk[:-1] or chunk for chunk in chunks(*source))
 
 
 def whatever_the_debts(limit):
@@ -157,6 +164,18 @@ def first_come_first(apportion):
     return broken
 
 
+def duplicate_as_rejected(meaning):
+    return lambda status: meaning(status).replace("duplicate", "rejected")
+
+
+def only_debits(matched):
+    return lambda facts, *rest: matched(facts, *rest) if facts.amount < 0 else ()
+
+
+def with_a_fresh_id(entry_id):
+    return lambda account, *rest: entry_id(f"{account}{next(_numbers)}", *rest)
+
+
 def answering(value):
     async def answer(*_):
         return value
@@ -166,6 +185,8 @@ def answering(value):
 
 _MARKET = {"marketplace": True, "shards": 2, "providers": ("alpha",), "payments": 3, "seconds": 2}
 _LOSING = _MARKET | {"payout_runs": 1}
+_BANKING = _PAYING | {"bank_accounts": True, "payments": 3, "seconds": 1, "payout_runs": 2}
+_NO_NEWS = answers.Applied("already")
 _NOT_SENT = ProviderResponse(outcome="not_processed", code="timeout", outage=True)
 _DISPUTED = {"merchants": 1, "blows": 14, "providers": ("gamma",)}
 _PAIR = {"paired": True, "payments": 12, "seconds": 3, "blows": 2}
@@ -334,6 +355,36 @@ BREAKS = {
     ),
     "keep a second payment at the bank": Break(
         "P1", "", [(advance, "undo_unwanted", always(None))], {"bank_methods": True}
+    ),
+    "fail the payouts of a file that was sent twice": Break(
+        "P8", "bank_repeats", [(status_reports, "_meaning", duplicate_as_rejected)], _BANKING
+    ),
+    "pass over a rejection": Break(
+        "P8", "bank_rejects", [(answers.ApplyAnswer, "apply", always(_NO_NEWS))], _BANKING
+    ),
+    "pass over a return on a statement": Break(
+        "P8", "bank_returns", [(matcher, "payouts_matched", only_debits)], _BANKING
+    ),
+    "take the entries of overlapping statements for new ones": Break(
+        "P6",
+        "bank_repeats",
+        [
+            (chain, "first_entry_id", with_a_fresh_id),
+            (bank_importer, "place", does_nothing),
+        ],
+        _BANKING,
+    ),
+    "drop a statement's last entry": Break(
+        "P6", "", [(Spool, "chunks", without_the_last_line)], _BANKING
+    ),
+    "leave the bank's charges out": Break(
+        "P6", "", [(BankEntry, "charges", lambda _: 0)], _BANKING
+    ),
+    "never match an entry that came before its item": Break(
+        "P8",
+        "bank_rejects bank_delays",
+        [(matcher.BankMatcher, "retry_cases", does_nothing)],
+        _BANKING,
     ),
     "withhold nothing": Break("P3", "", [(HeldPart, "withhold", always(None))], _MARKET),
 }

@@ -5,10 +5,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from devtools.simulation.model import judge
+from devtools.simulation.plan import AT_THE_BANK
 from devtools.simulation.scheduler import START, run_alone
-from devtools.simulation.seams import QUERIES
-from devtools.simulation.stores import queries
+from devtools.simulation.seams import BANK_QUERIES, QUERIES
+from devtools.simulation.stores import bank, queries
 from devtools.simulation.stores.models import MemoryModels
+from domain.bank.entries import BankEntry
 from domain.operations.cases import Case
 from domain.payments.payment import Payment
 from domain.routing.traffic import Priority
@@ -16,7 +18,7 @@ from domain.settlement.claims import ClaimedLine
 from domain.settlement.files import ImportedFile
 from infra.projector.rebuild import rebuild
 from orchestration.recovery import TIMERS, WorkQuery
-from projections import cases, ledger, payment_queries, payouts, settlement_queries
+from projections import bank_queries, cases, ledger, payment_queries, payouts, settlement_queries
 from projections.paging import PageRequest
 from projections.settlement_queries import UnsettledItems
 from tests.devtools.simulation.stores import real_stores
@@ -157,3 +159,53 @@ def test_the_model_accepts_what_the_real_read_models_make_of_a_simulated_log(pos
                 return {book: await shown(connection, book, each) for book, each in merchants}
 
     assert judge(replace(run.evidence, rebuilt=asyncio.run(rebuilt()))) == []
+
+
+async def bank_answers(owner, connection, models):
+    cut_overs = {("bank:usd", "USD"): _END}
+    entries = [entry.id.partition("-")[0] for entry in models.all(BankEntry)]
+    asked = [
+        *(("links", account) for account in ("usd", "eur", "jpy")),
+        ("cash_accounts",),
+        ("open_items", cut_overs, "UTC"),
+        ("earlier_totals", cut_overs),
+        ("unreceived_batches", "UTC"),
+        ("changed_batches",),
+        ("overturned_payouts",),
+        ("unpaid_batches",),
+        ("sent_batches", [1, 2]),
+        ("owners", entries[::2]),
+        ("open_cases", "statement_gap", "unmatched_bank_entry"),
+    ]
+    said = {name: [] for name, *_ in asked}
+    for name, *arguments in asked:
+        rows = await getattr(owner, name)(connection, *arguments)
+        said[name] += sorted(rows.items()) if isinstance(rows, dict) else rows
+    waiting = await owner.waiting_entries(connection, "case", after=0, most=9)
+    return said | {"waiting_entries": waiting}
+
+
+def test_each_query_of_the_banks_importer_has_the_same_answer(postgres):
+    # These three have rows only after a notification, a correction or a changed report.
+    wanted = set(BANK_QUERIES) - {"explanations", "overturned_payouts", "changed_batches"}
+
+    async def compare(rows, models, expected):
+        async with (
+            real_stores(postgres) as stores,
+            await _rebuilt(stores, await stores.take(), rows) as connection,
+        ):
+            assert await bank_answers(bank_queries, connection, models) == expected
+
+    plan = {"bank_accounts": True, "payout_runs": 2, "payments": 5, "seconds": 2}
+    for run, _ in runs(" ".join(AT_THE_BANK), **plan):
+        log, models = run.site.databases["east"][0].log.rows, MemoryModels()
+        # A statement's receipt is a commit of its own.
+        for row in (each for each in log if each.topic == "bank_statement.received.v1"):
+            models.project(log[models.position : row.position])
+            said = run_alone(bank_answers(bank, SimpleNamespace(models=models), models))
+            if found := wanted & {name for name, rows in said.items() if rows}:
+                wanted -= found
+                asyncio.run(compare(log[: row.position], models, said))
+        if not wanted:
+            return
+    raise AssertionError(f"No run gave these any rows: {wanted}")

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from api.cli import build_app, simulate
 from devtools.simulation import model
 from devtools.simulation.campaign import campaign
-from devtools.simulation.plan import FAULTS, Plan
+from devtools.simulation.plan import AT_THE_BANK, FAULTS, Plan
 from devtools.simulation.run import Run
 from devtools.simulation.tally import PATHS
 from domain.ledger.funds import Funds
@@ -45,6 +45,11 @@ _AIMED = [
         {"redirect_paid_late", "redirect_paid_twice", "debit_returned", "debit_credited_early"},
         "crash",
         {"bank_methods": True},
+    ),
+    (
+        {*AT_THE_BANK, "payout_returned", "statement_gap"},
+        " ".join(AT_THE_BANK),
+        {"bank_accounts": True, "payout_runs": 2, "payments": 4, "seconds": 2},
     ),
     ({"gap_closed"}, "stream_expired", {"paired": True}),
     ({"capture_failed", "capture_reversed"}, "capture_failed", {"providers": ("gamma",)}),
