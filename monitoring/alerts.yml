@@ -269,6 +269,18 @@ groups:
           summary: "A payment has awaited its review for {{ $value | humanizeDuration }}."
           runbook_url: docs/runbooks.md#fraudreviewswaiting
 
+      - alert: DisputesDue
+        expr: |
+          max without (instance) (
+            counterfoil_disputes_due
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Disputes that need a response within three days: {{ $value }}."
+          runbook_url: docs/runbooks.md#disputesdue
+
   - name: counterfoil-webhooks
     rules:
       - alert: WebhooksStopped

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
 
 from domain.core.ids import is_merchant_id, shard_number
 from domain.core.refusals import RefusalError, not_found
@@ -27,9 +26,8 @@ from infra.event_store import redaction_files
 from infra.event_store.high_water import HighWaterFiles
 from infra.event_store.redaction_files import Redacted
 from infra.event_store.routing import for_shard_of
-from infra.event_store.shard import Shard
 from infra.inbox.erasure import erase_payloads
-from infra.projector.reads import ShardStorage
+from infra.security.evidence import WrittenShard
 from orchestration.ports import CommandBus
 from projections import merchants, payment_queries, redactions
 from projections.paging import PageRequest
@@ -41,14 +39,10 @@ _POLL_SECONDS = 2.0
 _DELETIONS = (
     ("keys", "DELETE FROM text_keys WHERE subject = ANY(%s)"),
     ("payments", "DELETE FROM checkout_details WHERE payment_id = ANY(%s)"),
+    ("disputes", "DELETE FROM dispute_evidence WHERE dispute_id = ANY(%s)"),
     ("books", "DELETE FROM beneficiaries WHERE book = ANY(%s)"),
 )
 _KEYS_LEFT = "DELETE FROM text_keys USING redactions WHERE completed AND text_keys.subject = key"
-
-
-class WrittenShard(ShardStorage, Protocol):
-    @property
-    def shard(self) -> Shard: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +58,11 @@ class Eraser:
         ]
         erasures = await asyncio.gather(*map(self.bus.submit, commands))
         return erasures if dry_run else await self._carry_out(erasures)
+
+    async def evidence(self, payment_id: str, dispute_id: str, *, dry_run: bool = False) -> Erasure:
+        command = Redact(actor=self.actor, owner_id=payment_id, subject=dispute_id, dry_run=dry_run)
+        erasure = await self.bus.submit(command)
+        return erasure if dry_run else (await self._carry_out([erasure]))[0]
 
     async def matching(
         self, book: str, wanted: payment_queries.PaymentFilter, page: PageRequest

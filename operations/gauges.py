@@ -182,6 +182,12 @@ class Gauges:
         yield from self._backlogs(
             "fraud_reviews", "fraud_review_age", "Payments that await a review", "", reviews
         )
+        near = {(): sum(each.disputes_due.size for each in work)} if work else {}
+        yield _gauge("disputes_due", "Disputes that need a response within three days", "", near)
+        redactions = {(): total(each.redactions for each in work)} if work else {}
+        yield from self._backlogs(
+            "redactions_pending", "redaction_age", "Redactions that must wait", "", redactions
+        )
         dead = {"payment": total(each.dead_payments for each in work)} if work else {}
         if 0 in self._shards:
             dead["webhook"] = self._health.webhooks("dead")

@@ -16,6 +16,7 @@ from psycopg import AsyncConnection
 
 from domain.core.policy import Policy
 from domain.core.values import SECOND, Instant
+from domain.disputes.commands import WARNING_LEAD
 from domain.routing.platform import ProviderMode
 from domain.routing.traffic import BreakerState
 from infra.kafka.relay import EVENTS, REPORTING
@@ -55,6 +56,11 @@ SELECT count(*), min((
 """
 _RESCORING = "SELECT count(*), min(created_at) FROM screenings WHERE queued"
 _REVIEWS = "SELECT count(*), min(created_at) FROM screenings WHERE in_review"
+_DISPUTES_DUE = """
+SELECT count(*), min(respond_by) - {lead} FROM disputes
+WHERE needs_response AND respond_by BETWEEN {now} AND {now} + {lead}
+"""
+_REDACTIONS = "SELECT count(*), min(at) FROM redactions WHERE NOT completed"
 _WEBHOOKS = """
 SELECT provider, state, count(*), min(received_at) FROM inbox
 WHERE (due_at IS NOT NULL AND state = 'waiting') OR state IN ('paused', 'dead') GROUP BY 1, 2
@@ -110,6 +116,9 @@ class OpenWork:
     """Transfers and split payments whose money has yet to arrive in another shard."""
     rescoring: Backlog
     reviews: Backlog
+    disputes_due: Backlog
+    """Those that need a response, and whose deadline is near."""
+    redactions: Backlog
     resolved_unknowns: list[Resolved]
     surplus_refunds: dict[str, int]
     modes: dict[str, ProviderMode]
@@ -324,6 +333,8 @@ async def _read_models(connection: AsyncConnection, now: Instant) -> OpenWork:
         in_transit=await _backlog(connection, _IN_TRANSIT),
         rescoring=await _backlog(connection, _RESCORING),
         reviews=await _backlog(connection, _REVIEWS),
+        disputes_due=await _backlog(connection, _DISPUTES_DUE.format(now=now, lead=WARNING_LEAD)),
+        redactions=await _backlog(connection, _REDACTIONS),
         resolved_unknowns=await running_totals.resolved_unknowns(connection),
         surplus_refunds=await running_totals.surplus_refunds(connection),
         modes=dict((await merchants.platform(connection)).modes),

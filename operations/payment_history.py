@@ -14,6 +14,7 @@ from domain.core.ids import is_id
 from domain.core.money import format_money
 from domain.core.refusals import not_found
 from domain.core.values import Instant, rfc3339
+from domain.disputes import events as responses
 from domain.erasure.redactions import RedactionRequested
 from domain.operations.wording import decline_kind_text, reason_text, spaced
 from domain.payments import attempt as attempts
@@ -288,6 +289,13 @@ def _of_payment(event: Event, currency: str) -> str | None:
             return f"It failed: {reason_text(reason)}."
         case payments.DisputeUpdated(amount=amount, status=status):
             return f"A dispute of {format_money(amount, currency)} {_DISPUTE_TEXT[status]}."
+        case responses.DeadlineApproaching(respond_by=respond_by):
+            return f"The dispute has no response yet, and takes one until {_time(respond_by)}."
+        case responses.ResponseRequested(kind=kind):
+            return "The dispute was accepted." if kind == "accept" else "Evidence was given."
+        case responses.ResponseEnded(failure_code=code):
+            ending = f"failed ({spaced(code)})" if code else "has reached the provider"
+            return f"The response to the dispute {ending}."
         case SharesMoved(kind=kind, amounts=amounts) if amounts:
             total = format_money(abs(sum(amounts.values())), currency)
             sellers = "one seller" if len(amounts) == 1 else f"{len(amounts)} sellers"

@@ -7,6 +7,7 @@ from domain.core.policy import MethodTerms
 from domain.core.values import Duration, Instant
 from domain.payments.providers import Instruction, ProviderEvent, ProviderResponse
 from orchestration.checkout_details import CheckoutDetails
+from orchestration.disputes import DisputeClient
 
 
 class Call(NamedTuple):
@@ -103,6 +104,9 @@ class Provider(Protocol):
 
     def cannot_charge(self, token: str | None, customer: str | None) -> str | None:
         """A code that says why this card cannot be charged. An encrypted card has no token."""
+
+    @property
+    def disputes(self) -> DisputeClient: ...
 
     async def send(self, call: Call) -> ProviderResponse:
         """Make the request exactly once, with no retry. Failures are returned, not raised."""

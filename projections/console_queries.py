@@ -54,7 +54,7 @@ SELECT own.* FROM (
     SELECT id FROM payments WHERE {HAS_ID}
     UNION SELECT id FROM payments WHERE customers && %(customers)s::text[]
     UNION SELECT payment_id FROM attempts WHERE left(id, 4) <> 'pay_' AND {HAS_ID}
-    UNION SELECT document->>'payment_id' FROM disputes WHERE {HAS_ID}
+    UNION SELECT payment_id FROM disputes WHERE {HAS_ID}
     UNION SELECT payment_id FROM attempts WHERE id = ANY(ARRAY(
         SELECT attempt_id FROM provider_refs WHERE lower(ref) = lower(%(text)s COLLATE "C")
         UNION ALL

@@ -237,6 +237,21 @@ def dispute_document(payment: Payment, dispute: Dispute) -> dict[str, Any]:
         "currency": news.currency,
         "amount_withdrawn": sum(movement.amount for movement in dispute.movements),
         "reason": news.reason,
-        "respond_by": rfc3339(news.respond_by) if news.respond_by else None,
+        "needs_response": dispute.needs_response,
+        "respond_by": rfc3339(dispute.deadline) if dispute.deadline else None,
+        "response": _response_document(payment, dispute) if dispute.responses else None,
         "provider_reference": news.provider_ref,
+    }
+
+
+def _response_document(payment: Payment, dispute: Dispute) -> dict[str, Any]:
+    response = dispute.responses[-1]
+    redactions = filter(None, map(payment.redactions.get, (payment.id, dispute.id)))
+    is_redacted = any(each.at >= response.at for each in redactions)
+    return {
+        "kind": response.kind,
+        "status": response.status,
+        "code": response.code,
+        "evidence_id": None if is_redacted else response.evidence_id,
+        "created_at": rfc3339(response.at),
     }

@@ -12,6 +12,7 @@ from psycopg.rows import dict_row
 
 from domain.core.ids import book_of, is_id
 from domain.core.values import rfc3339
+from domain.disputes import events as responses
 from domain.erasure.redactions import RedactionRequested
 from domain.manual_entries.entry import EntryBooked, ManualEntry
 from domain.payments import attempt as attempts
@@ -46,6 +47,9 @@ MerchantEventType = Literal[
     "refund.retrying",
     "refund.failed",
     "dispute.updated",
+    "dispute.deadline_approaching",
+    "dispute.response_succeeded",
+    "dispute.response_failed",
     "dispute.funds_withdrawn",
     "dispute.funds_reinstated",
     "payout.succeeded",
@@ -94,6 +98,8 @@ _OF_PAYMENTS = (
     retries.RefundRetried,
     payments.DisputeUpdated,
     payments.DisputeFundsMoved,
+    responses.DeadlineApproaching,
+    responses.ResponseEnded,
     unposting.DisputeMovementReversed,
     risk.PaymentRescored,
     risk.PaymentReviewed,
@@ -156,6 +162,13 @@ def _of_payment(event: Any, payment: Payment) -> EventData | None:
             dispute = event.model_dump(include={"amount", "currency", "status", "reason"})
             respond_by = event.respond_by and rfc3339(event.respond_by)
             return "dispute.updated", dispute | {"id": event.dispute_id, "respond_by": respond_by}
+        case responses.DeadlineApproaching:
+            deadline = {"id": event.dispute_id, "respond_by": rfc3339(event.respond_by)}
+            return "dispute.deadline_approaching", deadline
+        case responses.ResponseEnded if event.failure_code:
+            return "dispute.response_failed", {"id": event.dispute_id, "reason": event.failure_code}
+        case responses.ResponseEnded:
+            return "dispute.response_succeeded", {"id": event.dispute_id}
         case payments.DisputeFundsMoved | unposting.DisputeMovementReversed if not event.surplus:
             moved = {"id": event.dispute_id, "amount": abs(event.amount)}
             if (event.amount > 0) == (type(event) is payments.DisputeFundsMoved):

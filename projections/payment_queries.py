@@ -71,19 +71,6 @@ async def payments(
     return await fetch_page(connection, select, conditions, ("created_at", "sequence"), page)
 
 
-async def disputes(
-    connection: AsyncConnection,
-    book: str,
-    page: PageRequest,
-    *,
-    status: str | None = None,
-    dispute_id: str | None = None,
-) -> Page:
-    conditions = {"book = %s": book, "status = %s": status, "id = %s": dispute_id}
-    select = "SELECT sequence, created_at, document FROM disputes"
-    return await fetch_page(connection, select, conditions, ("sequence",), page)
-
-
 async def attempts_by_ref(
     connection: AsyncConnection, provider: str, refs: Collection[str]
 ) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Payments, their attempts and disputes, and the work that is due on them."""
+"""Payments and their attempts, and the work that is due on them."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from domain.payments.attempt import (
     ProviderRefCorrected,
     ResponseRecorded,
 )
-from domain.payments.payment import DisputeUpdated, Payment, PaymentRequested
+from domain.payments.payment import Payment, PaymentRequested
 from domain.payments.request import PaymentRequest
 from domain.payments.state import PaymentState
 from orchestration.recovery import TIMERS
 from projections.costs import counted_authorizations
-from projections.documents import dispute_document, later_status, payment_document
+from projections.documents import later_status, payment_document
 from projections.model import Batch, ReadModel, insert, upsert
 
 _SCHEMA = """
@@ -68,16 +68,6 @@ CREATE TABLE provider_refs (
     PRIMARY KEY (ref, provider)
 );
 
-CREATE TABLE disputes (
-    sequence   bigint NOT NULL,
-    created_at bigint NOT NULL,
-    id         text COLLATE "C" PRIMARY KEY,
-    book       text COLLATE "C" NOT NULL,
-    status     text NOT NULL,
-    document   json NOT NULL
-);
-CREATE INDEX ON disputes (book, sequence);
-
 CREATE TABLE due_work (
     due_at     bigint NOT NULL,
     priority   integer NOT NULL,
@@ -109,7 +99,6 @@ async def _project(batch: Batch) -> None:
     payments = [_payment_row(state, opened.get(state.payment.id, 0)) for state in files]
     await upsert(batch, "payments", payments, first_only=("sequence",))
     await _project_attempts(batch)
-    await _project_disputes(batch, files)
     await _project_refs(batch)
 
     if earlier := [state.payment.id for state in files if state.payment.id not in opened]:
@@ -189,25 +178,6 @@ def due_rows(state: PaymentState) -> list[dict[str, Any]]:
         {"payment_id": state.payment.id, "queue": queue, "priority": priority, "due_at": due_at}
         for (queue, priority), due_at in earliest.items()
     ]
-
-
-async def _project_disputes(batch: Batch, files: list[PaymentState]) -> None:
-    first = {
-        each.event.dispute_id: {"sequence": each.sequence, "created_at": each.recorded_at}
-        for each in reversed(batch.events(DisputeUpdated))
-    }
-    rows = [
-        {
-            "id": dispute.id,
-            "book": payment.book,
-            **first.get(dispute.id, {"sequence": 0, "created_at": 0}),
-            "status": dispute.latest.status,
-            "document": dispute_document(payment, dispute),
-        }
-        for payment, _ in files
-        for dispute in payment.disputes
-    ]
-    await upsert(batch, "disputes", rows, first_only=("sequence", "created_at"))
 
 
 async def _project_refs(batch: Batch) -> None:

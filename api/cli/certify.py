@@ -56,6 +56,9 @@ def certify(
             help="A file with a fresh token from a test wallet. Repeatable.",
         ),
     ] = None,
+    with_disputes: Annotated[
+        bool, typer.Option("--disputes", help="Also defend one test dispute, and accept another.")
+    ] = False,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -89,6 +92,7 @@ def certify(
                 in_browser=in_browser,
                 multiple_captures=settings.multiple_captures,
                 customer=customer,
+                with_disputes=with_disputes,
             )
             async with open_database(installation) as database:
                 deliveries = await Deliveries.watch(database, name, provider)

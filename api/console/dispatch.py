@@ -18,6 +18,7 @@ from api.console.areas import (
     audit,
     bank_details,
     cases,
+    disputes,
     funds,
     incidents,
     journal,
@@ -46,6 +47,7 @@ from api.http.guard import MAX_BODY_BYTES, read_body
 from api.http.problems import REFUSAL_STATUS, ProblemError, outage_sentence
 from api.http.routes.settlement import MAX_UPLOAD_BYTES
 from domain.core.refusals import RefusalError, conflict, invalid
+from domain.disputes.evidence import MAX_FILES
 from infra.security.credentials import TOO_MANY_TRIES, new_token
 from operations.operators import RepeatedError, audited
 from orchestration.ports import UnavailableError
@@ -57,6 +59,7 @@ AREAS = (
     audit.area,
     bank_details.area,
     cases.area,
+    disputes.area,
     sessions.area,
     funds.area,
     incidents.area,
@@ -196,7 +199,7 @@ async def _read_form(http_request: Request, route: Route) -> FormData:
         parser = MultiPartParser(
             http_request.headers,
             _at_most(http_request, MAX_UPLOAD_BYTES + MAX_BODY_BYTES),
-            max_files=1,
+            max_files=MAX_FILES,
             max_fields=_MAX_FIELDS,
             max_part_size=MAX_BODY_BYTES,
         )

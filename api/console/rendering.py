@@ -159,6 +159,7 @@ _templates.filters |= {
     "number": lambda count: f"{count:,}",
     "page": _page_of,
     "percent": lambda ppm: f"{ppm / 10_000:.1f}%",
+    "phrase": lambda code: words(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", code).lower()),
     "reason": lambda code: wording.capitalized(wording.reason_text(code)),
     "short": _short,
     "signed": _signed,

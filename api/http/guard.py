@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar
 
@@ -21,6 +22,8 @@ from projections.merchants import Caller
 from service.wiring import Service
 
 MAX_BODY_BYTES = 64 * 1024
+BODY_LIMIT = "x-max-body-bytes"
+"""In a route's `openapi_extra`, it raises that route's limit."""
 SECURITY_SCHEME = "apiKey"
 ACCOUNT_HEADER = "Counterfoil-Account"
 
@@ -31,6 +34,10 @@ _ACCOUNT = {
     "key: any merchant's. With an admin key: the merchant to read. A path's own id needs none.",
     "schema": {"type": "string"},
 }
+
+# The merchants that are sending a large body to this process, which holds each in memory.
+_large_bodies: Counter[str] = Counter()
+_MOST_LARGE_BODIES = 4
 
 
 def service_of(request: Request) -> Service:
@@ -97,8 +104,8 @@ class _CheckedRequest(Request):
     _raw = b""
     _parsed: Any = None
 
-    async def parse(self) -> None:
-        self._raw = await read_body(self, MAX_BODY_BYTES)
+    async def parse(self, limit: int) -> None:
+        self._raw = await read_body(self, limit)
         if not self._raw:
             return
         media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -133,6 +140,17 @@ def _apply_rate_limits(service: Service, merchant: str, *, writes: bool) -> None
     # Each request has its own task, so its callback runs however the request ends.
     if task := asyncio.current_task():
         task.add_done_callback(allowance.leave)
+
+
+def _admit_large_body(request: Request, merchant: str) -> None:
+    declared, task = request.headers.get("content-length", ""), asyncio.current_task()
+    if task is None or (declared.isdecimal() and int(declared) <= MAX_BODY_BYTES):
+        return
+    if _large_bodies[merchant] >= _MOST_LARGE_BODIES:
+        detail = f"Your limit is {_MOST_LARGE_BODIES} uploads under way at once. Nothing was done."
+        raise ProblemError(429, "too_many_in_flight", detail)
+    _large_bodies[merchant] += 1
+    task.add_done_callback(lambda _: _large_bodies.subtract([merchant]))
 
 
 async def _for_merchant(request: Request, caller: Caller) -> Caller:
@@ -202,17 +220,19 @@ def _check_query(request: Request, *, takes_one: bool) -> None:
 
 
 async def admit(
-    request: Request, roles: tuple[Role, ...], *, takes_query: bool, takes_json: bool
+    request: Request, roles: tuple[Role, ...], *, takes_query: bool, body_limit: int | None
 ) -> Request:
     """Authenticate the caller and parse the body, and return the request for the route."""
     caller = request.scope["caller"] = await authenticate(request, roles)
     request.scope["service"] = service_of(request).at(caller.book)
     if request.scope["query_string"]:
         _check_query(request, takes_one=takes_query)
-    if not takes_json:
+    if body_limit is None:
         return request
+    if body_limit > MAX_BODY_BYTES:
+        _admit_large_body(request, caller.owner)
     checked = _CheckedRequest(request.scope, request.receive)
-    await checked.parse()
+    await checked.parse(body_limit)
     return checked
 
 
@@ -235,11 +255,13 @@ class GuardedRoute(APIRoute):
         extra = options["openapi_extra"] = security | (options.get("openapi_extra") or {})
         if "merchant" in self.roles and _ACCOUNT not in (given := extra.get("parameters", [])):
             extra["parameters"] = [*given, _ACCOUNT]
+        self._body_limit: int = options["openapi_extra"].get(BODY_LIMIT, MAX_BODY_BYTES)
         super().__init__(*args, **options)
 
     def admit(self, request: Request) -> Awaitable[Request]:
-        takes_query, takes_json = bool(self.dependant.query_params), self.body_field is not None
-        return admit(request, self.roles, takes_query=takes_query, takes_json=takes_json)
+        takes_query = bool(self.dependant.query_params)
+        limit = None if self.body_field is None else self._body_limit
+        return admit(request, self.roles, takes_query=takes_query, body_limit=limit)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

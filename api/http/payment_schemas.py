@@ -34,7 +34,7 @@ from api.http.shopper_schema import ShopperDetails
 from api.http.split_schemas import NewPart, NewSplit, OperationSplit, PaymentSplit
 from domain.core.card_numbers import holds_card_number
 from domain.payments.attempt import AttemptStatus
-from domain.payments.providers import DisputeStatus, Initiator
+from domain.payments.providers import Initiator
 from domain.payments.request import PaymentRequest, VaultCard
 from domain.payments.state import OperationStatus, PaymentStatus
 from domain.routing.traffic import CardKind
@@ -267,10 +267,6 @@ class PaymentQuery(PageQuery):
     created_before: Time | None = Field(default=None, description="Created earlier than this.")
 
 
-class DisputeQuery(PageQuery):
-    status: DisputeStatus | None = None
-
-
 class Operation(BaseModel):
     """A capture or a refund."""
 
@@ -357,16 +353,3 @@ class PaymentEvent(BaseModel):
     actor: str
     created_at: datetime
     data: dict[str, Any]
-
-
-class Dispute(BaseModel):
-    id: str
-    payment_id: str
-    status: DisputeStatus
-    amount: int
-    currency: str
-    amount_withdrawn: int = Field(description="What the provider has taken back and not returned.")
-    reason: str | None
-    respond_by: datetime | None
-    provider_reference: str
-    created_at: datetime = Field(description="When we first heard of it.")

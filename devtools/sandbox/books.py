@@ -12,8 +12,12 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from devtools.sandbox.cards import Token
+from devtools.sandbox.evidence import File
 from devtools.sandbox.money import ISO_EXPONENTS, Pricing, SettlementTerms, convert
-from devtools.sandbox.world import World
+from devtools.sandbox.world import DAY_SECONDS, World
+
+RESPOND_IN_SECONDS = 14 * DAY_SECONDS
+DISPUTE_FEE = 1500
 
 Outcome = Literal["reversed", "won", "lost", "second_chargeback"]
 # In a `reversed` dispute the money has been returned, but the issuer can still contest it.
@@ -98,8 +102,23 @@ class Dispute:
     charge: Charge
     amount: int
     fee: int
+    respond_by: int
     status: Literal["open"] | Outcome = "open"
     movements: "tuple[Movement, ...]" = ()
+    evidence: Mapping[str, str] = field(default_factory=dict)
+    files: tuple[tuple[str, File], ...] = ()
+    """Each with the type of evidence that it is."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    submissions: int = 0
+    accepted: bool = False
+
+    def why_closed(self, now: float) -> str | None:
+        """Why it takes no response now, if it does not."""
+        if self.status != "open":
+            return "This dispute is already closed."
+        if self.submissions:
+            return "Evidence has already been submitted for this dispute."
+        return "The deadline for this dispute has passed." if now > self.respond_by else None
 
 
 class Cause(Enum):
@@ -162,6 +181,10 @@ class Books:
         self.charges: dict[str, Charge] = {}
         self.refunds: dict[str, Refund] = {}
         self.disputes: dict[str, Dispute] = {}
+        self.respond_in_seconds = RESPOND_IN_SECONDS
+        """The deadline that the next dispute gets."""
+        self.to_dispute: list[Charge] = []
+        """Charges of the test card that is always disputed, until they are captured."""
         self.terms = SettlementTerms()
         self.on_payout: Callable[[Remittance], None] = lambda sent: None
         self._batch: list[Movement] = []
@@ -171,6 +194,8 @@ class Books:
     def record(self, charge: Charge) -> None:
         if charge.decline_code is not None:
             charge.status = "declined"
+        elif charge.token.card.is_disputed:
+            self.to_dispute.append(charge)
         charge.held = charge.amount if charge.status == "authorized" else 0
         self.charges[charge.id] = charge
 
@@ -249,7 +274,7 @@ class Books:
         _expect(charge, "captured")
         if charge.token.method != "sepa_debit" or charge.disputed:
             raise ImpossibleError(f"{charge.id} is no direct debit that can still be returned")
-        dispute = Dispute(dispute_id, self._world.now(), charge, charge.amount, fee, "lost")
+        dispute = Dispute(dispute_id, self._world.now(), charge, charge.amount, fee, 0, "lost")
         self.disputes[dispute.id] = dispute
         charge.disputed = True
         self._move_disputed(dispute, Cause.CHARGEBACK, -charge.amount, fee)
@@ -292,7 +317,8 @@ class Books:
 
     def open_dispute(self, dispute_id: str, charge: Charge, amount: int, fee: int) -> Dispute:
         _expect(charge, "captured")
-        dispute = Dispute(dispute_id, self._world.now(), charge, amount, fee)
+        now = self._world.now()
+        dispute = Dispute(dispute_id, now, charge, amount, fee, int(now) + self.respond_in_seconds)
         self.disputes[dispute.id] = dispute
         charge.disputed = True
         self._move_disputed(dispute, Cause.CHARGEBACK, -amount, fee)

@@ -28,6 +28,7 @@ class Card:
     last4: str
     authentication: Authentication = Authentication.NEVER
     decline: Decline | None = None
+    is_disputed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,7 @@ _TEST_CARDS = {
     "pm_card_jp": Card("visa", "JP", "0003"),
     "pm_card_threeDSecure2Required": Card("visa", "IE", "3220", Authentication.ALWAYS),
     "pm_card_authenticationRequiredOnSetup": Card("visa", "FR", "3155", Authentication.UNTIL_SAVED),
+    "pm_card_createDispute": Card("visa", "US", "0259", is_disputed=True),
     "pm_card_chargeDeclined": Card("visa", "US", "0002", decline=Decline("generic_decline", "2")),
     "pm_card_chargeDeclinedInsufficientFunds": Card(
         "visa", "US", "9995", decline=Decline("insufficient_funds", "12")

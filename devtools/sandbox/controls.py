@@ -13,7 +13,15 @@ from yarl import URL
 
 from devtools.sandbox.adyen.account import Settings
 from devtools.sandbox.adyen.provider import AdyenProvider
-from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
+from devtools.sandbox.books import (
+    DISPUTE_FEE,
+    RESPOND_IN_SECONDS,
+    Charge,
+    Dispute,
+    ImpossibleError,
+    Outcome,
+    Refund,
+)
 from devtools.sandbox.faults import Fault
 from devtools.sandbox.methods import Wallet
 from devtools.sandbox.money import SettlementTerms
@@ -75,7 +83,8 @@ class _DashboardRefund(ControlRequest):
 
 class _NewDispute(ControlRequest):
     amount: _Amount | None = None
-    fee: int = Field(default=1500, ge=0, lt=10**15)
+    fee: int = Field(default=DISPUTE_FEE, ge=0, lt=10**15)
+    respond_in_seconds: int = Field(default=RESPOND_IN_SECONDS, gt=-(10**8), lt=10**8)
 
 
 class _Failure(ControlRequest):
@@ -201,7 +210,11 @@ def _control_charge(provider: Provider, request: Request, charge: Charge, action
         case "dispute":
             body = read_body(_NewDispute, request)
             amount = body.amount or charge.captured
-            return _dispute_row(provider.open_dispute(charge, amount, body.fee))
+            provider.backend.books.respond_in_seconds = body.respond_in_seconds
+            try:
+                return _dispute_row(provider.open_dispute(charge, amount, body.fee))
+            finally:
+                provider.backend.books.respond_in_seconds = RESPOND_IN_SECONDS
         case "expire":
             provider.expire(charge)
         case "fail_capture":
@@ -296,7 +309,13 @@ def _refund_row(refund: Refund) -> Json:
 
 
 def _dispute_row(dispute: Dispute) -> Json:
-    return _claim_row(dispute) | {"fee": dispute.fee}
+    return _claim_row(dispute) | {
+        "fee": dispute.fee,
+        "accepted": dispute.accepted,
+        "submissions": dispute.submissions,
+        "evidence": dict(dispute.evidence),
+        "files": [{"type": kind, **file._asdict()} for kind, file in dispute.files],
+    }
 
 
 def _claim_row(claim: Refund | Dispute) -> Json:

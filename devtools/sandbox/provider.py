@@ -8,10 +8,10 @@ from typing import ClassVar, Literal, get_args
 
 from devtools.sandbox import challenges
 from devtools.sandbox.backend import Backend
-from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Refund
+from devtools.sandbox.books import DISPUTE_FEE, Charge, Dispute, ImpossibleError, Outcome, Refund
 from devtools.sandbox.wire import Refusal, Reply, Request, Response
 
-Kind = Literal["authorize", "details", "capture", "cancel", "refund"]
+Kind = Literal["authorize", "details", "capture", "cancel", "refund", "dispute"]
 _BAD_GATEWAY = Response(
     502, b"<html><title>502 Bad Gateway</title><h1>502 Bad Gateway</h1></html>", "text/html"
 )
@@ -136,6 +136,8 @@ class Provider(ABC):
             response = call.work()
         except Refusal as refusal:
             response = refusal.response
+        if self.backend.books.to_dispute:
+            self._dispute_test_charges()
         response = instead or response
         if call.key is not None:
             responded_at = self.backend.world.now() + busy_seconds
@@ -143,6 +145,12 @@ class Provider(ABC):
                 request.path, request.body, response, responded_at
             )
         return response
+
+    def _dispute_test_charges(self) -> None:
+        books = self.backend.books
+        for charge in [each for each in books.to_dispute if each.status == "captured"]:
+            self.open_dispute(charge, charge.captured, DISPUTE_FEE)
+        books.to_dispute = [each for each in books.to_dispute if each.status == "authorized"]
 
     def _idempotency_record(self, call: Call) -> IdempotencyRecord | None:
         first = None if call.key is None else self._idempotency_records.get(call.key)

@@ -141,7 +141,8 @@ def _close_all(listener: asyncio.Server, server: web.Server) -> None:
 
 async def _read(request: web.BaseRequest) -> Request:
     try:
-        body = await request.read()
+        # `request.read` stops at 1 MiB, and a dispute's evidence is larger.
+        body = await request.content.read()
     except ConnectionError as error:
         raise web.HTTPBadRequest(text="The request was cut off.") from error
     url = request.rel_url

@@ -12,8 +12,10 @@ from domain.ledger.chart import MERCHANT_ACCOUNTS
 from domain.ledger.journal import BookBalance, balance_id
 from domain.merchants.merchant import Merchant, MerchantUpdated
 from domain.payments.context import PaymentContext
-from domain.payments.payment import Payment
+from domain.payments.payment import Dispute, Payment
 from domain.payments.state import PaymentState
+
+_WEBHOOKS = "the contents of the payment's webhooks"
 
 
 class Erasure(NamedTuple):
@@ -37,6 +39,7 @@ class Erasure(NamedTuple):
     at_rest: bool = True
     """No request is under way, so no processed webhook can be needed again."""
     fraud_checks: tuple[str, ...] = ()
+    disputes: tuple[str, ...] = ()
     books: tuple[str, ...] = ()
     """The merchant and its sub-accounts."""
 
@@ -58,10 +61,14 @@ class Redact(Command[Erasure]):
         decision = decision.dry_run() if self.dry_run else decision
         if merchant := decision.find(self.owner_id, Merchant):
             return self._of_merchant(decision, merchant)
-        linked = _linked_payments(decision, self.owner_id)
-        for state in linked:
-            newest = max((each.created_at for each in state.attempts), default=0)
-            self._request(decision, state.payment, state.payment.id, newest)
+        for payment, attempts in _linked_payments(decision, self.owner_id):
+            disputes = _disputes(payment, self.subject)
+            times = [response.at for each in disputes for response in each.responses]
+            if self.subject == self.owner_id:
+                newest = max([0, *times, *(each.created_at for each in attempts)])
+                self._request(decision, payment, payment.id, newest)
+            elif disputes:
+                self._request(decision, payment, self.subject, max(times, default=0))
         return _erasure(decision, self.owner_id, self.subject)
 
     def _request(
@@ -164,8 +171,15 @@ def _linked_payments(decision: Decision, payment_id: str) -> list[PaymentState]:
     return linked
 
 
+def _disputes(payment: Payment, subject: str) -> list[Dispute]:
+    """Those whose evidence goes: all of them with the payment, or else the one that is named."""
+    return [each for each in payment.disputes if subject[:4] == "pay_" or each.id == subject]
+
+
 def _erasure(decision: Decision, owner_id: str, subject: str) -> Erasure:
     owner = decision.find(owner_id, Merchant) or decision.get(owner_id, Payment)
+    if subject not in owner.redactions:
+        raise not_found("dispute")
     erasure = Erasure(owner_id, subject, *owner.redactions[subject])
     if isinstance(owner, Merchant):
         goes = ("its name", "its legal details", "its metadata", "its bank details")
@@ -177,14 +191,25 @@ def _erasure(decision: Decision, owner_id: str, subject: str) -> Erasure:
     request, ids = owner.request, tuple(each.id for each in payments)
     refs = [ref for each in attempts for ref in (each.provider_ref, *each.aliases) if ref]
     refs += [dispute.latest.provider_ref for each in payments for dispute in each.disputes]
+    disputes = [dispute for each in payments for dispute in _disputes(each, subject)]
+    evidence = [x for each in disputes for x in each.responses if x.evidence_id]
+    is_unsent = any(each.status == "pending" for each in evidence)
+    # Stripe's webhooks about a dispute repeat its evidence, so they go with it.
+    erasure = erasure._replace(
+        waits_for="the evidence has reached its provider" if is_unsent else None,
+        goes=("the dispute's evidence",) * bool(evidence) + (_WEBHOOKS,),
+        disputes=tuple(each.id for each in disputes),
+        provider_refs=tuple(dict.fromkeys(refs)),
+        at_rest=not any(each.is_unfinished for each in attempts),
+    )
+    if subject != owner_id:
+        return erasure
     return erasure._replace(
-        waits_for=next(filter(None, map(_why_text_is_needed, linked)), None),
-        goes=_what_goes(linked),
+        waits_for=next(filter(None, map(_why_text_is_needed, linked)), erasure.waits_for),
+        goes=_what_goes(linked) + erasure.goes,
         in_the_clear=request.sealed is None and request.has_text,
         keys=(*ids, *([request.sealed.key] if request.sealed else ())),
         payments=ids,
-        provider_refs=tuple(dict.fromkeys(refs)),
-        at_rest=not any(each.is_unfinished for each in attempts),
         fraud_checks=tuple(each.screening.check_id for each in payments if each.screening),
     )
 
@@ -215,6 +240,5 @@ def _what_goes(linked: list[PaymentState]) -> tuple[str, ...]:
         "its splits' references": any(each.reference for each in splits),
         "its refunds' reasons and references": any(x.reason or x.reference for x in asked),
         "the shopper's details": True,
-        "the contents of its providers' webhooks": True,
     }
     return tuple(name for name, value in present.items() if value)

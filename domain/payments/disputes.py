@@ -59,6 +59,9 @@ def apply_dispute_event(
             bars_refunds=event.bars_refunds,
         )
         context.record(updated)
+    elif event.respond_by and not known.deadline and event.status == known.latest.status:
+        # The notice with the deadline has been overtaken by the chargeback, which has none.
+        context.record(known.latest.model_copy(update={"respond_by": event.respond_by}))
     booked = (
         {m.key for m in known.movements} | {r.key for r in known.recognized} if known else set()
     )

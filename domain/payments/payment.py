@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from domain.core.events import Change, Opening
 from domain.core.ids import book_of
 from domain.core.values import Duration, Instant, Value
+from domain.disputes.response import DisputeResponse
 from domain.erasure.redactions import Redaction
 from domain.ledger.chart import AVAILABLE, PENDING, Account
 from domain.merchants.pricing import Pricing, RollingReserve
@@ -20,12 +21,28 @@ Ending = Literal["canceled", "failed"]
 
 
 class Dispute(NamedTuple):
-    """A dispute's latest status, and the money that it has moved."""
+    """A dispute's latest status, the money that it has moved, and our responses to it."""
 
     id: str
     latest: "DisputeUpdated"
     movements: tuple["DisputeFundsMoved", ...] = ()
     recognized: tuple["DisputeMovementRecognized", ...] = ()
+    deadline: Instant | None = None
+    """Not every event repeats it, so it is kept while the status stays the same."""
+    warned_of: Instant | None = None
+    round: int = 0
+    """It rises when the dispute opens anew, as when an inquiry becomes a chargeback."""
+    responses: tuple[DisputeResponse, ...] = ()
+
+    @property
+    def response(self) -> DisputeResponse | None:
+        """The response of this round, unless it has failed."""
+        last = self.responses[-1] if self.responses else None
+        return last if last and last.round == self.round and last.status != "failed" else None
+
+    @property
+    def needs_response(self) -> bool:
+        return self.latest.status in ("inquiry", "open") and self.response is None
 
 
 class Compensation(NamedTuple):
@@ -476,7 +493,12 @@ class DisputeUpdated(Change[Payment]):
     def apply(self, payment: Payment) -> Payment:
         disputes = {dispute.id: dispute for dispute in payment.disputes}
         earlier = disputes.get(self.dispute_id, Dispute(self.dispute_id, self))
-        disputes[self.dispute_id] = earlier._replace(latest=self)
+        is_same = self.status == earlier.latest.status
+        disputes[self.dispute_id] = earlier._replace(
+            latest=self,
+            deadline=self.respond_by or (earlier.deadline if is_same else None),
+            round=earlier.round + (self.status == "open" and not is_same),
+        )
         return payment._replace(disputes=tuple(disputes.values()))
 
 

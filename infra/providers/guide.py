@@ -17,6 +17,7 @@ class Guide:
     event_types: str
     secret: str
     three_d_secure: str
+    disputes: str
     enable_method: str
     test_iban: str
     wallet_token: str | None = None

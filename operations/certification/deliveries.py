@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from domain.payments.providers import AttemptEvent, ProviderResponse
+from domain.payments.providers import AttemptEvent, DisputeEvent, ProviderResponse
 from infra.inbox.receipts import Receipts
 from infra.postgres.database import Database
 from orchestration.providers import Provider, RawEvent, UnreadableWebhookError
@@ -15,6 +16,10 @@ _POLL_SECONDS = 0.2
 _ARRIVED = """
 SELECT id, type, subject, payload FROM inbox JOIN inbox_payloads USING (number)
 WHERE number > %s AND provider = %s AND subject = ANY(%s) AND type = ANY(%s) ORDER BY number
+"""
+_ABOUT = """
+SELECT id, type, subject, payload FROM inbox JOIN inbox_payloads USING (number)
+WHERE number > %s AND provider = %s AND subject = %s
 """
 
 
@@ -72,6 +77,21 @@ class Deliveries:
                 return report.answer
             if loop.time() >= give_up_at:
                 return receipt
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def dispute_of(self, payment_ref: str, seconds: float) -> str | None:
+        """The provider's id of this payment's dispute, once a webhook has reported one."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + seconds
+        while True:
+            values = [self._last_number, self._name, payment_ref]
+            for row in await self._database.fetch_all(_ABOUT, values):
+                with suppress(UnreadableWebhookError):
+                    for event in self._provider.parse(RawEvent._make(row)):
+                        if isinstance(event, DisputeEvent):
+                            return event.dispute_ref
+            if loop.time() >= give_up_at:
+                return None
             await asyncio.sleep(_POLL_SECONDS)
 
     async def refusals(self) -> set[str]:

@@ -11,11 +11,13 @@ import orjson
 
 from domain.core.money import format_money
 from domain.core.values import Duration
+from domain.disputes.commands import DisputeCall
+from domain.disputes.response import ResponseKind
 from domain.payments.providers import REVISION, Action, Instruction, ProviderResponse
 from infra.clock import system_clock
 from infra.inbox.receipts import TEST_REFERENCE
 from infra.providers.guide import Guide
-from operations.certification import captures
+from operations.certification import captures, disputes
 from operations.certification.browser import BROWSER_SECONDS, return_page
 from operations.certification.deliveries import Deliveries, Expected
 from orchestration.providers import Call, Provider
@@ -59,6 +61,7 @@ class Options:
     in_browser: bool
     multiple_captures: bool = False
     customer: str | None = None
+    with_disputes: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -116,6 +119,9 @@ class Certification:
             await self._capture_in_parts()
         await self._check_webhooks()
         self._check_details()
+        if self.options.with_disputes:
+            await self._dispute("evidence")
+            await self._dispute("accept")
 
     async def _check_account(self) -> bool:
         findings = await self.provider.check()
@@ -292,6 +298,30 @@ class Certification:
             return answer
         expected = Expected(self.guide.events[action], fields["approval_ref"])
         return await self.deliveries.result_of(expected, answer, self.wait_seconds)
+
+    async def _dispute(self, kind: ResponseKind) -> None:
+        check, options = f"dispute {kind}", self.options
+        call = self.call("authorize", token=disputes.TEST_CARD)
+        hold = await self.provider.send(call)
+        if hold.outcome != "approved" or hold.provider_ref is None:
+            self.fail(check, hold)
+            return
+        await self.provider.send(self.call("capture", approval_ref=hold.provider_ref))
+        self.progress(f"Waiting up to {options.wait_seconds:g} s for a dispute.")
+        ref = await self.deliveries.dispute_of(hold.provider_ref, options.wait_seconds)
+        if ref is None:
+            fix = self.guide.event_types.format(event="the dispute events")
+            detail = "no webhook reported the test card's dispute"
+            self.on_step(Step(False, check, detail, f"{fix} If they are there, raise --wait."))
+            return
+        account, reference = call.instruction.account, f"{call.instruction.reference}-dispute"
+        about = DisputeCall(options.name, account, ref, 4 * options.timeout, reference)
+        outcome, code, _ = await disputes.respond(self.provider.disputes, about, kind)
+        if outcome == "done":
+            self.on_step(Step(True, check, f"the provider took it for {ref}"))
+        else:
+            detail = f"the result was {outcome}, code {code}"
+            self.on_step(Step(False, check, detail, self.guide.disputes))
 
     async def release(self, response: ProviderResponse) -> None:
         if response.provider_ref and response.outcome in ("approved", "requires_action"):

@@ -14,6 +14,7 @@ from orchestration.recovery import RecoveryWorker
 from orchestration.risk.rescoring import Rescorer
 from orchestration.transfers import sweep
 from projections.transfers import due_sources
+from service.disputes import disputes_of
 from service.erasure import eraser_of
 from service.finance import pay_run_service_of, snapshot_of
 from service.recovery import lost_charges
@@ -46,6 +47,7 @@ def workers_of(service: Service) -> dict[str, Worker]:
     keep_for = duration(service.settings.fraud.keep_details_seconds)
     workers: dict[str, Worker] = {
         "checkout_upkeep": partial(upkeep.erase_checkout_details, reads, clock),
+        "disputes": partial(disputes_of(service).run, service.number),
         # This runs even without a fraud vendor, because one may have been configured earlier.
         "fraud_upkeep": partial(upkeep.erase_fraud_details, database, reads, keep_for, clock),
         **notifications.shard_workers(service),

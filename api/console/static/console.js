@@ -160,7 +160,7 @@ function send(form) {
     refuse(answer.error || answer.detail || `The service answered ${request.status}.`);
   };
   const fields = new FormData(form);
-  request.send(chooser ? fields : new URLSearchParams(fields));
+  request.send(form.enctype === "multipart/form-data" ? fields : new URLSearchParams(fields));
 }
 
 function save(blob, name) {

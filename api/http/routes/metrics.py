@@ -57,7 +57,7 @@ async def _admit(request: Request) -> None:
 
     async def check() -> None:
         try:
-            await admit(request, _ROLES, takes_query=False, takes_json=False)
+            await admit(request, _ROLES, takes_query=False, body_limit=None)
         except UnavailableError:
             if good_until.get(key, 0) < monotonic():
                 raise

@@ -40,7 +40,7 @@ from orchestration.ports import UnavailableError
 from projections import payment_queries, platform_reads
 from projections.documents import operation_document, payment_document
 from projections.history import shown_fields
-from projections.paging import PageRequest, cursor_values, cut_page
+from projections.paging import cursor_values, cut_page
 
 router = guarded_router("Payments", "merchant")
 for_platform = guarded_router("Payments", "platform")
@@ -122,10 +122,6 @@ async def _read(request: Request, payment_id: str) -> dict[str, Any]:
         raise not_found("payment")
     payment: dict[str, Any] = orjson.loads(document)
     return payment
-
-
-def _dispute(row: dict[str, Any]) -> dict[str, Any]:
-    return {**row["document"], "created_at": rfc3339(row["created_at"])}
 
 
 _CREATES: dict[str, Any] = {"status_code": 201, "openapi_extra": IDEMPOTENCY_KEY}
@@ -296,27 +292,3 @@ async def list_payment_events(
     ]
     events = await service_of(request).texts.reveal(events)
     return json_response(listing(cut_page(events, ("sequence",), query.limit), dict))
-
-
-@router.get("/v1/disputes", response_model=Listing[schemas.Dispute])
-async def list_disputes(
-    request: Request, query: Annotated[schemas.DisputeQuery, Query()]
-) -> Response:
-    """Lists the disputes of your payments. Evidence is submitted at the provider."""
-    book = caller_of(request).book
-    async with service_of(request).reads.fresh() as connection:
-        page = await payment_queries.disputes(connection, book, query.page, status=query.status)
-    return json_response(listing(page, _dispute))
-
-
-@router.get("/v1/disputes/{dispute_id}", response_model=schemas.Dispute)
-async def get_dispute(request: Request, dispute_id: str) -> Response:
-    """Returns one dispute, with its status and the amount that it has withdrawn."""
-    if is_id(dispute_id, "dsp"):
-        book = caller_of(request).book
-        page = await service_of(request).reads.query(
-            payment_queries.disputes, book, PageRequest(1), dispute_id=dispute_id
-        )
-        if page.rows:
-            return json_response(_dispute(page.rows[0]))
-    raise not_found("dispute")

@@ -25,6 +25,8 @@ def new_card(method: requests.CardDetails) -> Card:
         raise invalid("101", "Invalid card number")
     # As at Adyen, the holder's name can also set the network's response: `DECLINED : 06 : ERROR`.
     refusal, _, raw = (method.holder_name or "").partition(":")
+    if refusal.lower() == "chargeback":
+        return replace(card, is_disputed=True)
     if code := _REFUSALS.get(refusal.strip()):
         return replace(card, decline=Decline("generic_decline", code, raw.strip() or None))
     return card

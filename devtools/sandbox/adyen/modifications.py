@@ -1,7 +1,7 @@
 """Changes to an authorised payment. A request is only acknowledged; a webhook gives the result."""
 
 from devtools.sandbox.adyen import requests
-from devtools.sandbox.adyen.account import Account
+from devtools.sandbox.adyen.account import Account, local_time
 from devtools.sandbox.adyen.errors import invalid
 from devtools.sandbox.books import Cause, Charge, Dispute, Movement, Outcome, Refund
 from devtools.sandbox.wire import Json
@@ -153,7 +153,7 @@ def _notify_movement(account: Account, event_code: str, moved: Movement, reason:
 def open_dispute(account: Account, charge: Charge, amount: int, fee: int) -> Dispute:
     dispute = account.books.open_dispute(account.new_psp_reference(), charge, amount, fee)
     for event_code in ("NOTIFICATION_OF_CHARGEBACK", "CHARGEBACK"):
-        _notify_dispute(account, dispute, event_code, "Undefended")
+        notify_dispute(account, dispute, event_code, "Undefended")
     return dispute
 
 
@@ -161,11 +161,12 @@ def decide_dispute(account: Account, dispute: Dispute, outcome: Outcome) -> None
     if (dispute.status, outcome) == ("open", "won"):
         decide_dispute(account, dispute, "reversed")
     account.books.decide_dispute(dispute, outcome)
-    _notify_dispute(account, dispute, *_DISPUTE_EVENTS[outcome])
+    notify_dispute(account, dispute, *_DISPUTE_EVENTS[outcome])
 
 
-def _notify_dispute(account: Account, dispute: Dispute, event_code: str, status: str) -> None:
+def notify_dispute(account: Account, dispute: Dispute, event_code: str, status: str) -> None:
     visa = dispute.charge.token.card.brand == "visa"
+    deadline = {"defensePeriodEndsAt": local_time(dispute.respond_by).isoformat()}
     account.notify(
         event_code,
         dispute.charge,
@@ -176,7 +177,9 @@ def _notify_dispute(account: Account, dispute: Dispute, event_code: str, status:
             "chargebackReasonCode": "10.4" if visa else " 4837",
             "chargebackSchemeCode": "visa" if visa else "mc",
             "disputeStatus": status,
-        },
+        }
+        # In Adyen's examples, only the first notice has the deadline.
+        | (deadline if event_code == "NOTIFICATION_OF_CHARGEBACK" else {}),
     )
 
 

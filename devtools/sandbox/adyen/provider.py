@@ -5,7 +5,7 @@ from functools import partial
 from hashlib import sha256
 from typing import TypeVar
 
-from devtools.sandbox.adyen import modifications, requests
+from devtools.sandbox.adyen import disputes, modifications, requests
 from devtools.sandbox.adyen.account import (
     EXPONENTS,
     MERCHANT_ACCOUNT,
@@ -79,6 +79,8 @@ class AdyenProvider(Provider):
             raise Refusal(_FORBIDDEN)
         if is_download and request.method == "GET":
             return Call(partial(self._download, request.path.removeprefix(DOWNLOADS)))
+        if request.path.startswith(disputes.PATH):
+            return disputes.admit(self._account, request)
         key = request.headers.get("idempotency-key") or None
         if key and (len(key) > _KEY_LENGTH_MAX or not key.isprintable()):
             raise invalid(

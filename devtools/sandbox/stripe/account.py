@@ -11,6 +11,7 @@ import orjson
 
 from devtools.sandbox.backend import Backend
 from devtools.sandbox.books import Charge, Dispute, Movement, Refund
+from devtools.sandbox.evidence import File
 from devtools.sandbox.outbox import Endpoint
 from devtools.sandbox.stripe import objects
 from devtools.sandbox.stripe.catalog import Catalog, Label
@@ -50,6 +51,7 @@ class Account:
         self.charges: Catalog[Charge] = Catalog("charge")
         self.refunds: Catalog[Refund] = Catalog("refund")
         self.disputes: Catalog[Dispute] = Catalog("dispute")
+        self.files: dict[str, File] = {}
         self.transactions: Catalog[Movement | PayoutTransaction] = Catalog("balance_transaction")
         self.payouts: Catalog[Payout] = Catalog("payout")
         self.events: Catalog[Event] = Catalog("event")

@@ -15,7 +15,6 @@ from devtools.sandbox.stripe.records import (
     SetupIntent,
 )
 from devtools.sandbox.wire import Json
-from devtools.sandbox.world import DAY_SECONDS
 
 
 def _nulls(spaced: str) -> Json:
@@ -228,19 +227,21 @@ def dispute(dispute: Dispute, now: float) -> Json:
         "object": "dispute",
         "balance_transactions": [balance_transaction(each, now) for each in dispute.movements],
         "enhanced_eligibility_types": [],
-        "evidence": {"enhanced_evidence": {}},
+        "evidence": {"enhanced_evidence": {}, **dispute.evidence},
         "evidence_details": {
-            "due_by": int(dispute.created) + 14 * DAY_SECONDS,
+            "due_by": dispute.respond_by,
             "enhanced_eligibility": {},
-            "has_evidence": False,
+            "has_evidence": bool(dispute.evidence),
             "past_due": False,
-            "submission_count": 0,
+            "submission_count": dispute.submissions,
         },
         "is_charge_refundable": dispute.status == "won",
         "livemode": False,
-        "metadata": {},
+        "metadata": dict(dispute.metadata),
         "reason": "fraudulent" if dispute.charge.token.method == "card" else "insufficient_funds",
-        "status": _DISPUTE_STATUSES.get(dispute.status, "lost"),
+        "status": "under_review"
+        if dispute.status == "open" and dispute.submissions
+        else _DISPUTE_STATUSES.get(dispute.status, "lost"),
     }
 
 

@@ -10,6 +10,7 @@ from devtools.sandbox.books import Charge, Dispute, ImpossibleError, Outcome, Re
 from devtools.sandbox.money import Pricing
 from devtools.sandbox.provider import Call, IdempotencyRecord, Kind, Provider
 from devtools.sandbox.stripe import (
+    disputes,
     forms,
     intents,
     methods,
@@ -75,6 +76,8 @@ class StripeProvider(Provider):
     def admit(self, request: Request) -> Call:
         if request.headers.get("authorization") not in self._credentials:
             raise invalid("Invalid API Key provided.", status=401)
+        if (request.method, request.path) == ("POST", "/v1/files"):
+            return Call(partial(disputes.upload, self._account, request))
         form = forms.decode(request.query.encode(errors="replace") + b"&" + request.body)
         route = request.path.split("/")[1:]
         if request.method == "GET" and (document := self._get(route, request.path, form)):
@@ -152,6 +155,14 @@ class StripeProvider(Provider):
                 refund = forms.check(requests.CreateRefund, form)
                 work = partial(refunds.create, account, refund)
                 return self._call(work, "refund", refund, "refund", key)
+            case ["v1", "disputes", dispute_id]:
+                changes = forms.check(disputes.UpdateDispute, form)
+                update = partial(disputes.update, account, _find(account.disputes, dispute_id))
+                return self._call(partial(update, changes), "dispute", changes, "dispute", key)
+            case ["v1", "disputes", dispute_id, "close"]:
+                close = partial(disputes.close, account, _find(account.disputes, dispute_id))
+                closing = forms.check(requests.Expandable, form)
+                return self._call(close, "dispute", closing, "dispute", key)
             case ["v1", "customers"]:
                 customer = forms.check(requests.CreateCustomer, form)
                 return Call(partial(self._create_customer, customer), key=key)

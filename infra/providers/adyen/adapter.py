@@ -12,13 +12,14 @@ from domain.core.values import DAY, HOUR, Instant
 from domain.payments.providers import ProviderEvent, ProviderResponse
 from infra.providers import findings
 from infra.providers.adyen import events, payments, responses, webhooks
+from infra.providers.adyen.disputes import AdyenDisputes, disputes_url
 from infra.providers.adyen.methods import METHODS, TYPES, method_of
 from infra.providers.adyen.objects import UNITS, MethodList, ServiceError
 from infra.providers.adyen.requests import completion, request
 from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
 from infra.providers.instructions import rejected, unknown, validation_error
-from infra.providers.transport import READ_TIMEOUT, NoReplyError, Reply, deadline_in
+from infra.providers.transport import READ_TIMEOUT, NoReplyError, Reply, Transport, deadline_in
 from infra.providers.vaulted import CardTransport
 from orchestration.providers import Call, Finding, RawEvent, UnreadableWebhookError
 
@@ -50,6 +51,8 @@ class Adyen:
         self._transport = CardTransport(connection.url or _own_url(connection), headers, connection)
         self.endpoint = self._transport.url
         _check_url(self.endpoint, live=connection.live)
+        url = disputes_url(self.endpoint, live=connection.live)
+        self.disputes = AdyenDisputes(Transport(url, headers, connection), self.account)
 
     def cannot_carry(self, amount: int, currency: str) -> str | None:
         return UNITS.cannot_carry(amount, currency)
@@ -124,6 +127,7 @@ class Adyen:
         return findings.reached(self.endpoint), *account, *clock, secrets
 
     async def close(self) -> None:
+        await self.disputes.close()
         await self._transport.close()
 
     def _enabled_methods(self, reply: Reply) -> Sequence[Finding]:

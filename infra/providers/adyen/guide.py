@@ -50,6 +50,7 @@ GUIDE = Guide(
     secret="Under Developers > Webhooks, generate an HMAC key in the webhook's Security section.",
     enable_method="Under Settings > Payment methods, add the method to this merchant account.",
     test_iban="NL13TEST0123456789",
+    disputes='Under Developers > API credentials, add the role "API dispute management".',
     three_d_secure=(
         "Have Adyen enable 3D Secure for this merchant account, and see that no Dynamic 3D "
         "Secure rule switches it off."

@@ -24,10 +24,11 @@ TEST_CARDS = {
     "pm_card_visa": _card(_VISA),
     "pm_card_mastercard": _card("5555555555554444"),
     "pm_card_threeDSecure2Required": _card("4917610000000000"),
-    # The holder's name chooses the refusal.
+    # The holder's name chooses the refusal, or a chargeback.
     "pm_card_chargeDeclined": _card(_VISA, "DECLINED"),
     "pm_card_chargeDeclinedInsufficientFunds": _card(_VISA, "NOT_ENOUGH_BALANCE"),
     "pm_card_chargeDeclinedStolenCard": _card(_VISA, "BLOCK_CARD"),
+    "pm_card_createDispute": _card(_VISA, "Chargeback:10.4"),
     # Adyen documents no such cards, so their countries and behaviour apply only in the sandbox.
     "pm_card_authenticationRequiredOnSetup": _card("4000002500003155"),
     "pm_card_br": _card("4000000760000002"),

@@ -1,6 +1,7 @@
 """The Stripe adapter. After an ambiguous error it reads the object to learn the outcome."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -21,6 +22,7 @@ from infra.providers.amounts import AmountError
 from infra.providers.connection import Connection
 from infra.providers.instructions import auth_failure, mismatch, rejected, unknown, validation_error
 from infra.providers.stripe import responses, setups, webhooks
+from infra.providers.stripe.disputes import StripeDisputes
 from infra.providers.stripe.events import report
 from infra.providers.stripe.finder import MARGIN_BEFORE_SECONDS, IntentFinder, clock_skew
 from infra.providers.stripe.methods import METHODS
@@ -57,6 +59,7 @@ from orchestration.providers import Call, Finding, RawEvent, UnreadableWebhookEr
 
 API_VERSION = "2026-12-16.endive"
 _URL = "https://api.stripe.com"
+_FILES_URL = "https://files.stripe.com"
 _FORM = "application/x-www-form-urlencoded"
 
 # For each kind of object: its collection, and the link that a report needs expanded.
@@ -98,6 +101,10 @@ class Stripe:
             raise ValueError("a Stripe URL is the part before /v1")
         self.endpoint = f"{self._transport.url}/v1@{API_VERSION}"
         self.account = connection.account
+        # A sandbox or a proxy takes the files at its one address.
+        files_url = _FILES_URL if self._transport.url == _URL else self._transport.url
+        files = open_transport(replace(connection, url=files_url, vault=None))
+        self.disputes = StripeDisputes(self._transport, files)
 
     def cannot_carry(self, amount: int, currency: str) -> str | None:
         return UNITS.cannot_carry(amount, currency)
@@ -212,6 +219,7 @@ class Stripe:
 
     async def close(self) -> None:
         await self._finder.close()
+        await self.disputes.close()
         await self._transport.close()
 
     async def _current_result(

@@ -28,5 +28,6 @@ GUIDE = Guide(
     enable_method="Under Settings > Payments > Payment methods, turn the method on.",
     test_iban="AT611904300234573201",
     wallet_token="tok_visa",
+    disputes="Under Developers > API keys, let a restricted key write disputes and files.",
     three_d_secure="Under Radar > Rules, see that no rule blocks the 3-D Secure test card.",
 )

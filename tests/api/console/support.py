@@ -158,6 +158,16 @@ def unknown(site, shop, amount=1000):
     return shop.pay(amount, via=("gamma",), capture="manual")
 
 
+def disputed(site, shop, provider="beta", **options):
+    """A payment and its dispute, once the money is withdrawn and the deadline is known."""
+    payment = shop.charge(via=(provider,))
+    site.sandbox.post(f"{provider}/charges/{site.charges(payment)[0]['id']}/dispute", **options)
+    shop.wait_for(payment, amount_disputed=payment["amount"])
+    return payment, eventually(
+        lambda: (x := shop.get("/v1/disputes")["data"][0])["respond_by"] and x
+    )
+
+
 def doubtful(shop, amount=6400):
     shopper = {"email": "doubtful@example.com", "ip_address": "203.0.113.7"}
     return shop.wait_for(shop.pay(amount, via=("beta",), shopper=shopper), reason="held_for_review")

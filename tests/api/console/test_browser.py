@@ -7,7 +7,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.api.console.support import WHY, case_of, dead_refund, doubtful, settlement
+from tests.api.console.support import WHY, case_of, dead_refund, disputed, doubtful, settlement
+from tests.site import eventually
 
 CHROMIUM = shutil.which("chromium")
 PASSWORD = "correct horse battery"
@@ -124,6 +125,35 @@ def test_an_operator_redrives_a_dead_refund_from_a_phone(site, root, page):
     expect(page.get_by_text("No dead letters")).to_be_visible()
     shop.wait_for(payment, amount_refunded=400)
     assert len(site.sandbox.refunds("beta", payment_id=payment["id"])) == 1
+
+
+def test_an_operator_is_warned_of_a_dispute_and_answers_it_with_files(site, root, page):
+    shop = site.merchant("Disputed Goods", shard=1)
+    payment, _ = disputed(site, shop, "gamma", respond_in_seconds=7_200)
+    enter(page, root, "operator", "")
+    page.get_by_role("link", name="Go to Disputes").click()
+    page.get_by_role("row").filter(has_text="Disputed Goods").get_by_role("link").click()
+    expect(page.get_by_text("or it is lost")).to_be_visible()
+    page.get_by_role("button", name="Submit evidence").click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Defense reason").select_option(label="Compelling evidence")
+    receipt = {"name": "receipt.pdf", "mimeType": "application/pdf", "buffer": b"%PDF-1.4 paid"}
+    dialog.locator("[name='file:TIDorInvoice']:enabled").set_input_files(receipt)
+    dialog.get_by_role("button", name="Submit evidence").click()
+    page.refusals = ["422"]
+    expect(dialog.get_by_role("alert")).to_contain_text("needs a file of type ProofOfDelivery")
+    photo = {"name": "door.jpg", "mimeType": "image/jpeg", "buffer": b"\xff\xd8\xff door"}
+    dialog.get_by_label("Proof of delivery").set_input_files(photo)
+    dialog.get_by_role("button", name="Submit evidence").click()
+
+    expect(page.get_by_role("link", name="door.jpg")).to_be_visible()
+
+    def answered():
+        rows = site.sandbox.get("gamma/disputes")["data"]
+        return [x for x in rows if x["payment_id"] == payment["id"] and x["submissions"]]
+
+    (theirs,) = eventually(answered)
+    assert [each["type"] for each in theirs["files"]] == ["TIDorInvoice", "ProofOfDelivery"]
 
 
 def test_finance_uploads_a_file_watches_it_run_and_resolves_its_case(site, root, page):

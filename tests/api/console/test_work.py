@@ -18,6 +18,7 @@ from tests.api.console.support import (
     case_of,
     dead_refund,
     dead_webhook,
+    disputed,
     doubtful,
     first_admin,
     from_command_line,
@@ -382,6 +383,9 @@ def test_every_page_is_reached_by_links_and_shows_text_as_text(site, root):
     platform = site.client(checked(site.admin.post("/v1/keys", {"role": "platform"}))["api_key"])
     credit = {"from": "platform", "to": shop.id, "amount": 5, "currency": "USD"}
     checked(platform.post("/v1/transfers", credit | {"description": MARKUP}))
+    files = {"file:receipt": (f"{MARKUP}.pdf", b"%PDF-1.4")}
+    evidence = f"/disputes/{disputed(site, shop)[1]['id']}/evidence"
+    root.do(evidence, files, **{"text:uncategorized_text": MARKUP})
     pages = crawl(root)
     wanted = {route.path for route in ROUTES if route.method == "GET" and not route.is_public}
     # A pay run would batch other tests' payouts, so its page is in tests/api/http/test_platform.py.

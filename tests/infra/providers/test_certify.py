@@ -56,7 +56,16 @@ def test_a_healthy_account_passes_and_nothing_is_booked_or_left_standing(site, p
     assert site.sql("SELECT count(*) FROM events") == before
     charges = site.sandbox.charges(provider)
     assert {charge["status"] for charge in charges} == {"captured", "voided", "declined"}
-    assert all(charge["captured"] == charge["refunded"] for charge in charges)
+    disputed = {each["charge_id"] for each in site.sandbox.get(f"{provider}/disputes")["data"]}
+    assert all(x["captured"] == x["refunded"] or x["id"] in disputed for x in charges)
+
+
+@both_protocols
+def test_a_dispute_is_defended_and_another_is_accepted(site, provider):
+    assert site.json("provider", "certify", provider, "--disputes")["ok"]
+
+    defended, accepted = site.sandbox.get(f"{provider}/disputes")["data"]
+    assert (defended["submissions"], len(defended["files"]), accepted["accepted"]) == (1, 1, True)
 
 
 @both_protocols

@@ -1,8 +1,11 @@
-"""Redacting by the API, the command line and the console, in an installation of two shards."""
+"""Redacting, and answering disputes, in an installation of two shards."""
+
+from base64 import b64decode, b64encode
+from hashlib import sha256
 
 import pytest
 
-from tests.api.console.support import first_admin, give_bank_details, hidden
+from tests.api.console.support import disputed, first_admin, give_bank_details, hidden
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.operations.erasure.support import found_in, readable
 from tests.site import Site, checked, eventually, payment_body
@@ -122,3 +125,57 @@ def test_payments_share_the_commits_of_their_keys_and_a_plain_one_has_none(site)
     commits = site.sql("SELECT xmin::text FROM text_keys WHERE subject = ANY(%s)", keys)
     assert len(commits) == 4 > len(set(commits))
     assert key_of(shop.pay()) is None
+
+
+@pytest.mark.parametrize("provider", ["alpha", "gamma"])
+def test_evidence_goes_to_the_provider_whole_and_is_then_redacted(site, provider):
+    shop, content = site.merchant(shard=1), b"%PDF-1.4 signed by Leopold " + bytes(1_100_000)
+    payment, dispute = disputed(site, shop, provider, respond_in_seconds=3_600)
+    path = f"/v1/disputes/{dispute['id']}"
+    body = {"files": [{"name": "leopold.pdf", "content": b64encode(content).decode()}]}
+    body |= {"text": {"customer_name": "Leopold"}} if provider == "alpha" else {}
+    body["defense_reason"] = shop.get(f"{path}/requirements")["defenses"][0]["reason"]
+
+    def events():
+        return [each["type"] for each in shop.everything("/v1/events")]
+
+    eventually(lambda: "dispute.deadline_approaching" in events())
+    assert shop.get("/v1/disputes", needs_response=True)["data"] == [dispute]
+    assert site.merchant().post(f"{path}/evidence", body).status_code == 404
+    site.sandbox.fault(provider, "drop_response", count=1)
+
+    first, repeat = (shop.post(f"{path}/evidence", body) for _ in range(2))
+
+    assert not checked(first)["needs_response"] and repeat.headers["Idempotent-Replayed"]
+    assert shop.post(f"{path}/accept").json()["code"] == "already_responded"
+    eventually(lambda: "dispute.response_succeeded" in events())
+    eventually(lambda: shop.get(path)["status"] == "under_review")
+    theirs = next(
+        x
+        for x in site.sandbox.get(f"{provider}/disputes")["data"]
+        if x["id"] == dispute["provider_reference"]
+    )
+    assert theirs["submissions"] == 1
+    assert [file["sha256"] for file in theirs["files"]] == [sha256(content).hexdigest()]
+    assert b64decode(shop.get(f"{path}/evidence")["files"][0]["content"]) == content
+    assert "Leopold" in readable(site)
+
+    checked(shop.http.delete(f"{path}/evidence")) if provider == "alpha" else redact(shop, payment)
+
+    assert shop.http.get(f"{path}/evidence").status_code == 404
+    pending = f"SELECT 1 FROM {site.schema}_1_read.redactions WHERE NOT completed"
+    eventually(lambda: not site.sql(pending))
+    assert found_in(readable(site), ["Leopold", "leopold"]) == []
+
+
+@pytest.mark.parametrize("provider", ["alpha", "gamma"])
+def test_an_accepted_dispute_is_lost_and_its_money_is_taken_once(site, provider):
+    shop = site.merchant()
+    _, dispute = disputed(site, shop, provider)
+    path = f"/v1/disputes/{dispute['id']}"
+
+    assert checked(shop.post(f"{path}/accept"))["response"]["kind"] == "accept"
+
+    eventually(lambda: shop.get(path)["status"] == "lost")
+    assert shop.post(f"{path}/accept").headers["Idempotent-Replayed"] == "true"
+    assert shop.balance() == (0, 0, 0)

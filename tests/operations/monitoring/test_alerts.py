@@ -172,6 +172,7 @@ CASES = {
         ],
     ),
     "FraudBacklogOld": above("fraud_backlog_age_seconds", 2000, 1000),
+    "DisputesDue": at_the_home("disputes_due", 1, 0),
     "FraudReviewsWaiting": at_the_home("fraud_review_age_seconds", 90_000, 80_000),
     "WebhooksStopped": (
         [PAYING + EXPECTED + SILENCE],

@@ -1,0 +1,1 @@
+"""Responding to a dispute, with evidence or by accepting it. Its money is in `domain.payments`."""
