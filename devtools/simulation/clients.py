@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from devtools.sandbox.wire import Request
-from devtools.simulation import http_api
+from devtools.simulation import http_api, shipments
 from devtools.simulation.bank_methods import BankShoppers
 from devtools.simulation.model import Call, Json, Terms
 from devtools.simulation.model.evidence import KEYED, Kind
@@ -85,7 +85,7 @@ class Clients:
             random.choices(list(_CARDS), list(_CARDS.values())),
         )
         via = random.sample(plan.providers, random.randint(1, len(plan.providers)))
-        body = {
+        body: dict[str, Any] = {
             "amount": random.choice((100, 1_000, random.randint(50, 90_000))),
             "currency": random.choice(self._currencies),
             "payment_method": {
@@ -99,6 +99,9 @@ class Clients:
         }
         if plan.bank_methods and random.random() < 0.8:
             body |= self.bank_shoppers.choose_method(via)
+        is_card = "type" not in body["payment_method"]
+        if plan.multiple_captures and is_card and random.random() < 0.75:
+            body |= shipments.IN_PARTS
         call = await self._ask(merchant, "pay", body=body)
         if call.acknowledged and "payment_method" in call.answer:
             shopper = self.bank_shoppers.follow(call.answer)
@@ -108,7 +111,7 @@ class Clients:
 
     async def _follow_up(self, merchant: str, payment: Json) -> None:
         random, plan = self._random, self._site.scene.plan
-        for _ in range(random.randint(0, 4)):
+        for _ in range(random.randint(0, 4) + 2 * ("multiple_captures" in payment)):
             await asyncio.sleep(random.expovariate(4))
             steps = [self._next_step(merchant, payment) for _ in range(random.choice((1, 1, 2)))]
             await asyncio.gather(*steps)
@@ -127,6 +130,10 @@ class Clients:
     def _next_step(self, merchant: str, payment: Json) -> Awaitable[object]:
         """Mostly what the payment's status invites, and sometimes what it does not."""
         random = self._random
+        is_open = payment["status"] in ("authorized", "captured")
+        if is_open and "multiple_captures" in payment and random.random() < 0.85:
+            step, asked = shipments.next_request(random, payment)
+            return self._ask(merchant, step, payment["id"], asked)
         invited: dict[str, tuple[Kind, ...]] = {
             "requires_action": ("complete", "complete", "complete", "cancel"),
             "authorized": ("capture", "capture", "capture", "cancel"),

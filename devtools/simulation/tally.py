@@ -27,6 +27,8 @@ _EVENTS = {
     "payment.operator_acted.v1": "operator_acted",
     "payment.dispute_movement_recognized.v1": "line_before_its_webhook",
     "payment.settlement_overdue.v1": "line_missed",
+    "payment.capture_booked.v1": "captured_in_part",
+    "payment.hold_closed.v1": "hold_closed",
     "line.moved.v1": "line_placed_again",
     "transfer.received.v1": "transfer_received",
     "transfer.reversed.v1": "transfer_reversed",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from devtools.simulation.model import bank, books, funds, losses, shares
 from devtools.simulation.model.evidence import Evidence, Json, Violation
-from devtools.simulation.model.log import Entry, events
+from devtools.simulation.model.log import Entry, events, owed
 
 
 class Line(NamedTuple):
@@ -58,6 +58,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
                 )
     claims = Counter(claim["provider"] for _, claim in events(evidence.log, "line.claimed.v1"))
     settled: set[str] = set()
+    in_part: set[str] = set()
     for name, provider in evidence.providers.items():
         lines = _read(provider.files)
         if claims[name] != len(lines):
@@ -68,10 +69,14 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
             yield Violation("P6", f"a line of {name} for {net} {currency} is not in the journal")
         for currency, net in ours - theirs:
             yield Violation("P6", f"{net} {currency} is booked as settled by {name} without a line")
-        paid = {line.captures for line in lines}
+        paid = Counter(line.captures for line in lines)
+        for charge in provider.charges:
+            made = len(charge.get("captures", ())) + charge.get("capture_failures", 0)
+            if paid[charge["id"]] < made and (paid[charge["id"]] or charge.get("capture_failures")):
+                in_part.add(charge["payment_id"])
         settled |= {charge["payment_id"] for charge in provider.charges if charge["id"] in paid}
     yield from _held(evidence, entries)
-    yield from _released(evidence, entries, settled)
+    yield from _released(evidence, entries, settled, in_part)
 
 
 def _held(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
@@ -88,10 +93,16 @@ def _held(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
         # Every line is true and every provider answers again, so only a real loss is left.
         if not (
             _is_a_real_loss(case, evidence)
+            or _is_refund_of_a_failed_part(case, evidence)
             or bank.needs_a_person(case, evidence)
             or losses.was_adopted_after_its_refund(case, evidence)
         ):
             yield Violation("settles", f"a case is open: {case['kind']}, {case['summary']}")
+
+
+def _is_refund_of_a_failed_part(case: Json, evidence: Evidence) -> bool:
+    is_of_kind: bool = case["kind"] == "refunded_without_capture"
+    return is_of_kind and shares.is_overrefunded(evidence, case["payment_id"])
 
 
 def _is_a_real_loss(case: Json, evidence: Evidence) -> bool:
@@ -105,7 +116,7 @@ def _is_a_real_loss(case: Json, evidence: Evidence) -> bool:
 
 
 def _released(
-    evidence: Evidence, entries: Sequence[Entry], settled: set[str]
+    evidence: Evidence, entries: Sequence[Entry], settled: set[str], in_part: set[str]
 ) -> Iterator[Violation]:
     collected = shares.collections(evidence)
     requested = books.within_funds(evidence)
@@ -114,7 +125,13 @@ def _released(
         due: Counter[str] = Counter()
         journal = [entry for entry in entries if entry.book == name]
         for share in shares.shares_of(evidence, name):
-            if share.payment_id not in settled:
+            if share.parts is not None and share.payment_id in in_part:
+                # Only some of its captures have settled, so only bounds are known.
+                own = [entry for entry in journal if entry.payment_id == share.payment_id]
+                pending = owed(own, share.currency, "pending")
+                least, most = -share.refunded - share.disputed, share.captured
+                due[share.currency] += min(max(least, pending), most)
+            elif share.payment_id not in settled:
                 drawn = funds.drawn_from_available(journal, share, requested)
                 due[share.currency] += share.earned(merchant) + drawn
         for row in merchant.balances:
