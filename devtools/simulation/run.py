@@ -9,7 +9,6 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
-from unittest.mock import patch
 
 from devtools.simulation import http_api, lost_splits, operators
 from devtools.simulation.bank import AnsweringBank, Bank
@@ -47,7 +46,6 @@ from domain.payments.payment import Payment
 from domain.payouts.batches import PayoutBatch
 from domain.payouts.payout import Payout, PayoutReply
 from infra.event_store.routing import for_shard_of
-from infra.security import checkout_details
 from orchestration.ports import UnavailableError
 from projections.documents import payment_document
 from projections.payouts import reply_document
@@ -90,11 +88,7 @@ class Run:
     def play(self) -> Outcome:
         scene, tally = self.scene, self.scene.tally
         tally.note(f"seed {self._seed}: {vars(scene.plan) | {'faults': sorted(scene.plan.faults)}}")
-        with (
-            TemporaryDirectory(prefix="counterfoil-") as folder,
-            product_in_memory(self.providers),
-            patch.object(checkout_details, "store", scene.checkout_details.store),
-        ):
+        with TemporaryDirectory(prefix="counterfoil-") as folder, product_in_memory(self.providers):
             bookkeeper, troubles = Bookkeeper(self.site, Path(folder)), []
             self.bank = self._bank(Path(folder), bookkeeper)
             self.losses = Losses(self.site, self.nemesis, self.clients, bookkeeper, self.bank)

@@ -33,7 +33,7 @@ from infra.providers.adyen import adapter as adyen
 from infra.providers.stripe import adapter as stripe
 from infra.providers.stripe import finder
 from infra.regions import copiers, home, promotion, replica, shard_state
-from infra.security import sealing
+from infra.security import checkout_details, sealing
 from operations.recovery import confirmation, lost_charges
 from projections import (
     bank_queries,
@@ -144,6 +144,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     yield payout_service_of, "secrets", tickets
     # Sealed text is in the log too, so its nonce must be the same in every run.
     yield sealing, "os", SimpleNamespace(urandom=bytes)
+    yield checkout_details, "store", providers.scene.checkout_details.store
     # Rate limits follow the machine's clock, and no merchant in a run comes near them.
     yield guard, "_apply_rate_limits", lambda *_, **__: None
     # The model compares the two logs instead.
