@@ -36,6 +36,9 @@ def chores(site: Site, calls: Sequence[Call]) -> Iterator[ProposeResolution]:
                 splits = _shares_of_one(site, state.attempt(case.opened.subject), requests)
             elif case.opened.kind == SHARES_UNKNOWN:
                 splits = _shares(site, state, requests)
+            elif state.payment.hold and state.payment.lost_shares:
+                # Which shares a refund can take from is known once every capture has its splits.
+                continue
             elif operation_status(state.attempt(case.opened.subject)) == "failed":
                 splits = ()
             else:

@@ -65,10 +65,12 @@ def split_capture_late(
 def _spread_refunds(context: PaymentContext, capture: Attempt) -> None:
     """The refunds that were booked while the capture was in suspense took nothing of its shares."""
     place = context.payment.attempts.index
+    known = evidence_of(context.decision, context.payment.id)
     since = [
         each
         for each in context.state.active_refunds
         if each.made_elsewhere and place(each.id) > place(capture.id)
+        if not (each.id in known.repeated and known.refunds[each.id])
     ]
     counted = context.payment.refunds - sum(each.amount for each in since)
     for refund in since:
