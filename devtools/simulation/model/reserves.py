@@ -69,7 +69,9 @@ class RollingReserve:
             # What sellers bear of a change is booked just before the change, and is one with it.
             earlier = part.taken if part.shared_at == entry.recorded_at else max(0, part.taken)
             part.taken = earlier - change
-            part.shared_at = entry.recorded_at if entry.kind.startswith("shares_") else 0
+            # Their shares of a retried capture are booked just after it.
+            is_joined = entry.kind.startswith("shares_") or entry.kind == "capture"
+            part.shared_at = entry.recorded_at if is_joined else 0
 
 
 def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
