@@ -41,6 +41,9 @@ class Day(NamedTuple):
     first: str = ""
     """A hash of all that the bank says of its first entry."""
     last: str = ""
+    first_mark: str = ""
+    """Its first entry's id with the bank's reference, if that has one. No format changes it."""
+    last_mark: str = ""
 
 
 class StatementFacts(Value):
@@ -121,8 +124,25 @@ def _reached(start: int, steps: Collection[tuple[int, int]]) -> set[int]:
     return reached
 
 
-def apart_from(new: Link, known: Sequence[Link]) -> set[str]:
-    """Return the statements of its day that have none of `new`'s entries, however alike."""
+def _shares_a_round_trip(new: Day, other: Day, marks: Collection[tuple[str, int]]) -> bool:
+    """Two days chain by their balances, and still overlap in entries that add up to zero.
+
+    A payout and its return are such entries. Only the bank's references show the overlap.
+    """
+    for mark, place in marks:
+        if (mark, new.opening) == (other.last_mark, other.closing) and place < other.entries:
+            return True
+        to_the_end = new.entries - place
+        if (mark, new.closing) == (other.first_mark, other.opening) and to_the_end <= other.entries:
+            return True
+    return False
+
+
+def apart_from(new: Link, known: Sequence[Link], marks: Collection[tuple[str, int]]) -> set[str]:
+    """Return the statements of its day that have none of `new`'s entries, however alike.
+
+    `marks` are those of their first and last entries that `new` has too, each with its place in it.
+    """
     known = [each for each in known if each.day.entries and each.has_balances]
     if not new.has_balances:
         return set()
@@ -147,6 +167,8 @@ def apart_from(new: Link, known: Sequence[Link]) -> set[str]:
             and day.opening != day.closing
             and day.entries <= theirs.entries
         )
+        if _shares_a_round_trip(day, theirs, marks):
+            return True
         is_resent = other.label == new.label and is_reordering(new, other)
         return (begins_alike or ends_alike or is_resent) and not happened_again
 

@@ -50,8 +50,13 @@ class _Placer:
         before = next((x for x in known[0] if x.statement_id == statement.id), None)
         apart = set(before.apart if before else ())
         if before is None or before.status == "reversed":
+            start = statement.places.start
             for day, links in zip(days, others, strict=True):
-                apart |= chain.apart_from(link_of(statement, day), links) if day.entries else set()
+                if day.entries and links:
+                    edges = {mark for x in links for mark in (x.day.first_mark, x.day.last_mark)}
+                    marks = self._spool.marked(edges, range(start, start + day.entries))
+                    apart |= chain.apart_from(link_of(statement, day), links, marks)
+                start += day.entries
         statement.facts = statement.facts.model_copy(update={"apart": tuple(sorted(apart))})
         start = statement.places.start
         for day, links, everyone in zip(days, others, known, strict=True):

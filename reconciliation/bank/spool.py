@@ -42,6 +42,11 @@ PRAGMA journal_mode = OFF;
 CREATE TABLE raw (day, stated_day, amount, charges, fingerprint, clues, shown);
 CREATE TABLE entries (raw, day, first_id, number DEFAULT 1, is_repeat DEFAULT false);
 """
+_MARKS = """
+SELECT coalesce(first_id || ':' || json_extract(CAST(clues AS TEXT), '$.bank_reference'), '')
+       AS mark, entries.rowid - :start
+FROM entries JOIN raw ON raw.rowid = entries.raw WHERE entries.rowid BETWEEN :start AND :last
+"""
 _NUMBER_EQUALS = """
 UPDATE entries SET number = n FROM (
     SELECT rowid AS place, row_number() OVER (PARTITION BY first_id ORDER BY rowid) AS n
@@ -169,6 +174,13 @@ class Spool:
             AND NOT is_repeat AND first_id IN (SELECT value FROM json_each(?))"""
         names = orjson.dumps(list(first_ids)).decode()
         return self.database.execute(query, (before, names)).fetchall()
+
+    def marked(self, marks: Collection[str], places: range) -> list[tuple[str, int]]:
+        """Those of these entries that have one of the marks, each with its place among them."""
+        query = f"{_MARKS} AND mark <> '' AND mark IN (SELECT value FROM json_each(:marks))"
+        wanted = {"marks": orjson.dumps(list(marks)).decode()}
+        bounds = {"start": places.start, "last": places.stop - 1}
+        return self.database.execute(query, wanted | bounds).fetchall()
 
     def renumber(self, numbers: Sequence[tuple[int, int]]) -> None:
         """Each pair is a new number and a place."""
@@ -372,7 +384,7 @@ class _Reader:
 
     def _identify(self, account: str, day: Day, rows: Iterator[tuple[Any, ...]]) -> Day:
         """Give each of a day's entries its id, and return the day with its totals."""
-        balance, amounts = day.opening, 0
+        balance, amounts, start = day.opening, 0, self._next_row("entries")
         while chunk := list(islice(rows, ENTRIES_PER_COMMAND)):
             identified = []
             for _, row, stated_day, amount, _ in chunk:
@@ -385,6 +397,11 @@ class _Reader:
             )
             first, last = day.first or chunk[0][-1], chunk[-1][-1]
             day = day._replace(entries=day.entries + len(chunk), first=first, last=last)
+        first_mark, last_mark = (
+            self._database.execute(_MARKS, {"start": row, "last": row}).fetchone()[0]
+            for row in (start, start + day.entries - 1)
+        )
+        day = day._replace(first_mark=first_mark, last_mark=last_mark)
         return day._replace(closing=balance, amounts=f"{amounts & _HASH_BITS:x}")
 
 

@@ -58,6 +58,16 @@ async def test_equal_entries_count_even_if_the_balance_comes_back_within_a_day(a
     assert await ann.totals("bank:main", "bank_fees") == (400, 200)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+async def test_an_overlap_that_adds_up_to_zero_counts_once(ann, order):
+    kinds = (FEE, FEE, INTEREST, FEE._replace(amount=-300))
+    entries = [each._replace(bank_reference=f"B{n}") for n, each in enumerate(kinds)]
+    statements = [camt(DAY_1, 900, *entries[:3]), camt(DAY_1, 800, *entries[1:], name="2")]
+    seen = [counts(await ann.take(each)) for each in statements[::order]]
+    assert seen == [(3, 3, 0), (3, 1, 2)]
+    assert await ann.totals("bank:main", "bank_fees") == (500, 500)
+
+
 async def test_a_day_in_another_order_is_seen_and_one_with_other_entries_is_refused(ann):
     large = FEE._replace(amount=-300)
     await ann.take(camt(DAY_1, 1_000, FEE, large))
