@@ -100,7 +100,10 @@ class AnsweringBank(Bank):
         for each in site.settings.bank_accounts.values():
             number = each.iban or each.account_number or ""
             self._bank.open_account(number, each.currency, OPENING_BALANCE, each.routing_number)
-        self._formats = self._random.sample(_FORMATS, self._random.choice((1, 1, 1, 2)))
+        plan = site.scene.plan
+        # The sandbox's BAI2 gives all of its entries one date, which fits only a run of one day.
+        formats = _FORMATS[:-1] if plan.marketplace or "days_pass" in plan.faults else _FORMATS
+        self._formats = self._random.sample(formats, self._random.choice((1, 1, 1, 2)))
         self._behave()
 
     def _behave(self) -> None:
