@@ -434,3 +434,19 @@ def test_an_open_breaker_shows_at_a_process_that_did_not_see_it_open(new_site):
         )
 
     assert eventually(is_seen_everywhere)
+
+
+def test_a_payment_shows_each_of_its_captures_and_a_saved_card(site, root):
+    shop = site.merchant()
+    payment = shop.pay(via=("gamma",), capture="manual", multiple_captures=True)
+    path = f"/payments/{shop.wait_for(payment, 'authorized')['id']}"
+    shop.post(f"/v1{path}/captures", {"amount": 400, "final": False})
+    eventually(lambda: "Left to capture 6.00 USD" in root.read(path))
+    shop.cancel(payment)
+    eventually(lambda: "Release of the remainder at gamma" in root.read(path))
+    assert "not settled yet" in root.read(path)
+
+    method = {"provider_tokens": {"alpha": "pm_card_visa"}, "provider_customers": {"alpha": "c"}}
+    body = {"currency": "USD", "save_for": "recurring", "return_url": "https://shop.example/back"}
+    setup = shop.post("/v1/card_setups", body | {"payment_method": method}).json()
+    eventually(lambda: "Card saved" in root.read(f"/payments/{setup['id']}"))
