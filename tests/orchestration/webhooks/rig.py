@@ -74,7 +74,7 @@ class Rig:
         adapter._transport._request = self._request
         return adapter
 
-    async def _request(self, method, target, body, headers, deadline):
+    async def _request(self, method, target, body, headers, deadline, read=None):
         if self.provider_is_down:
             raise NoReplyError("connect_failed", maybe_sent=False)
         self.reads += method == "GET"
