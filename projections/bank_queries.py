@@ -163,6 +163,14 @@ async def unreceived_batches(connection: AsyncConnection, zone: str) -> list[Ite
     ]
 
 
+async def provider_payouts_called(connection: AsyncConnection, reference: str) -> list[str]:
+    """The items that a provider's id of a payout can mean."""
+    query = """SELECT id FROM provider_payouts WHERE reference = %(reference)s UNION ALL
+        SELECT id FROM received_batches JOIN settlement_batches USING (id)
+        WHERE batch = %(reference)s"""
+    return [key for (key,) in await _rows(connection, query, reference=reference)]
+
+
 async def changed_batches(connection: AsyncConnection) -> list[Match]:
     """Those that a statement has shown, and that have had their line or another sum since."""
     query = f"""SELECT id, amount, account FROM received_batches JOIN settlement_batches AS b

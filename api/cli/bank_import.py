@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli import reversal
+from api.cli import previews, reversal
 from api.cli.bank import app
+from api.cli.cases import By, Why
 from api.cli.commands import add_commands
 from api.cli.common import (
     DEFAULT_DIR,
@@ -31,7 +32,7 @@ from reconciliation.bank.spool import Spool, check_files
 from reconciliation.bank.summaries import account_summaries
 from reconciliation.readers import SettlementFileError
 from service.workers.bank import bank_importer
-from service.workers.settlement import bank_matcher
+from service.workers.settlement import bank_matcher, case_service
 
 # The caches hold many small, acyclic values, which the collector would walk for nothing.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -93,6 +94,36 @@ async def accounts(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False)
         print("None is configured. Add one under [bank_accounts.NAME].")
 
 
+def unmatch(
+    item: Annotated[
+        str,
+        typer.Argument(
+            help="The entry's id or case, or the provider payout or manual entry that it matches."
+        ),
+    ],
+    by: By,
+    why: Why,
+    dry_run: previews.DryRunOption = False,
+    yes: previews.YesOption = False,
+    folder: DirOption = DEFAULT_DIR,
+    as_json: JsonOption = False,
+) -> None:
+    """Undo one entry's match, rule or resolution. It becomes a case again."""
+
+    async def work(*, dry_run: bool) -> dict[str, Any]:
+        async with service_in(folder) as service:
+            cases = case_service(service, actor()).bank
+            return (await cases.unmatch(item, by=by, why=why, dry_run=dry_run)).document()
+
+    outcome = run(work(dry_run=True))
+    if goes_on := previews.Preview(dry_run, yes, as_json).allows(outcome["consequences"]):
+        outcome = run(work(dry_run=False))
+    if as_json:
+        print_json(outcome)
+    elif goes_on:
+        print(f"It is a case now. See `counterfoil cases show {outcome['case_id']}`.")
+
+
 async def reverse(
     file: FileArgument,
     why: WhyOption,
@@ -129,4 +160,4 @@ async def reject(
     await reversal.reject(file, THE_BANK, why, folder, by, as_json)
 
 
-add_commands(app, ("import", import_files), accounts, reverse, approve, reject)
+add_commands(app, ("import", import_files), accounts, unmatch, reverse, approve, reject)

@@ -89,10 +89,14 @@ def _book(decision: Decision, entry: BankEntry) -> None:
 
 
 def _move(
-    decision: Decision, entry: BankEntry, allocation: Allocation, facts: Facts | None = None
+    decision: Decision,
+    entry: BankEntry,
+    allocation: Allocation,
+    facts: Facts | None = None,
+    **signed: str,
 ) -> BankEntry:
     """Reverse what the entry's old allocation booked, and book the new one."""
-    moved = decision.record(entry.id, EntryMoved(allocation=allocation, facts=facts))
+    moved = decision.record(entry.id, EntryMoved(allocation=allocation, facts=facts, **signed))
     if booking := entry.booking():
         _post(decision, entry, entry.id, booking.reversed())
     _book(decision, moved)
@@ -136,6 +140,14 @@ def unmatch(decision: Decision, entry: BankEntry, items: Collection[str]) -> Ban
     if entry.allocation.state == "claimed":
         return _move(decision, entry, entry.allocation.model_copy(update={"matches": kept or None}))
     return _move(decision, entry, concluded(entry, kept))
+
+
+def unmatch_by_hand(decision: Decision, entry: BankEntry, *, by: str, why: str) -> None:
+    """All of it becomes a case, apart from what merchants' books have confirmed."""
+    _release(decision, entry, entry.matches)
+    kept = [each for each in entry.matches if book_of(each.item) != HOUSE]
+    facts = entry.facts.model_copy(update={"was_unmatched": True})
+    _move(decision, entry, concluded(entry, kept), facts, by=by, why=why)
 
 
 class ImportedEntry(NamedTuple):
@@ -200,7 +212,7 @@ class ClaimEntries(Command[Claims]):
         known, facts = decision.find(imported.id, BankEntry), imported.facts
         state = known.allocation.state if known else "reversed"
         if known and state != "reversed" and (state != "earlier" or imported.is_earlier):
-            if state == "case" and _says_more(facts, known.facts):
+            if state == "case" and not known.facts.was_unmatched and _says_more(facts, known.facts):
                 account = None if known.matches else imported.account
                 known = reallocate(decision, known, account=account, facts=facts)
             return known, False

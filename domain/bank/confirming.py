@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from domain.bank.cash_book import Evidence, Match, confirm, confirmed_by, release
+from domain.bank.cash_book import ENTRY, Evidence, Match, confirm, confirmed_by, release
 from domain.core.decision import Command, Decision
 from domain.core.ids import book_of
 from domain.ledger import chart
@@ -93,10 +93,20 @@ class ReleaseItems(_OnItems, Command[BookingSummary]):
             match, entry_id = shown.match, shown.evidence.entry_id
             if release(scope, match, entry_id) and match.payout_id:
                 undo_bank_outcome(scope, match.payout_id, entry_id)
+                _undo_released_debit(scope, match.payout_id)
 
         return summarize_step(
             decision, lambda scope: for_each(self.items, partial(one, scope)), dry_run=self.dry_run
         )
+
+
+def _undo_released_debit(decision: Decision, payout_id: str) -> None:
+    """A debit that was released while its return stood has left the payout paid until now."""
+    payout = decision.get(payout_id, Payout)
+    source = payout.marks[0].source if payout.stage == "paid" else None
+    debit = Match(payout_id, -payout.amount)
+    if source and source.startswith(ENTRY) and confirmed_by(decision, debit) is None:
+        undo_bank_outcome(decision, payout_id, source)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,6 +52,10 @@ class Facts(Value):
     """The account of the rule that covers it, or that of our own other bank account."""
     is_uploaded: bool | None = None
     """Set on a credit that came through the API or the console."""
+    is_identified: bool | None = None
+    """Set on a debit that has a payee or a payment id. If none is ours, it is no batch of ours."""
+    was_unmatched: bool | None = None
+    """A person has undone its match, so only a person may match it again."""
 
 
 EntryState = Literal[
@@ -146,6 +150,8 @@ class BankEntry(NamedTuple):
         )
         if self.matches:
             why = f"differs by {format_money(abs(self.rest), facts.currency)} from what it matches"
+        elif facts.was_unmatched:
+            why = "was matched or booked by mistake"
         elif facts.payouts or facts.blocks:
             why = "names payouts of ours, but their amounts or outcomes do not fit it"
         else:
@@ -201,6 +207,9 @@ class EntryMoved(Change[BankEntry]):
     allocation: Allocation
     facts: Facts | None = None
     """Set if a later import has read more from it, as after a rule was added."""
+    by: str | None = None
+    """Who undid its match. Resolutions are recorded in its case."""
+    why: str | None = None
 
     def apply(self, entry: BankEntry) -> BankEntry:
         facts, revision = self.facts or entry.facts, entry.revision + 1

@@ -93,7 +93,7 @@ def could_be(facts: Facts, item: Item, window: int) -> bool:
         return agreed is not None and is_named and is_in_time
     is_here = item.account in (chart.bank(facts.account), chart.BANK)
     if item.id.startswith(BATCH):
-        is_something_else = facts.senders or facts.book_to
+        is_something_else = facts.senders or facts.book_to or facts.is_identified
         return is_here and not is_something_else and -_DAYS_EARLY <= late <= window
     return is_here and not item.is_earlier and abs(late) <= window
 
@@ -203,14 +203,14 @@ def payouts_matched(
         for each in facts.payouts or ()
         if (payout := named.get(each.reference)) and fits(payout)
     }
+    if listed and sum(each.amount for each in listed) in amounts_for(facts):
+        return tuple(listed)
+    # A single payout's debit names its block too, and must not pay another payout of that block.
+    own = {named[x.reference].id for x in facts.payouts or () if x.reference in named}
     due = [each for each in block if sign < 0 and fits(each)]
-    options = [
-        list(listed),
-        [payout_match(each.id, -each.amount) for each in due],
-        [payout_match(each.id, -each.amount) for each in due if each.stage == "batched"],
-    ]
-    for option in options:
-        if 0 < len(option) <= MAX_MATCHES and sum(x.amount for x in option) in amounts_for(facts):
-            return tuple(option)
+    for whole in (due, [each for each in due if each.stage == "batched"]):
+        adds_up = -sum(each.amount for each in whole) in amounts_for(facts)
+        if adds_up and 0 < len(whole) <= MAX_MATCHES and own <= {each.id for each in whole}:
+            return tuple([payout_match(each.id, -each.amount) for each in whole])
     agreed = tuple([match for match, stated in listed.items() if stated == match.amount])
     return agreed if abs(sum(each.amount for each in agreed)) <= abs(facts.amount) else ()

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from domain.bank.allocation import concluded
 from domain.bank.cash_book import (
+    ENTRY,
     RETURN,
     Match,
     accounts_for,
@@ -17,15 +18,19 @@ from domain.bank.cash_book import (
     other_bank_accounts,
     payout_match,
 )
-from domain.bank.entries import UNMATCHED_ENTRY, BankEntry
+from domain.bank.confirming import ReadConfirmations
+from domain.bank.entries import UNMATCHED_ENTRY, BankEntry, entry_case_id
 from domain.bank.matching import BATCH, Item, days_between, names
-from domain.core.ids import is_id
+from domain.bank.unmatching import UnmatchEntry, in_a_merchants_book
+from domain.core.ids import HOUSE, book_of, is_id
 from domain.core.money import format_money
 from domain.core.refusals import conflict, invalid
+from domain.ledger import chart
 from domain.operations.cases import Case
 from domain.operations.consequences import Booking, Consequences, summed
 from domain.payouts.files import payout_reference
 from domain.payouts.payout import Payout
+from domain.settlement.cases import ReadCase
 from domain.settlement.previews import CaseOptions, ResolutionOption
 from projections import bank_queries as queries
 from reconciliation.bank.importer import Details
@@ -36,6 +41,16 @@ Document = dict[str, Any]
 _MOST_SUGGESTED = 8
 # A bank on the way may keep a part of a payment.
 _NEAR_PERCENT = 5
+
+
+class Unmatched(NamedTuple):
+    entry_id: str
+    case_id: str
+    follows: Consequences
+
+    def document(self) -> Document:
+        ids = {"entry_id": self.entry_id, "case_id": self.case_id}
+        return {**ids, "consequences": self.follows.sentences()}
 
 
 @dataclass(frozen=True)
@@ -165,6 +180,41 @@ class BankCases:
             left = format_money(abs(entry.rest), currency)
             notes.append(f"The amounts differ by {left}, and the case stays open for that.")
         return Consequences(tuple(notes), tuple(entries))
+
+    async def unmatch(self, item: str, *, by: str, why: str, dry_run: bool = False) -> Unmatched:
+        """Make an entry a case again. `item` is its id, its case, or what it is matched to."""
+        matcher, entry_id = self.matcher, await self._entry_of(item)
+        follows = await matcher.bus.submit(
+            UnmatchEntry(actor=matcher.actor, entry_id=entry_id, by=by, why=why, dry_run=dry_run)
+        )
+        follows = follows.noting(*await matcher.shards.late_entry_notes(follows.dates))
+        if not dry_run:
+            await matcher.follow_up()
+        return Unmatched(entry_id, entry_case_id(entry_id), follows)
+
+    async def _entry_of(self, name: str) -> str:
+        matcher, settings = self.matcher, self.matcher.settings
+        if is_id(name, "cas"):
+            name = (await matcher.bus.submit(ReadCase(case_id=name))).case.opened.subject
+        if is_id(name, ENTRY) and book_of(name) == HOUSE and await matcher.read([name]):
+            return name
+        if is_id(name, "pyo") or (is_id(name, "jnl") and book_of(name) != HOUSE):
+            raise in_a_merchants_book()
+        async with matcher.shards.house() as connection:
+            items = await queries.provider_payouts_called(connection, name)
+        if any(is_id(name, kind) for kind in ("jnl", "lin")) and book_of(name) == HOUSE:
+            items.append(name)
+        accounts = [chart.BANK, *map(chart.bank, settings.bank_accounts)]
+        accounts += map(chart.provider_settled, settings.providers)
+        matches = tuple(Match(item, 0, account) for item in items for account in accounts)
+        shown_by = await matcher.bus.submit(ReadConfirmations(matches=matches)) if matches else []
+        found = sorted(set(filter(None, shown_by)))
+        if len(found) == 1:
+            return found[0]
+        detail = f"item: several entries show it. Give one of {', '.join(found)}"
+        if not found:
+            detail = "item: is neither a statement's entry, nor its case, nor matched to one"
+        raise invalid("invalid_request", detail, "item")
 
     async def finish(self, case: Case) -> None:
         if case.opened.kind == UNMATCHED_ENTRY:

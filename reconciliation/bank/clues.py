@@ -88,6 +88,9 @@ class ClueFinder:
             "book_to": self._own_account(parties) or self._by_rule(entry, tight, tight_who),
             **self._providers(text, tight, tight_who),
         }
+        if entry.amount < 0 and not clues["book_to"]:
+            ids = (entry.references, *(each.references for each in entry.transactions))
+            clues["is_identified"] = bool(parties) or any(x.block or x.end_to_end for x in ids)
         words = (part for each in texts for part in each.split(" | ") if part)
         shown = {
             "counterparty": who[:_SHOWN_LENGTH],

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
@@ -121,6 +121,10 @@ class _Import:
     def matcher(self) -> BankMatcher:
         return self.parts.matcher
 
+    @cached_property
+    def entries(self) -> int:
+        return sum(file.entries for file in self.spool.files)
+
     async def answer(self, *, statuses: bool) -> None:
         given = (each for file in self.spool.files for each in file.answers)
         if some := [each for each in given if isinstance(each, PaymentStatus) == statuses]:
@@ -152,7 +156,7 @@ class _Import:
                 await matcher.bus.submit(record(is_claimed=True))
 
     async def _take(self, statement: SpooledStatement, items: OpenItems) -> None:
-        matcher, total = self.matcher, sum(file.entries for file in self.spool.files)
+        matcher = self.matcher
         if not self.trial:
             await matcher.bus.submit(
                 RecordStatement(
@@ -162,7 +166,7 @@ class _Import:
         pairing, done = await self._pair(statement, items), self.done
         for count, chunk in enumerate(self.spool.chunks(statement), 1):
             await self._claim(statement, chunk, pairing, items)
-            self.progress(done := done + len(chunk), total)
+            self.progress(done := done + len(chunk), self.entries)
             if count % _COMMANDS_BETWEEN_WAITS == 0:
                 # Other requests wait for the read models, so do not let those fall far behind.
                 await matcher.shards.catch_up()
@@ -250,7 +254,7 @@ class _Import:
             return await queries.open_cases(connection, STATEMENT_GAP, MISSING_FROM_BANK)
 
     async def outcome(self) -> Document:
-        entries = sum(file.entries for file in self.spool.files)
+        entries = self.entries
         found = await (self._expected(self.trial) if self.trial else self._left_open())
         held = sum(self.cases.values())
         notes = [note for each in self.answered for note in each.notes]

@@ -4,7 +4,7 @@ Any step may be interrupted, repeated, or run by two processes at once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -237,32 +237,31 @@ class BankMatcher:
         fitting: dict[str, BankEntry] = {}
         async for entries in self._waiting("case"):
             items = items or self.offering(await self.candidates())
+            entries = [each for each in entries if not each.facts.was_unmatched]
             found = await self.find_payouts([each.facts for each in entries])
-            pairs = zip(entries, found, strict=True)
-            trials = [
-                x
-                for e, (_, ms) in pairs
-                for x in in_merchants_books(e, ms)
-                if x.match not in e.matches
-            ]
-            # A dry run comes first, so an entry that still does not fit adds nothing to the log.
-            confirmed, _ = await self.confirm(trials, dry_run=True)
-            await self._match({each.id: each for each in entries}, confirmed)
-            left = (x for x in entries if not (x.matches or x.id in confirmed))
+            matched = await self._match([(e, x) for e, (_, x) in zip(entries, found, strict=True)])
+            left = (x for x in entries if not (x.matches or x.id in matched))
             fitting |= {each.id: each for each in left if items.concern(each.facts)}
         if items and fitting:
             paired = items.pair({key: each.facts for key, each in fitting.items()}).matches
-            matches = {
-                key: await self.matches_of(fitting[key].facts, paired[key]) for key in paired
-            }
-            await self._match(fitting, matches)
+            own = [(fitting[key], found) for key, found in paired.items()]
+            await self._match([(e, await self.matches_of(e.facts, x)) for e, x in own])
 
-    async def _match(
-        self, entries: Mapping[str, BankEntry], matches: Mapping[str, Sequence[Match]]
-    ) -> None:
-        updates = [Update(key, entries[key].revision, tuple(x)) for key, x in matches.items() if x]
+    async def _match(self, found: Sequence[tuple[BankEntry, Sequence[Match]]]) -> set[str]:
+        """Returns the entries that had something new to match."""
+        trials = (
+            x for e, ms in found for x in in_merchants_books(e, ms) if x.match not in e.matches
+        )
+        # A dry run comes first, so an entry that still does not fit adds nothing to the log.
+        confirmed, _ = await self.confirm(trials, dry_run=True)
+        updates = []
+        for entry, matches in found:
+            own = (each for each in matches if book_of(each.item) == HOUSE)
+            if new := (*own, *confirmed.get(entry.id, ())):
+                updates.append(Update(entry.id, entry.revision, new))
         for group in by_shard(updates, lambda each: each.entry_id):
             await self.finish(await self.bus.submit(MatchEntries(actor=self.actor, updates=group)))
+        return {each.entry_id for each in updates}
 
     async def release_changed(self) -> None:
         """An entry becomes a case again if its item is reversed, corrected or reported anew."""

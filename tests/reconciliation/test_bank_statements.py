@@ -80,6 +80,11 @@ def test_a_case_is_matched_to_its_suggestion_in_the_console_and_over_http(site, 
     matched = site.admin.post(f"/v1/cases/{other}/match", choice | {"items": [suggestion["item"]]})
     assert checked(matched)["ending"]["resolution"] == "rematched"
     assert totals(site, "bank:savings") == {"EUR": 400}
+
+    person.do("/cases/unmatch-entry", item=entries[0])
+    undone = checked(site.admin.post("/v1/bank_entries/unmatch", choice | {"item": other}))
+    assert undone["case_id"] == other
+    assert totals(site, "bank:savings") == {"EUR": -100}
     assert "Mustermann" not in site.server.log.read_text()
 
 

@@ -198,6 +198,23 @@ async def match_entry(request: ConsoleRequest) -> Done | Preview:
 
 
 @area.action(
+    "/cases/unmatch-entry",
+    "case.unmatch_entry",
+    "Unmatch a bank entry",
+    role="finance",
+    audited_fields=("item",),
+    previews=True,
+)
+async def unmatch_entry(request: ConsoleRequest) -> Done | Preview:
+    _, case_id, follows = await _worker(request).bank.unmatch(
+        request.line("item"), by=request.me.actor, why=request.by.why, dry_run=request.is_preview
+    )
+    if request.is_preview:
+        return Preview(follows)
+    return Done.saying("Done.", follows, f"{HOME}/cases/{case_id}")
+
+
+@area.action(
     "/cases/{case_id}/adopt", "case.adopt", "Recreate a lost payment", role="finance", previews=True
 )
 async def adopt(request: ConsoleRequest) -> Done | Preview:

@@ -181,6 +181,20 @@ class BankMatch(CaseDecision):
     )
 
 
+class BankUnmatch(CaseDecision):
+    item: Token = Field(
+        description="The entry's id or case, or the provider payout or manual entry that it shows."
+    )
+
+
+class UnmatchedEntry(BaseModel):
+    entry_id: str
+    case_id: str
+    consequences: list[str] = Field(
+        description="What this request causes, or would without `dry_run`."
+    )
+
+
 class WriteOff(CaseDecision):
     amount: int | None = Field(
         default=None,
@@ -252,6 +266,12 @@ async def match_bank_entry(request: Request, case_id: str, body: BankMatch) -> A
     A large return only makes a `proposal` to approve.
     """
     return await _worker(request).match(case_id, **dict(body))
+
+
+@working.post("/v1/bank_entries/unmatch", response_model=UnmatchedEntry)
+async def unmatch_bank_entry(request: Request, body: BankUnmatch) -> Any:
+    """Undoes one bank entry's match, rule or resolution. The entry becomes a case again."""
+    return (await _worker(request).bank.unmatch(**dict(body))).document()
 
 
 @working.post("/v1/cases/{case_id}/adopt", response_model=CaseDetail)

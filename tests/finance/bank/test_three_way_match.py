@@ -1,6 +1,7 @@
 """A statement's entry is matched to what the cash book has, and only what is left is booked."""
 
 from collections import Counter
+from functools import partial
 from unittest.mock import AsyncMock
 
 import pytest
@@ -242,4 +243,64 @@ async def test_a_dry_run_says_what_an_import_books_and_a_reversal_takes_all_of_i
     assert await ann.open_cases() == await ann.firm.sql("SELECT * FROM flagged_details") == []
     assert counts(await ann.take(second, first)) == counts(outcome)
     assert await ann.totals() == booked
+    assert await ann.audit() == []
+
+
+async def test_a_payout_awaits_the_bank_again_though_its_debit_is_reversed_before_its_return(ann):
+    (payout,) = await ann.payouts(1_000)
+    before = await ann.totals()
+    debit = await ann.take(camt(DAY_2, 200_000, Entry(-1_000, payouts=((payout, -1_000),))))
+    credit = await ann.take(camt(DAY_3, 199_000, Entry(1_000, payouts=((payout, 1_000),))))
+    await ann.reverse(debit)
+    assert await ann.stages(payout) == ["returned"]
+    await ann.reverse(credit)
+    assert (await ann.stages(payout), await ann.totals()) == (["batched"], before)
+
+
+async def test_a_debit_for_something_else_pays_no_payout_of_the_same_amount(ann):
+    rejected, *others = await ann.payouts(3_000, 1_000, 2_000)
+    await ann.firm.outcomes.mark(ANN, [rejected], ReportedOutcome("failed", "account_closed"))
+    debits = (
+        Entry(-3_000, payouts=((rejected, -3_000),), block=await ann.block_id()),
+        Entry(-3_000, party="Our landlord"),
+        Entry(-3_000, block="PAYROLL-3"),
+    )
+    for number, debit in enumerate(debits):
+        statement = camt(f"2024-03-0{number + 2}", 600_000 - 3_000 * number, debit)
+        assert counts(await ann.take(statement)) == (1, 0, 0, UNMATCHED)
+    assert await ann.stages(*others) == ["batched"] * 2
+
+
+async def test_a_debit_whose_payouts_a_person_has_corrected_is_not_matched_to_them_again(ann):
+    ids = await ann.payouts(1_000, 2_000)
+    await ann.take(camt(DAY_2, 400_000, -3_000))
+    with pytest.raises(RefusalError, match="Correct the payout's outcome"):
+        await ann.cases.bank.unmatch(ids[0], by="Ann", why="It was the rent")
+    await ann.firm.outcomes.mark(ANN, ids, ReportedOutcome("pending", instead_of="paid"))
+    await ann.matcher.follow_up()
+    events = await ann.firm.sql("SELECT count(*) FROM events")
+    await ann.matcher.follow_up()
+    assert await ann.firm.sql("SELECT count(*) FROM events") == events
+    assert await ann.totals("bank:main", "unmatched:bank") == (397_000, 3_000)
+
+
+async def test_a_wrong_match_rule_or_transfer_is_undone_and_stays_so(ann):
+    await ann.reported(5_000, "po_1")
+    statement = camt(DAY_2, 900, STRIPE, Entry(-100, "Account fee"), Entry(-700, iban=SAVINGS_IBAN))
+    await ann.take(statement, camt(DAY_2, 0, 700, iban=SAVINGS_IBAN))
+    booked, unmatch = await ann.totals(), partial(ann.cases.bank.unmatch, by="Ann", why="Wrong")
+    await unmatch("po_1", dry_run=True)
+    assert await ann.totals() == booked
+    debits = [key for (key,) in await ann.firm.sql(f"{ENTRY_IDS} WHERE amount < 0")]
+    credit, *_ = [await unmatch(name) for name in ("po_1", *debits)]
+    await ann.take(statement)
+    assert sorted(x["amount"] for x in await ann.open_cases()) == [-700, -100, 700, 5_000]
+    assert (await ann.totals("bank_fees"), await ann.on_its_way()) == ((0,), [5_000])
+
+    await ann.resolve({"id": credit.case_id}, "write_off")
+    await unmatch(credit.case_id)
+    with pytest.raises(RefusalError, match="neither matched nor booked"):
+        await unmatch(credit.case_id)
+    await ann.cases.match(credit.case_id, ["po_1"], by="Ann", why="It was right after all")
+    assert await ann.totals("bank:main", "write_offs") == (booked["bank:main"], 0)
     assert await ann.audit() == []
