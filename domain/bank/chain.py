@@ -174,11 +174,16 @@ def apart_from(new: Link, known: Sequence[Link], marks: Collection[tuple[str, in
 
     if overlapped := list(filter(overlaps, known)):
         return {name for each in overlapped if is_reordering(new, each) for name in each.apart}
-    return {
-        each.statement_id
-        for each in known
-        if each.day.closing in earlier or each.day.opening in later
-    }
+    apart = [each for each in known if each.day.closing in earlier or each.day.opening in later]
+    return {x.statement_id for x in known if any(_is_within(x.day, each.day) for each in apart)}
+
+
+def _is_within(part: Day, whole: Day) -> bool:
+    """Whether `whole` is `part`, or repeats it at its beginning or its end."""
+    begins = part.first == whole.first or part.first_mark == whole.first_mark != ""
+    ends = part.last == whole.last or part.last_mark == whole.last_mark != ""
+    meets = (begins and part.opening == whole.opening) or (ends and part.closing == whole.closing)
+    return meets and part.entries <= whole.entries
 
 
 def is_reordering(new: Link, other: Link) -> bool:

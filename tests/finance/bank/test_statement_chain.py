@@ -68,6 +68,13 @@ async def test_an_overlap_that_adds_up_to_zero_counts_once(ann, order):
     assert await ann.totals("bank:main", "bank_fees") == (500, 500)
 
 
+async def test_a_statement_may_end_at_the_balance_of_one_that_another_has_repeated(ann):
+    large = FEE._replace(amount=-300)
+    await ann.take(camt(DAY_1, 900, large))
+    await ann.take(camt(DAY_1, 900, large, FEE, name="2"))
+    assert counts(await ann.take(camt(DAY_1, 500, INTEREST, name="3"))) == (1, 1, 0)
+
+
 async def test_a_day_in_another_order_is_seen_and_one_with_other_entries_is_refused(ann):
     large = FEE._replace(amount=-300)
     await ann.take(camt(DAY_1, 1_000, FEE, large))
