@@ -57,6 +57,13 @@ Postcode = Annotated[str, Field(max_length=16), AfterValidator(_one_line)]
 Country = Annotated[_Number, _shaped_like("[A-Z]{2}", "a country's code, such as DE")]
 
 
+def bic_fault(bic: str | None, format: str) -> str | None:
+    """Version 03's schema is stricter than today's BICs, and one misfit fails the whole file."""
+    if format == "pain.001.001.03" and bic and not re.match("[A-Z]{6}[A-Z2-9][A-NP-Z0-9]", bic):
+        return "allows no bic with 0 or 1 in its seventh place, or the letter O in its eighth"
+    return None
+
+
 def check_address(*, town: str | None, country: str | None, rest: str | None) -> None:
     if bool(town) != bool(country) or (rest and not town):
         raise ValueError("an address needs both its town and its country")

@@ -14,6 +14,7 @@ from domain.payouts.files import Block, Debtor, PayoutFile, PayoutFormat, Scheme
 from finance.payouts.banking_days import execution_date
 from finance.payouts.formats import nacha, pain001
 from finance.payouts.formats.text import latin
+from infra.bank_numbers import bic_fault
 from infra.security.beneficiaries import BankDetails
 from infra.settings.bank_accounts import BankAccountSettings, account_called, paying_account
 
@@ -46,7 +47,7 @@ class PayingAccounts:
         if format != "csv" and not latin(details.name, 70):
             wrong = "needs a name that can be spelled in Latin letters"
         elif format != "nacha":
-            return None
+            wrong = bic_fault(details.bic, format)
         elif not details.routing_number:
             wrong = "needs a routing_number and an account_number"
         elif len(details.account_number or "") > nacha.LONGEST_ACCOUNT_NUMBER:

@@ -83,6 +83,8 @@ class BankAccountSettings(Section):
                 raise ValueError("nacha allows a company_id of at most 10 characters")
         elif self.format != "csv" and not self._names_its_bank:
             raise ValueError(f"{self.format} needs an iban, bic, routing_number or sort_code")
+        if fault := bank_numbers.bic_fault(self.bic, self.format):
+            raise ValueError(f"{self.format} {fault}")
         if self.opening_balance is not None and self.cut_over is None:
             raise ValueError("an opening_balance needs the cut_over day that it opens")
         rest = self.street or self.postcode

@@ -15,7 +15,9 @@ from domain.core.refusals import RefusalError
 from domain.payouts.files import payout_reference, references_in
 from finance.payouts.banking_days import execution_date
 from finance.payouts.lost_payouts import read_bank_files
+from finance.payouts.paying_accounts import PayingAccounts
 from infra.security.beneficiaries import BankDetails
+from infra.settings.bank_accounts import BankAccountSettings
 from tests.finance.bank.samples import NOW, written
 from tests.finance.bank.support import ACCOUNTS, PAYEES, bank_at
 from tests.finance.support import IBAN
@@ -72,6 +74,16 @@ def test_other_currencies_are_not_sepa(version, currency, own, payee, amount):
     schema(version).validate(text)
     assert f'<InstdAmt Ccy="{currency}">{amount}<' in text
     assert "SEPA" not in text
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("bic", ["COBADEF0", "COBADEFO", "COBADE1FXXX", "COBADE2F001"])
+def test_a_bic_is_refused_exactly_if_it_would_spoil_the_whole_file(version, bic):
+    account, payee = ACCOUNTS["main"] | {"payout_format": version}, EURO | {"bic": bic}
+    paying = PayingAccounts({"main": BankAccountSettings(**account)})
+
+    is_valid = schema(version).is_valid(written(account, [(1, payee)]).text)
+    assert (paying.obstacle("EUR", BankDetails(**payee)) is None) == is_valid
 
 
 def is_a_name(text):

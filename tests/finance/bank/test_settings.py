@@ -24,6 +24,7 @@ def parsed(**accounts):
         ({"a": MAIN | {"payout_format": "nacha"}}, "nacha pays only USD"),
         ({"a": MAIN | {"payout_format": "nacha", "currency": "USD"}}, "needs a routing_number"),
         ({"a": {"currency": "EUR", "name": "Us"}}, "give an iban or an account_number"),
+        ({"a": MAIN | {"bic": "BYLADE01"}}, "03 allows no bic"),
         ({"a": MAIN | {"town": "Berlin"}}, "both its town and its country"),
         ({"a": MAIN | {"opening_balance": 5}}, "needs the cut_over"),
         ({"a": MAIN, "b": MAIN}, f"2 accounts are {OUR_IBAN} in EUR"),
