@@ -432,6 +432,18 @@ groups:
           summary: "A payout file has been waiting to be written for {{ $value | humanizeDuration }}."
           runbook_url: docs/runbooks.md#payoutfilesnotwritten
 
+      - alert: BankDetailsFlagged
+        expr: |
+          max without (instance) (
+            counterfoil_flagged_payouts
+            unless on (domain, region, instance) counterfoil:not_home
+          ) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Payouts that are held for flagged bank details: {{ $value }}."
+          runbook_url: docs/runbooks.md#bankdetailsflagged
+
       - alert: FrozenAfterLoss
         expr: |
           max without (instance, shard) (

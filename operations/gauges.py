@@ -184,6 +184,8 @@ class Gauges:
         )
         near = {(): sum(each.disputes_due.size for each in work)} if work else {}
         yield _gauge("disputes_due", "Disputes that need a response within three days", "", near)
+        held = {(): sum(each.flagged_payouts.size for each in work)} if work else {}
+        yield _gauge("flagged_payouts", "Payouts that are held for flagged bank details", "", held)
         redactions = {(): total(each.redactions for each in work)} if work else {}
         yield from self._backlogs(
             "redactions_pending", "redaction_age", "Redactions that must wait", "", redactions

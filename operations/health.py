@@ -60,6 +60,13 @@ _DISPUTES_DUE = """
 SELECT count(*), min(respond_by) - {lead} FROM disputes
 WHERE needs_response AND respond_by BETWEEN {now} AND {now} + {lead}
 """
+_FLAGGED_PAYOUTS = """
+SELECT count(*), min(created_at) FROM flagged_details AS f JOIN payouts AS p USING (book)
+WHERE stage = 'requested' AND f.digest = (
+    SELECT digest FROM beneficiary_changes
+    WHERE book = p.book AND currency = p.currency ORDER BY sequence DESC LIMIT 1
+)
+"""
 _REDACTIONS = "SELECT count(*), min(at) FROM redactions WHERE NOT completed"
 _WEBHOOKS = """
 SELECT provider, state, count(*), min(received_at) FROM inbox
@@ -118,6 +125,8 @@ class OpenWork:
     reviews: Backlog
     disputes_due: Backlog
     """Those that need a response, and whose deadline is near."""
+    flagged_payouts: Backlog
+    """Those that are held because a bank has flagged their bank details."""
     redactions: Backlog
     resolved_unknowns: list[Resolved]
     surplus_refunds: dict[str, int]
@@ -334,6 +343,7 @@ async def _read_models(connection: AsyncConnection, now: Instant) -> OpenWork:
         rescoring=await _backlog(connection, _RESCORING),
         reviews=await _backlog(connection, _REVIEWS),
         disputes_due=await _backlog(connection, _DISPUTES_DUE.format(now=now, lead=WARNING_LEAD)),
+        flagged_payouts=await _backlog(connection, _FLAGGED_PAYOUTS),
         redactions=await _backlog(connection, _REDACTIONS),
         resolved_unknowns=await running_totals.resolved_unknowns(connection),
         surplus_refunds=await running_totals.surplus_refunds(connection),

@@ -233,7 +233,7 @@ def release(
         for chore in found["to_repeat"]:
             print(printable(f"The original's log has replaced what was done here. {chore}"))
         for number in found["batches"]:
-            print(f"Batch {number} had been exported. Mark it as the bank's statement says.")
+            print(f"Batch {number} had been exported. Import the bank's statement, or mark it.")
         for name in found["files_awaited"]:
             print(f"{name} cannot be listed, and no file of it was reconciled since the restore.")
         still = "It is still held. To go on without these, give --accept-loss."

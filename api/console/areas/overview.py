@@ -60,6 +60,7 @@ async def overview(request: ConsoleRequest) -> View:
         "lag": lag,
         "incidents": incidents,
         "disputes_due": sum(each.disputes_due.size for each in found.work),
+        "flagged_payouts": sum(each.flagged_payouts.size for each in found.work),
     }
     figures = _figures(rows, columns, list(service.providers), request.line("currency"))
     context["edges"] = [(since + n * step) // SECOND for n in range(steps + 1)]

@@ -8,7 +8,7 @@ from tests.devtools.sandbox.process import SandboxProcess
 from tests.finance.bank.support import ACCOUNTS, OUR_IBAN, PAYEES
 from tests.finance.served import ANN, make_batch
 from tests.reconciliation.support import upload
-from tests.site import Site, checked
+from tests.site import Site, checked, eventually
 
 NUMBERS = {"EUR": OUR_IBAN, "USD": ACCOUNTS["us"]["account_number"]}
 FLOAT = 1_000
@@ -111,7 +111,10 @@ def test_an_ach_return_comes_back_once_and_a_notice_of_change_waits_for_a_person
     held = ask_for(shop, 2_000, "USD")
     assert shop.get(f"/v1/payouts/{held}")["held_for"] == "bank_details_flagged"
     assert "was returned (R03)" in site.run("beneficiary", "show", shop.id).stdout
+    eventually(lambda: "counterfoil_flagged_payouts 1.0" in site.admin.http.get("/metrics").text)
+    eventually(lambda: "Flagged bank details hold up 1 payout." in admin.read(""))
     checked(site.admin.post(f"/v1{page}/beneficiaries/USD/confirm", ANN))
+    eventually(lambda: "counterfoil_flagged_payouts 0.0" in site.admin.http.get("/metrics").text)
     site.sandbox.post(payee, action="change", corrected="99990001")
     pay()
     (case,) = take_in(site, "USD", "mt940", status=1)["cases"]

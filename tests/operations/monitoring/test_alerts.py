@@ -208,6 +208,7 @@ CASES = {
     "PayoutFilesNotWritten": at_the_home(
         "automatic_work_wait_seconds", 1000, 800, work="payout_files"
     ),
+    "BankDetailsFlagged": at_the_home("flagged_payouts", 1, 0),
     "FrozenAfterLoss": at_the_home("frozen", 1, 0),
     "NoHome": (
         [paired(0) + paired(0, **SECOND), paired(0, **SECOND)],
