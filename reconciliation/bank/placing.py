@@ -72,7 +72,8 @@ class _Placer:
         shared = 0
         for start in range(0, len(places), ENTRIES_PER_COMMAND):
             shared += await self._renumber(statement, places[start : start + ENTRIES_PER_COMMAND])
-        overlapping = [each for each in others if each.statement_id not in link.apart]
+        apart = set(link.apart)
+        overlapping = [each for each in others if each.statement_id not in apart]
         is_covered = shared < len(places) <= sum(each.claimed for each in overlapping)
         if is_covered and any(chain.is_reordering(link, each) for each in overlapping):
             self._spool.skip(places)

@@ -271,8 +271,10 @@ class _Reader:
 
     def _account(self, head: Statement, currency: str | None) -> str:
         accounts = self._settings.bank_accounts
-        if account := account_called(accounts, head.account, currency):
-            return account
+        # A German account number is known from its IBAN only together with the bank's code.
+        for name in (head.account, f"{head.bank or ''}{head.account}"):
+            if account := account_called(accounts, name, currency):
+                return account
         what = " in ".join(filter(None, (head.account, currency)))
         raise self._refusal(
             head,

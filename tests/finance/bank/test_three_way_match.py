@@ -14,6 +14,7 @@ from finance.audit.models import compare_statements_with_cash_book
 from finance.manual_entries import EntryRequest
 from operations.recovery import lost_entries
 from reconciliation.bank.matcher import in_merchants_books
+from reconciliation.readers import SettlementFileError
 from service.finance import manual_entries_of
 from tests.finance.bank.statements import (
     DAY_1,
@@ -304,3 +305,11 @@ async def test_a_wrong_match_rule_or_transfer_is_undone_and_stays_so(ann):
     await ann.cases.match(credit.case_id, ["po_1"], by="Ann", why="It was right after all")
     assert await ann.totals("bank:main", "write_offs") == (booked["bank:main"], 0)
     assert await ann.audit() == []
+
+
+async def test_an_mt940_may_name_the_account_by_the_bank_code_and_number_in_its_iban(ann):
+    text = ":20:1\n:25:{}/202051\n:28C:1\n:60F:C240302EUR9,\n:62F:C240302EUR9,\n-\n"
+    with pytest.raises(SettlementFileError, match="is not in"):
+        await ann.take(text.format("37040044"))
+    await ann.take(text.format("12030000"))
+    assert await ann.totals("bank:main") == (900,)
