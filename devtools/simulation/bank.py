@@ -103,7 +103,7 @@ class AnsweringBank(Bank):
         plan = site.scene.plan
         # The sandbox's BAI2 gives all of its entries one date, which fits only a run of one day.
         formats = _FORMATS[:-1] if plan.marketplace or "days_pass" in plan.faults else _FORMATS
-        self._formats = self._random.sample(formats, self._random.choice((1, 1, 1, 2)))
+        self._format = self._random.choice(formats)
         self._behave()
 
     def _behave(self) -> None:
@@ -120,7 +120,7 @@ class AnsweringBank(Bank):
             delay_seconds=delay,
             return_after_seconds=random.choice((0, _LONGEST_DELAY_SECONDS)),
             # BAI2 has no field for a charge.
-            charge=0 if "bai2" in self._formats else random.choice((0, 0, 25)),
+            charge=0 if self._format == "bai2" else random.choice((0, 0, 25)),
             reject_files="AG01" if when("bank_rejects", 0, 0, 0, 0, 1) else None,
             reject_blocks="AM04" if when("bank_rejects", 0, 0, 0, 0, 1) else None,
             reject_rate=when("bank_rejects", 0.4),
@@ -171,7 +171,7 @@ class AnsweringBank(Bank):
             self._take(document)
         for number, account in bank.accounts.items():
             if len(account.entries) > max((end for end, _ in account.statements), default=0):
-                self._take(bank.statement(number, random.choice(self._formats)))
+                self._take(bank.statement(number, self._format))
         paths = list(self._sent) if again else self._unread
         random.shuffle(paths)
         # A file can be late, so that a later one is imported first.

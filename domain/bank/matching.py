@@ -185,6 +185,14 @@ def without_failed(items: Iterable[Item]) -> list[Item]:
     return list(kept)
 
 
+def _awaits_its_debit(payout: Payout) -> bool:
+    """A return that overtakes its debit marks the payout as paid too, under its own source."""
+    if payout.stage != "returned":
+        return payout.stage == "batched"
+    paid, returned = (each.source for each in payout.marks)
+    return bool(paid and returned and paid.startswith(returned))
+
+
 def payouts_matched(
     facts: Facts, named: Mapping[str, Payout], block: Sequence[Payout] = ()
 ) -> tuple[Match, ...]:
@@ -208,7 +216,7 @@ def payouts_matched(
     # A single payout's debit names its block too, and must not pay another payout of that block.
     own = {named[x.reference].id for x in facts.payouts or () if x.reference in named}
     due = [each for each in block if sign < 0 and fits(each)]
-    for whole in (due, [each for each in due if each.stage == "batched"]):
+    for whole in (due, list(filter(_awaits_its_debit, due))):
         adds_up = -sum(each.amount for each in whole) in amounts_for(facts)
         if adds_up and 0 < len(whole) <= MAX_MATCHES and own <= {each.id for each in whole}:
             return tuple([payout_match(each.id, -each.amount) for each in whole])
