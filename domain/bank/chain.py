@@ -5,6 +5,7 @@ known by its account, its day, its amount and the balance before it. If the bala
 the same figure and the same amount follows again, such entries are numbered through the day.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -118,9 +119,13 @@ def _same_format(one: Link, other: Link) -> bool:
 
 def _reached(start: int, steps: Collection[tuple[int, int]]) -> set[int]:
     """Return the balances that these steps lead to from `start`, which is one of them."""
-    reached = {start}
-    while more := {end for begin, end in steps if begin in reached} - reached:
+    ends = defaultdict(list)
+    for begin, end in steps:
+        ends[begin].append(end)
+    reached, more = set[int](), {start}
+    while more:
         reached |= more
+        more = {end for begin in more for end in ends[begin]} - reached
     return reached
 
 

@@ -26,6 +26,7 @@ from domain.settlement.files import RecordFile
 from projections import bank_queries as queries
 from projections.cases import ORDER, case_document, cases_by_id, open_among
 from reconciliation.bank.dry_run import DryRun
+from reconciliation.bank.held_cases import HeldCases
 from reconciliation.bank.matcher import BankMatcher
 from reconciliation.bank.placing import place
 from reconciliation.bank.spool import (
@@ -91,7 +92,8 @@ class BankImporter:
     ) -> Document:
         """Raises `SettlementFileError`, booking nothing, if a statement contradicts another."""
         await place(self.matcher.shards, spool)
-        job = _Import(self, spool, progress, DryRun(self.matcher) if dry_run else None)
+        trial = DryRun(self.matcher) if dry_run else None
+        job = _Import(self, spool, progress, trial, HeldCases(spool.database))
         # A block's debit is less what was rejected, and a return is dated after its debit.
         await job.answer(statuses=True)
         await job.explain()
@@ -108,10 +110,11 @@ class _Import:
     spool: Spool
     progress: Progress
     trial: DryRun | None
+    cases: HeldCases
     done: int = 0
     new: int = 0
-    cases: dict[str, bool] = field(default_factory=dict)
-    """Each case of an entry, with whether that entry is new."""
+    held: int = 0
+    """How many of the new entries are left with a case."""
     known_before: set[str] = field(default_factory=set)
     """The cases of gaps and overdue items that were open already."""
     answered: list[AnswersResult] = field(default_factory=list)
@@ -229,7 +232,7 @@ class _Import:
             finished = await matcher.finish(claims.awaiting)
         held = {*claims.with_cases, *(x.id for x in finished if x.allocation.state == "case")}
         shown = {each.id: each.shown.decode() for each in chunk if each.id in held}
-        self.cases |= {entry_case_id(key): key not in seen for key in shown}
+        self.cases.add((entry_case_id(key), key not in seen) for key in shown)
         if shown and not trial:
             await self.parts.details.keep(shown)
 
@@ -256,7 +259,6 @@ class _Import:
     async def outcome(self) -> Document:
         entries = self.entries
         found = await (self._expected(self.trial) if self.trial else self._left_open())
-        held = sum(self.cases.values())
         notes = [note for each in self.answered for note in each.notes]
         if unbooked := sum(file.unbooked for file in self.spool.files):
             what = counted(unbooked, "entry", "entries")
@@ -274,7 +276,7 @@ class _Import:
         return {
             "dry_run": self.trial is not None,
             "entries": entries + sum(each.entries for each in self.answered),
-            "matched": self.new - held + sum(each.matched for each in self.answered),
+            "matched": self.new - self.held + sum(each.matched for each in self.answered),
             "already_seen": entries - self.new + sum(x.already_seen for x in self.answered),
             **found,
             "files": files,
@@ -283,7 +285,12 @@ class _Import:
 
     async def _expected(self, trial: DryRun) -> Document:
         await trial.check_accounts(self.spool.statements)
-        earlier = [key for key, is_new in self.cases.items() if not is_new]
+        earlier, count = list[str](), 0
+        for chunk in self.cases.chunks():
+            old = [key for key, is_new in chunk.items() if not is_new]
+            earlier += old[: MAX_CASES_LISTED - len(earlier)]
+            count += len(old)
+            self.held += len(chunk) - len(old)
         answers = [case.opened for each in self.answered for case in each.cases]
         cases = [
             {name: getattr(x, name) for name in _EXPECTED_CASE}
@@ -291,15 +298,13 @@ class _Import:
         ]
         cases += [{name: x[name] for name in _EXPECTED_CASE} for x in await self._listed(earlier)]
         return {
-            "case_count": len(answers) + trial.totals.case_count + len(earlier),
+            "case_count": len(answers) + trial.totals.case_count + count,
             "cases": cases[:MAX_CASES_LISTED],
             "postings": trial.totals.postings(),
         }
 
     async def _left_open(self) -> Document:
         await self.matcher.follow_up()
-        still_open = set(await self.matcher.shards.rows(partial(open_among, ids=self.cases)))
-        self.cases = {key: is_new for key, is_new in self.cases.items() if key in still_open}
         own_gaps = {
             gap_case_id(cash_account_id(chart.bank(x.facts.account), x.facts.currency), day.day)
             for x in self.spool.statements
@@ -309,8 +314,14 @@ class _Import:
             x for x in await self._account_cases() if x in own_gaps or x not in self.known_before
         ]
         answers = (case.id for each in self.answered for case in each.cases)
-        ids = list(dict.fromkeys([*others, *answers, *self.cases]))
-        return {"case_count": len(ids), "cases": await self._listed(ids)}
+        ids = list(dict.fromkeys([*others, *answers]))
+        count = len(ids)
+        for chunk in self.cases.chunks():
+            still_open = await self.matcher.shards.rows(partial(open_among, ids=chunk))
+            ids += still_open if len(ids) < MAX_CASES_LISTED else ()
+            count += len(still_open)
+            self.held += sum(chunk[key] for key in still_open)
+        return {"case_count": count, "cases": await self._listed(ids)}
 
     async def _listed(self, ids: Sequence[str]) -> list[Document]:
         rows = await self.matcher.shards.rows(partial(cases_by_id, ids=ids[:MAX_CASES_LISTED]))

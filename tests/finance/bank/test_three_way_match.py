@@ -12,6 +12,7 @@ from domain.ledger.entries import move
 from domain.payouts.payout import ReportedOutcome
 from finance.audit.models import compare_statements_with_cash_book
 from finance.manual_entries import EntryRequest
+from finance.reports.funds import bank_reconciliation
 from operations.recovery import lost_entries
 from reconciliation.bank.matcher import in_merchants_books
 from reconciliation.readers import SettlementFileError
@@ -152,6 +153,8 @@ async def test_a_payout_that_its_shard_has_lost_is_paid_again_from_the_first_sha
     (entry,) = await ann.matcher.read(key for (key,) in await ann.firm.sql(ENTRY_IDS))
     await ann.matcher.release(in_merchants_books(entry, entry.matches))
     assert await ann.stages(payout) == ["batched"]
+    rows = await ann.firm.report(bank_reconciliation, day=None)
+    assert [each["unexplained"] for each in rows if each["account"] == "bank:main"] == [-1_000]
     monkeypatch.setattr(lost_entries, "start_of_loss", AsyncMock(return_value=0))
     await lost_entries.recover_entries(ann.service.bus, [x.database for x in ann.service.shards])
     assert await ann.stages(payout) == ["paid"]
