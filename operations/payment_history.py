@@ -314,7 +314,7 @@ def _of_captures(event: Event, currency: str) -> str | None:
         case capture_events.HoldClosed(reason=reason):
             return f"It takes no further capture: {reason_text(reason)}."
         case payments.CardSaved():
-            return "The card is saved."
+            return "The card is verified."
     return None
 
 
@@ -327,7 +327,7 @@ def _of_risk(event: Event) -> str | None:
             facts = "; ".join(filter(None, (scored, f"policy: {band}", rule, miss)))
             return f"The fraud check {_RISK_TEXT[action]}, going by {_RISK_TEXT[source]} ({facts})."
         case risk.CaptureHeld(until=until):
-            return f"Its capture is held, until {_time(until)} at the latest."
+            return f"The fraud check holds it, until {_time(until)} at the latest."
         case risk.PaymentRescored(score_ppm=later, outcome=grade):
             return f"The fraud vendor scored it {later / 10_000:g}, which is {grade}."
         case risk.RescoreGivenUp(reason=reason):

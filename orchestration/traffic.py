@@ -216,7 +216,8 @@ class TrafficControl:
         traffic.latency.observe(now, now - call.decided_at)
         # A shopper who gives up at the bank says nothing of how well a provider approves cards.
         is_card = method_named(attempt.instruction.method).flow == "card"
-        if is_card and response.outcome in ("approved", "declined", "rejected"):
+        # Nor does a card setup, for which the issuer checks no funds.
+        if is_card and attempt.amount and response.outcome in ("approved", "declined", "rejected"):
             approved = response.outcome == "approved"
             card, rates = call.card, traffic.by_card
             if card and card not in rates and len(rates) < _MAX_CARD_KINDS:

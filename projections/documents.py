@@ -175,6 +175,9 @@ def _card_document(state: PaymentState) -> dict[str, Any] | None:
     approval = state.attempt(state.payment.approval) if state.payment.approval else None
     if approval is None or approval.answer is None or state.payment.request.rules.flow != "card":
         return None
+    if state.payment.is_saved and state.status != "saved":
+        # The fraud check holds it or has rejected it, so its token must not be used.
+        return None
     return {
         "provider": approval.provider,
         "brand": approval.answer.card_brand,

@@ -143,7 +143,7 @@ def _of_payment(event: Any, payment: Payment) -> EventData | None:
             return "payment.captured", {"amount": event.amount, "capture_id": event.attempt_id}
         case capture_events.HoldClosed:
             return "payment.hold_closed", {"reason": event.reason}
-        case payments.CardSaved:
+        case payments.CardSaved if not (payment.screening and payment.screening.first_hold):
             return "payment.saved", {}
         case payments.PaymentCanceled:
             return "payment.canceled", {"reason": event.reason}
@@ -181,11 +181,12 @@ def _of_hold(event: Any, payment: Payment) -> EventData | None:
     """Fraud holds are reported only for manual capture. Otherwise the capture is the event."""
     if payment.request.capture != "manual":
         return None
+    kind: MerchantEventType = "payment.saved" if payment.is_saved else "payment.hold_released"
     if event.outcome == "capture":
-        return "payment.hold_released", {"reason": "fraud_check_timed_out"}
+        return kind, {"reason": "fraud_check_timed_out"}
     # Only an active hold can time out, so a time-out came first and has already been reported.
     if event.outcome in ("good", "approved") and not risk.screening_of(payment).timed_out:
-        return "payment.hold_released", {}
+        return kind, {}
     return None
 
 

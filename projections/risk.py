@@ -102,7 +102,8 @@ async def tallies(
     cursor = await connection.execute(
         "SELECT source, count(*), count(*) FILTER (WHERE stage = 'rejected'),"
         " count(*) FILTER (WHERE captured), count(*) FILTER (WHERE captured AND charged_back)"
-        " FROM screenings WHERE created_at >= %s AND created_at < %s GROUP BY source",
+        " FROM screenings WHERE created_at >= %s AND created_at < %s AND amount > 0"
+        " GROUP BY source",
         [since, until],
     )
     return await cursor.fetchall()

@@ -415,7 +415,7 @@ class CancelPayment(PaymentCommand):
                 return Reply(advance(context), replayed=bool(payment.hold.closed))
             if not payment.captured:
                 raise conflict("payment_not_cancelable", "Its provider may still capture it.")
-        if payment.is_saved:
+        if context.state.status == "saved":
             detail = "The card is saved. Delete it at its provider instead."
             raise conflict("payment_not_cancelable", detail)
         if payment.captured:

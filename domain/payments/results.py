@@ -222,6 +222,8 @@ def _authorization_approved(
         _book_capture(context, attempt, response.captured, adopts=True)
     elif payment.request.only_saves_card:
         context.record(CardSaved(approval=attempt.id))
+        if payment.is_held:
+            hold_capture(context, context.now + context.policy.authorization_lifetime)
     else:
         expires_at = response.expires_at or context.now + context.policy.authorization_lifetime
         has_backup = context.merchant.reauthorize and len(payment.request.tokens) > 1

@@ -151,7 +151,7 @@ class PaymentState(NamedTuple):
             is_left = any(attempt.is_left_unresolved for attempt in self.attempts)
             return "needs_attention" if is_left else "pending"
         if payment.is_saved:
-            return "saved"
+            return "pending" if payment.is_held else "saved"
         if payment.hold and payment.approval:
             return "pending" if payment.hold.closed or self.retrying_capture else "authorized"
         if payment.approval and not payment.captured_by:

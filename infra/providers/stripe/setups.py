@@ -64,6 +64,7 @@ def _verification(setup: SetupIntent) -> ProviderResponse:
                 card_brand=card.brand,
                 card_country=card.country,
                 saved_token=method.id if isinstance(method, PaymentMethod) else method,
+                authentication="unreported",
             )
         case "requires_action":
             action = next_action(setup)

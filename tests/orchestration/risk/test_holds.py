@@ -191,3 +191,24 @@ def test_only_a_cleared_payment_is_authorized_again_at_a_backup(score, moves):
     books.do(Rescore(payment_id=payment, score_ppm=score))
     books.wait(10 * MINUTE, payment)
     assert [errand.attempt.provider for errand in books.errands] == ["b"] * moves
+
+
+def test_a_held_card_setup_shows_no_card_until_it_is_cleared(books):
+    setup = books.held(amount=0, capture="manual")
+    assert books.shown(setup) == ("pending", "held_for_fraud_check")
+    assert payment_document(books.payment_state(setup))["card"] is None
+    books.rescore(setup, GOOD)
+    assert (books.shown(setup), books.sent()) == (("saved", None), [])
+    assert payment_document(books.payment_state(setup))["card"]["provider"] == "a"
+
+
+@pytest.mark.parametrize("reason", ["fraud_suspected", "fraud_check_timed_out"])
+def test_a_doubtful_card_setup_that_nobody_approves_is_not_saved(books, reason):
+    setup = books.held(missed(score_ppm=DOUBTFUL), amount=0, capture="manual")
+    assert books.shown(setup) == ("pending", "held_for_review")
+    if reason == "fraud_suspected":
+        books.review(setup, "rejected")
+    else:
+        books.wait(3 * DAY, setup)
+    assert (books.shown(setup), books.sent()) == (("canceled", reason), [])
+    assert payment_document(books.payment_state(setup))["card"] is None

@@ -1,11 +1,12 @@
 """A payment that the fraud check admits only with 3-D Secure is never kept without it."""
 
+import httpx
 import pytest
 
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.infra.providers.test_adyen_checkout import RETURN_URL, SHOPPER, pass_challenge, pay
 from tests.orchestration.risk.support import use_vendor
-from tests.site import Site
+from tests.site import Site, checked
 
 
 @pytest.fixture(scope="module")
@@ -51,3 +52,17 @@ def test_without_a_browser_it_goes_to_a_provider_that_needs_none(site, shop):
     both = pay(shop, method={"provider_tokens": {"beta": "pm_card_visa"}}, return_url=RETURN_URL)
     assert shop.wait_for(both, "requires_action")["attempts"][-1]["provider"] == "beta"
     assert site.charges(alone) == site.charges(both) == []
+
+
+def test_a_card_setup_is_challenged_and_announced_once_it_has_its_score(shop):
+    method = {
+        "provider_tokens": {"alpha": "pm_card_visa"},
+        "provider_customers": {"alpha": "cus_a"},
+    }
+    body = {"currency": "USD", "save_for": "recurring", "return_url": RETURN_URL}
+    setup = checked(shop.post("/v1/card_setups", body | {"payment_method": method}))
+    url = shop.wait_for(setup, "requires_action")["next_action"]["url"]
+    httpx.post(url, data={"outcome": "approve"}, trust_env=False, verify=False)
+    assert shop.wait_for(setup, "saved")["card"]["saved_token"]
+    events = [each["type"] for each in shop.everything("/v1/events")]
+    assert sorted(events) == ["payment.requires_action", "payment.saved"]
