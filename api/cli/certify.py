@@ -59,6 +59,10 @@ def certify(
     with_disputes: Annotated[
         bool, typer.Option("--disputes", help="Also defend one test dispute, and accept another.")
     ] = False,
+    with_card_setups: Annotated[
+        bool,
+        typer.Option("--card-setups", help="Require saving a card without a charge to work."),
+    ] = False,
     folder: DirOption = DEFAULT_DIR,
     as_json: JsonOption = False,
 ) -> None:
@@ -93,6 +97,7 @@ def certify(
                 multiple_captures=settings.multiple_captures,
                 customer=customer,
                 with_disputes=with_disputes,
+                with_card_setups=with_card_setups,
             )
             async with open_database(installation) as database:
                 deliveries = await Deliveries.watch(database, name, provider)
@@ -153,7 +158,8 @@ def _currency(given: str | None, enabled: frozenset[str] | None) -> str:
 
 
 def _line(step: Step, *, with_fix: bool) -> str:
-    line = f"{'ok    ' if step.ok else 'FAULT '}{step.check}: {step.detail}"
+    verdict = "FAULT " if not step.ok else "note  " if step.fix else "ok    "
+    line = f"{verdict}{step.check}: {step.detail}"
     if not (step.fix and with_fix):
         return line
     indent = " " * len("FAULT ")

@@ -94,6 +94,9 @@ def add(
         list[str] | None, _option("A payment method that it takes. Repeatable. By default, card.")
     ] = None,
     calls_per_second: Annotated[int | None, _option("Its rate limit. By default, 25.")] = None,
+    multiple_captures: Annotated[
+        bool | None, _option("Whether the account takes several captures of one hold.")
+    ] = None,
     update: Annotated[
         bool, typer.Option("--update", help="Change the given settings of an existing provider.")
     ] = False,
@@ -117,6 +120,7 @@ def add(
         "url": url,
         "payment_methods": payment_method or None,
         "calls_per_second": calls_per_second,
+        "multiple_captures": multiple_captures,
         "fee": _given({"percent": fee_percent, "fixed": _fixed_fees(fee_fixed or [])}) or None,
     }
     for setting, value in given.items():

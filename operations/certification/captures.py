@@ -12,6 +12,10 @@ FIX = (
     "Ask the provider's support to enable several captures of one payment on this account, "
     "or set `multiple_captures = false`."
 )
+SWITCH_ON = (
+    "Run `counterfoil provider add {} --update --multiple-captures`, and restart "
+    "`counterfoil serve`."
+)
 
 
 async def capture_in_parts(perform: Perform, token: str, part: int) -> ProviderResponse | None:

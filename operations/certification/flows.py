@@ -47,7 +47,7 @@ class Step(NamedTuple):
     check: str
     detail: str
     fix: str | None = None
-    """What to change, if it failed."""
+    """What to change. A step that is `ok` has one if something optional is not set up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,7 @@ class Options:
     multiple_captures: bool = False
     customer: str | None = None
     with_disputes: bool = False
+    with_card_setups: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -115,7 +116,7 @@ class Certification:
         await self._wait_for(*self._expected)
         self._conclude("void")
         self._conclude("refund")
-        if self.options.multiple_captures and self.deliveries.arrived:
+        if self.deliveries.arrived:
             await self._capture_in_parts()
         await self._check_webhooks()
         self._check_details()
@@ -183,12 +184,15 @@ class Certification:
             self.fail(flow, answer)
 
     def fail(self, check: str, response: ProviderResponse, fix: str | None = None) -> None:
+        self.on_step(self._failure(check, response, fix))
+
+    def _failure(self, check: str, response: ProviderResponse, fix: str | None = None) -> Step:
         usual = _NO_ANSWER if response.outage else _SEE_LOGS.format(f"{self._reference}-*")
         if response.setup_fault:
             fix = self.guide.setup_faults.get(response.setup_fault, ADVICE[response.setup_fault])
         fix = self.guide.errors.get(response.code or "") or fix or usual
         code = f", code {response.code}" if response.code else ""
-        self.on_step(Step(False, check, f"the result was {response.outcome}{code}", fix))
+        return Step(False, check, f"the result was {response.outcome}{code}", fix)
 
     async def _resend(self, first: Call, hold: ProviderResponse) -> None:
         again = await self.provider.send(first)
@@ -275,7 +279,13 @@ class Certification:
     async def _save_card(self) -> None:
         saving = {"customer": self._customer, "save_for": "recurring", "return_url": RETURN_URL}
         call = self.call("authorize", token=_APPROVED, amount=0, **saving)
-        setup = await self._flow("card setup", call)
+        if self.options.with_card_setups:
+            setup = await self._flow("card setup", call)
+        elif (setup := await self.provider.send(call)).outcome != "approved":
+            # An account that only takes payments needs neither the permission nor the webhook.
+            step = self._failure("card setup", setup)
+            note = step._replace(ok=True, detail=f"not available here: {step.detail}")
+            self.on_step(step if setup.outage else note)
         if setup.outcome != "approved":
             return
         hint = "" if self._customer else "; give --customer to have it charged later"
@@ -284,10 +294,16 @@ class Certification:
             await self._renew(setup, "card setup's token")
 
     async def _capture_in_parts(self) -> None:
-        check = "multiple captures"
-        if refusal := await captures.capture_in_parts(
-            self._perform, _APPROVED, self.options.amount
-        ):
+        check, options = "multiple captures", self.options
+        # An account that has them on unnoticed matters only if a capture cannot say it is final.
+        if not options.multiple_captures and self.provider.has_final_capture:
+            return
+        refusal = await captures.capture_in_parts(self._perform, _APPROVED, options.amount)
+        if not options.multiple_captures:
+            if refusal is None:
+                detail = "on at the account and off here, so a partial capture leaves the rest held"
+                self.on_step(Step(True, check, detail, captures.SWITCH_ON.format(options.name)))
+        elif refusal:
             self.fail(check, refusal, None if refusal.outage else captures.FIX)
         else:
             self.on_step(Step(True, check, "captured twice, and the rest released"))

@@ -4,7 +4,7 @@ from infra.providers.guide import Guide
 
 _CREDENTIALS = (
     "Under Developers > API keys, take this account's secret test key, or a restricted key that "
-    "writes payment intents and refunds, and reads charges, disputes and events."
+    "writes payment intents, setup intents and refunds, and reads charges, disputes and events."
 )
 
 GUIDE = Guide(

@@ -2,11 +2,14 @@
 
 import json
 import subprocess
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
 
 from infra.providers import registry
+from infra.providers.instructions import auth_failure
+from operations.certification.flows import Certification, Options
 from tests.launcher import launch
 from tests.site import eventually
 
@@ -42,13 +45,13 @@ def subscribe(site):
 @both_protocols
 def test_a_healthy_account_passes_and_nothing_is_booked_or_left_standing(site, provider):
     before = site.sql("SELECT count(*) FROM events")
-    report = site.json("provider", "certify", provider)
+    report = site.json("provider", "certify", provider, "--card-setups")
     checks = {step["check"] for step in report["steps"] if step["ok"]}
     webhooks = {f"{flow} webhook" for flow in FLOWS - {"resend", "challenge"}}
     assert report["ok"]
     assert checks >= FLOWS | webhooks | {"webhook signature", "iDEAL", "Bancontact"}
     assert checks >= {"SEPA Direct Debit result", "SEPA Direct Debit refund"}
-    assert checks >= {"multiple captures", "card setup"}
+    assert checks >= {"multiple captures", "card setup", "card setup webhook"}
     assert ("Apple Pay" in checks) == (provider == "alpha")
 
     states = "SELECT DISTINCT state FROM inbox WHERE provider = %s"
@@ -103,6 +106,40 @@ def test_a_setting_that_is_off_at_adyen_is_named(site, setting, check, named):
         site.sandbox.post("gamma/account")
     assert list(found) == [check]
     assert named in found[check]["fix"]
+
+
+def test_an_endpoint_without_the_events_of_card_setups_passes(site, subscribe):
+    subscribe("alpha", without="setup_intent.succeeded")
+    assert site.json("provider", "certify", "alpha", "--method", "card")["ok"]
+
+
+@pytest.mark.parametrize("required", [False, True])
+async def test_a_key_that_cannot_set_up_cards_fails_only_if_that_is_required(required):
+    provider, steps = Mock(endpoint="test", account=None), []
+    provider.send = AsyncMock(return_value=auth_failure(403, "http_403"))
+    options = Options(
+        name="stripe", amount=100, currency="EUR", account=None, timeout=1, wait_seconds=0,
+        in_browser=False, with_card_setups=required,
+    )  # fmt: skip
+    guide = registry.guide("stripe")
+    await Certification(provider, guide, None, options, steps.append, print)._save_card()
+    assert [(step.ok, "setup intents" in step.fix) for step in steps] == [(not required, True)]
+
+
+def test_several_captures_that_are_on_only_at_adyen_are_named(site):
+    def advice():
+        steps = site.json("provider", "certify", "gamma", "--method", "card")["steps"]
+        return [step["fix"] for step in steps if step["fix"]]
+
+    site.run("provider", "add", "gamma", "--update", "--no-multiple-captures")
+    try:
+        (fix,) = advice()
+        assert "provider add gamma --update --multiple-captures" in fix
+        site.sandbox.post("gamma/account", multiple_partial_captures=False)
+        assert not advice()
+    finally:
+        site.sandbox.post("gamma/account")
+        site.run("provider", "add", "gamma", "--update", "--multiple-captures")
 
 
 def test_an_account_without_the_payment_method_is_named(site):
