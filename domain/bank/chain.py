@@ -179,8 +179,12 @@ def apart_from(new: Link, known: Sequence[Link], marks: Collection[tuple[str, in
 
     if overlapped := list(filter(overlaps, known)):
         return {name for each in overlapped if is_reordering(new, each) for name in each.apart}
-    apart = [each for each in known if each.day.closing in earlier or each.day.opening in later]
-    return {x.statement_id for x in known if any(_is_within(x.day, each.day) for each in apart)}
+    apart = {
+        x.statement_id: x.day for x in known if x.day.closing in earlier or x.day.opening in later
+    }
+    rest = (each for each in known if each.statement_id not in apart)
+    within = (x for x in rest if any(_is_within(x.day, each) for each in apart.values()))
+    return {*apart, *(each.statement_id for each in within)}
 
 
 def _is_within(part: Day, whole: Day) -> bool:
@@ -207,6 +211,9 @@ def contradicted(new: Link, overlapping: Iterable[Link], shared: int) -> Link | 
     for other in overlapping:
         meets = new.day.opening == other.day.opening or new.day.closing == other.day.closing
         can_tell = new.has_balances and other.has_balances
+        if not shared and any(each.opening == each.closing for each in (new.day, other.day)):
+            # A statement that adds up to zero has the balance that its neighbors begin or end with.
+            continue
         if can_tell and meets and shared < min(new.day.entries, other.claimed):
             return other
     return None

@@ -20,6 +20,7 @@ from tests.finance.bank.statements import (
     camt,
     counts,
 )
+from tests.finance.bank.support import OUR_IBAN
 from tests.shared import SHARED, needs_shared
 
 FEE = Entry(-100, "Account fee")
@@ -164,3 +165,11 @@ async def test_the_opening_balance_replaces_earlier_cash_but_not_what_was_on_its
     assert await ann.totals("bank", "bank:main", "opening_balances") == (0, 1_200, -50)
     assert await ann.on_its_way() == []
     assert await ann.audit() == []
+
+
+async def test_a_statement_that_adds_up_to_zero_is_followed_by_one_in_another_format(ann):
+    await ann.take(camt(DAY_2, 900, FEE, INTEREST))
+    head = f":20:2\n:25:{OUR_IBAN}\n:28C:2\n:60F:C240302EUR9,\n"
+    later = f"{head}:61:240302D2,NCHGNONREF\n:86:Account fee\n:62F:C240302EUR7,\n-\n"
+    assert counts(await ann.take(later)) == (1, 1, 0)
+    assert await ann.totals("bank:main", "bank_fees") == (700, 300)
