@@ -26,7 +26,7 @@ async def open_account(installation: Installation) -> None:
     with installation.edit() as settings:
         settings["bank_accounts"] = {"main": account | ours | start}
         settings["finance"] = {"payout_folder": _TO_BANK, "auto_close": True}
-        settings["reconciliation"] = {"watch_seconds": 0.1}
+        settings["reconciliation"] = {"watch_seconds": 0.5}
 
 
 async def _exchange_files(stage: Stage, batches: int) -> None:

@@ -2,10 +2,12 @@
 
 import csv
 import io
+from contextlib import aclosing
 from decimal import Decimal
 
 from devtools.demo.stage import Stage
 from domain.core.money import format_money
+from service.workers.fetching import fetcher_of
 
 _SHORTFALL = Decimal("10.00")
 
@@ -51,8 +53,11 @@ async def reconcile(stage: Stage) -> None:
 
     await stage.sandbox("gamma/settle", {})
     await stage.sandbox("beta/settle", {})
-    fetched = await stage.command("fetch", "now", "--provider", "beta")
-    stage.expect(not (fetched["cases"] or fetched["failures"]), "all of beta's lines to match")
+    # The service would read beta only at its next turn, in an hour.
+    async with aclosing(fetcher_of(stage.service, "beta")) as fetcher:
+        await fetcher.queue.hurry(stage.service.clock())
+        fetched = await fetcher.fetch_due()
+    stage.expect(not (fetched.cases or fetched.is_cut_short), "all of beta's lines to match")
 
     async def gamma_has_settled() -> bool:
         balances = (await stage.call("/v1/balances"))["data"]
