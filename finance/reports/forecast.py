@@ -5,6 +5,8 @@ from datetime import date
 from typing import Any
 
 from domain.ledger.chart import provider_reserve, provider_settled, provider_transfers
+from domain.merchants.pricing import Pricing
+from domain.payments.methods import MethodType
 from domain.settlement.items import CAPTURE_REVERSALS, CAPTURES, REFUND_REVERSALS, REFUNDS
 from finance.reports.calendar import ONE_DAY, Span
 from finance.reports.report import CURRENCY, PROVIDER, Column, Layout, Report, Row, added
@@ -129,17 +131,42 @@ async def _items_in_cases(snapshot: LedgerSnapshot) -> list[dict[str, Any]]:
     return paired
 
 
+def _unsettled_of(method: MethodType) -> str:
+    return f"""
+        WITH unsettled AS (
+            SELECT item.* FROM unsettled AS item JOIN payments ON payments.id = item.payment_id
+            WHERE document->'payment_method'->>'type' = '{method}'
+        ) {UNSETTLED}"""
+
+
+async def _unsettled(snapshot: LedgerSnapshot, query: str, left_out: list[str]) -> DailySums:
+    """By the day on which the provider should pay."""
+    sums: DailySums = defaultdict(Counter)
+    async for (provider, day, currency), row in by_day(snapshot, query, Span(), left_out):
+        due = working_days_after(day, snapshot.settings.finance.pays_after(provider))
+        sums[provider, due, currency].update(row)
+    return sums
+
+
+def _fees(price: Pricing, sums: Counter[str], currency: str) -> int:
+    return price.fee(sums["captured"], currency) + (sums["captures"] - 1) * price.fee(0, currency)
+
+
 async def _add_unsettled(snapshot: LedgerSnapshot, sums: DailySums, today: date) -> None:
     settings, in_cases = snapshot.settings, await _items_in_cases(snapshot)
     left_out = [f"{item['kind']}:{item['source']}" for item in in_cases]
-    async for (provider, day, currency), row in by_day(snapshot, UNSETTLED, Span(), left_out):
-        due = working_days_after(day, settings.finance.pays_after(provider))
-        sums[provider, due, currency].update(row)
-    for (provider, _, currency), due_then in sums.items():
+    sums.update(await _unsettled(snapshot, UNSETTLED, left_out))
+    for method in {each for terms in settings.providers.values() for each in terms.method_fees}:
+        for key, own in (await _unsettled(snapshot, _unsettled_of(method), left_out)).items():
+            terms = settings.providers.get(key[0])
+            if terms and method in terms.method_fees:
+                sums[key]["estimated_fees"] += _fees(
+                    terms.method_fees[method].pricing(), own, key[2]
+                )
+                sums[key].subtract({name: own[name] for name in ("captures", "captured")})
+    for (provider, _, currency), rest in sums.items():
         if terms := settings.providers.get(provider):
-            price = terms.fee.pricing()
-            fixed_parts = (due_then["captures"] - 1) * price.fee(0, currency)
-            due_then["estimated_fees"] = price.fee(due_then["captured"], currency) + fixed_parts
+            rest["estimated_fees"] += _fees(terms.fee.pricing(), rest, currency)
     for item in in_cases:
         sums[item["provider"], today, item["currency"]]["in_cases"] += item["amount"]
 

@@ -33,6 +33,8 @@ async def firm(postgres, tmp_path, monkeypatch, settings):
         "protocol": "stripe",
         "url": f"http://127.0.0.1:{free_port()}",
         "api_key": keep_secret(folder, "key", "sk_test_unused"),
+        "payment_methods": ["card", "ideal"],
+        "method_fees": {"ideal": {"fixed": {"EUR": 29}}},
     }
     document = {
         "installation": "firm",

@@ -9,6 +9,7 @@ from domain.merchants.pricing import Pricing
 from domain.payments.commands import RefundPayment
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import DisputeEvent, DisputeMovement
+from domain.payments.request import MethodChoice
 from domain.payouts.payout import ReportedOutcome
 from domain.settlement.allocation import ClaimLines, ImportedLine, Target
 from finance.reports import costs, statements
@@ -107,6 +108,14 @@ async def test_the_forecast_accounts_for_all_that_the_journal_has_at_providers(f
     firm.set_time("2024-03-06T12:00Z")
     late = {("expected", "USD"): 5_041, ("overdue", "USD"): 1_946}
     assert await forecast(firm) == still_there | late
+
+
+async def test_the_forecast_estimates_each_methods_own_fee(firm):
+    book = await firm.merchant()
+    await firm.charge(book, 2_000, "EUR")
+    for _ in range(2):
+        await firm.charge(book, 50_000, "EUR", method=MethodChoice(type="ideal"))
+    assert (await forecast(firm))["estimated_fees", "EUR"] == 54 + 2 * 29
 
 
 async def test_a_payout_that_has_a_date_and_no_line_stays_in_the_forecast(firm):
