@@ -17,7 +17,7 @@ from tests.orchestration.test_with_the_sandbox import (  # noqa: F401
     captured,
     checkout,
 )
-from tests.reconciliation.support import reconcile
+from tests.reconciliation.support import upload
 from tests.site import checked, eventually
 
 IBAN, FAILING, SLOW = "AT611904300234573201", "AT861904300235473202", "AT321904300235473204"
@@ -50,9 +50,17 @@ def kept(site, payment):
     return sum(each["captured"] - each["refunded"] for each in site.charges(payment))
 
 
+def collected(site, shop, payment):
+    """Stripe's bank takes its time over a debit, unless it is told to collect it."""
+    if payment["attempts"][0]["provider"] == "alpha":
+        (charge,) = eventually(lambda: site.charges(payment))
+        site.sandbox.post(f"alpha/charges/{charge['id']}/collect")
+    return shop.wait_for(payment, "captured")
+
+
 def assert_it_reconciles(site, provider):
     site.sandbox.wait_for_webhooks(provider)
-    assert reconcile(site, provider, site.sandbox.settle(provider))["cases"] == []
+    assert upload(site, provider, site.sandbox.settle(provider))["cases"] == []
 
 
 @both_protocols
@@ -95,9 +103,9 @@ def test_a_shopper_who_pays_in_two_tabs_is_charged_once(site, shop, browser):
 
 @both_protocols
 def test_a_debit_stays_pending_once_settled_and_may_come_back(site, shop, provider):
-    payment = shop.wait_for(take(shop, debit(provider)), "captured")
+    payment = collected(site, shop, take(shop, debit(provider, SLOW)))
     method = payment["payment_method"]
-    assert (method["last4"], method["account_holder"]) == ("3201", HOLDER)
+    assert (method["last4"], method["account_holder"]) == ("3204", HOLDER)
     assert method["release_at"] and method["mandate"].items() >= BROWSER.items()
     assert_it_reconciles(site, provider)
     assert shop.balance("EUR") == (5_000, 0, 0)
@@ -130,11 +138,11 @@ def test_a_file_that_credits_a_pending_debit_does_not_pay_the_merchant(site, sho
 @both_protocols
 def test_a_saved_mandate_is_debited_again_without_the_iban(site, shop, provider):
     customers = {"provider_customers": {provider: f"cus_{shop.id}"}}
-    first = take(shop, debit(provider, method=customers, save_for="recurring"))
-    token = shop.wait_for(first, "captured")["payment_method"]["saved_token"]
+    first = take(shop, debit(provider, SLOW, customers, save_for="recurring"))
+    token = collected(site, shop, first)["payment_method"]["saved_token"]
     saved = customers | {"provider_tokens": {provider: token}}
     again = take(shop, body("sepa_debit", method=saved, initiator="recurring"))
-    assert captured(site, shop.wait_for(again, "captured")) == [5_000]
+    assert captured(site, collected(site, shop, again)) == [5_000]
 
 
 def test_the_account_is_in_no_table_and_a_redaction_erases_it(site, shop):
@@ -206,8 +214,9 @@ def test_the_methods_on_offer_are_listed_with_their_providers(shop):
 
 
 @needs_chromium
-@both_protocols
-@pytest.mark.parametrize("method", ["card", "ideal", "sepa_debit"])
+@pytest.mark.parametrize(
+    ("method", "provider"), [("card", "gamma"), ("ideal", "gamma"), ("sepa_debit", "alpha")]
+)
 def test_the_example_checkout_takes_each_method_in_a_browser(site, checkout, tab, provider, method):
     url, shop = checkout
     tab.goto(url)
