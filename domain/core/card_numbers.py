@@ -64,10 +64,13 @@ def _in_groups(text: str) -> Iterator[str]:
 def refuse_card_numbers(fields: dict[str, Any]) -> None:
     """Check every field, nested ones too, so that a field that is added later is covered."""
     for name, value in fields.items():
-        if type(value) is str and holds_card_number(value, allow_bare=True):
-            detail = f"{name}: holds what looks like a card number, which could never be erased."
-            raise invalid("card_number_refused", detail, name)
-        if type(value) is dict:
+        if value is None:
+            continue
+        if type(value) is str:
+            if holds_card_number(value, allow_bare=True):
+                detail = "holds what looks like a card number, which could never be erased."
+                raise invalid("card_number_refused", f"{name}: {detail}", name)
+        elif type(value) is dict:
             for text in (*value, *value.values()):
                 refuse_card_numbers({name: text})
         # The text that `sealed` holds is checked in the fields that still have it in the clear.

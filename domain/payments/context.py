@@ -54,7 +54,16 @@ Effect = ProviderCall | PaymentState | TransferDelivery | ShareDelivery
 class PaymentContext:
     """Loads a payment with its attempts, and records changes to them during one command."""
 
-    __slots__ = ("book", "decision", "effective_at", "now", "policy", "priority", "state")
+    __slots__ = (
+        "book",
+        "decision",
+        "effective_at",
+        "now",
+        "payment",
+        "policy",
+        "priority",
+        "state",
+    )
 
     def __init__(
         self, decision: Decision, payment: Payment, priority: Priority = Priority.LIVE
@@ -70,10 +79,8 @@ class PaymentContext:
             decision.need(payment.attempts)
         attempts = [decision.get(attempt_id, Attempt) for attempt_id in payment.attempts]
         self.state = PaymentState(payment, tuple(attempts))
-
-    @property
-    def payment(self) -> Payment:
-        return self.state.payment
+        self.payment = payment
+        """Always that of `state`. Nearly every rule reads it, so it is no property."""
 
     @property
     def merchant(self) -> MerchantProfile:
@@ -89,12 +96,13 @@ class PaymentContext:
         return f"{self.payment.id}@{self.decision.version(self.payment.id)}"
 
     def record(self, event: Change[Payment]) -> None:
-        self.state = PaymentState(self.decision.record(self.payment.id, event), self.state.attempts)
+        self.payment = self.decision.record(self.payment.id, event)
+        self.state = PaymentState(self.payment, self.state.attempts)
 
     def add(self, listing: Change[Payment], attempt: Attempt) -> Attempt:
         """Add a newly opened attempt, and record the payment's event that lists it."""
-        payment = self.decision.record(self.payment.id, listing)
-        self.state = PaymentState(payment, (*self.state.attempts, attempt))
+        self.payment = self.decision.record(self.payment.id, listing)
+        self.state = PaymentState(self.payment, (*self.state.attempts, attempt))
         return attempt
 
     def record_attempt(self, attempt: Attempt, event: Change[Attempt]) -> Attempt:

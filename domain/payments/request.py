@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from domain.core.sealed import Sealed
 from domain.core.values import Instant, Value
-from domain.payments.methods import Method, MethodType, method_named
+from domain.payments.methods import METHODS, Method, MethodType, method_named
 from domain.payments.providers import Credential, Initiator
 from domain.routing.traffic import CardKind
 from domain.transfers.splits import Split, as_asked
@@ -139,7 +139,7 @@ class PaymentRequest(Value):
 
     @property
     def rules(self) -> Method:
-        return method_named(self.method_type)
+        return METHODS[self.method.type if self.method else "card"]
 
     @property
     def shopper_present(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -179,5 +179,6 @@ class FeedBatch(NamedTuple):
         return {stream: known[stream] for stream in streams}
 
 
+@cache
 def _descends(kind: type, ancestors: tuple[type, ...]) -> bool:
     return any(ancestor in kind.__mro__ for ancestor in ancestors)

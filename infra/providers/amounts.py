@@ -56,8 +56,10 @@ def exponents(*, zero: str, two: str, three: str) -> dict[str, int]:
 
 
 def _shift(amount: int, places: int) -> int:
+    if places == 0:
+        return amount
     factor: int = 10 ** abs(places)
-    if places >= 0:
+    if places > 0:
         return amount * factor
     if amount % factor:
         raise AmountError("amount_not_exact")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, StringConstra
 _TOKEN = r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,254}"
 _is_token = re.compile(_TOKEN).fullmatch
 MAX_CODE_LENGTH = 80
+_is_code = re.compile(rf"(?!.{{{MAX_CODE_LENGTH + 1}}}){_TOKEN}").fullmatch
 
 
 def token(value: object) -> str | None:
@@ -16,8 +17,7 @@ def token(value: object) -> str | None:
 
 
 def code(value: object) -> str | None:
-    found = token(value)
-    return found if found and len(found) <= MAX_CODE_LENGTH else None
+    return value if isinstance(value, str) and _is_code(value) else None
 
 
 def is_web_url(value: object) -> bool:

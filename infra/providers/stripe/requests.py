@@ -21,9 +21,9 @@ _needs_no_escape = re.compile(r"[A-Za-z0-9_.~-]*").fullmatch
 
 def encode(form: Form) -> str:
     """Escapes only values. Field names keep their brackets, as in Stripe's own libraries."""
-    pairs = ((name, str(value)) for name, value in form.items() if value is not None)
+    pairs = [(name, str(value)) for name, value in form.items() if value is not None]
     return "&".join(
-        f"{name}={text if _needs_no_escape(text) else quote_plus(text)}" for name, text in pairs
+        [f"{name}={text if _needs_no_escape(text) else quote_plus(text)}" for name, text in pairs]
     )
 
 

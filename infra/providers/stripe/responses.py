@@ -60,7 +60,8 @@ def of_refund(instruction: Instruction, found: Refund) -> ProviderResponse:
 
 def authorization(intent: Intent) -> ProviderResponse:
     response = _authorization(intent)
-    named = next((m for m in METHODS if intent.metadata and m == intent.metadata.method), None)
+    given = intent.metadata.method if intent.metadata else None
+    named = next((each for each in METHODS if each == given), None) if given else None
     if named is None:
         return response
     charge = _charge(intent)
