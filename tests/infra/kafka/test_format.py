@@ -71,7 +71,7 @@ def test_reporting_allows_no_text_but_ids_and_our_own_words():
             kind = EVENTS[topic]
             for name in path.split("."):
                 kind = kind.model_fields[name].annotation
-            is_closed = kind in (int, bool) or str(kind).startswith("typing.Literal")
+            is_closed = kind in (int, bool, bool | None) or str(kind).startswith("typing.Literal")
             assert is_closed or path.endswith("_id") or path in our_words, (topic, path)
 
 
