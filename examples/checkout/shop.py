@@ -182,8 +182,8 @@ async def call(request: web.Request, method: str, path: str, **options: Any) -> 
 
 def inputs(values: dict[str, str]) -> str:
     return "".join(
-        f'<p><label>{name.replace("_", " ").capitalize()} <input name="{name}" value="{value}">'
-        "</label>"
+        f"<p><label>{'IBAN' if name == 'iban' else name.replace('_', ' ').capitalize()} "
+        f'<input name="{name}" value="{value}" size="34"></label>'
         for name, value in values.items()
     )
 
