@@ -26,9 +26,9 @@ from infra.event_store import redaction_files
 from infra.event_store.high_water import HighWaterFiles
 from infra.event_store.redaction_files import Redacted
 from infra.event_store.routing import for_shard_of
-from infra.inbox.erasure import erase_payloads
+from infra.inbox.erasure import erase_payloads, with_later_payloads
 from infra.security.evidence import WrittenShard
-from orchestration.ports import CommandBus
+from orchestration.ports import CommandBus, UnavailableError
 from projections import merchants, payment_queries, redactions
 from projections.paging import PageRequest
 
@@ -99,9 +99,8 @@ class Eraser:
         ready = [each for each in erasures if not each.waits_for]
         touched = await self._delete(ready)
         unprocessed: set[str] = set()
-        if refs := {ref for each in ready for ref in each.provider_refs}:
-            at_rest = {ref for each in ready if each.at_rest for ref in each.provider_refs}
-            unprocessed = await self.shards[0].database.query(erase_payloads, refs, at_rest)
+        if any(each.provider_refs for each in ready):
+            unprocessed = await self._erase_payloads(ready)
             touched.add(0)
         for number in touched:
             await self.shards[number].shard.replicate_tables()
@@ -117,6 +116,19 @@ class Eraser:
             return erasure._replace(completed=True)
 
         return await asyncio.gather(*map(complete, erasures))
+
+    async def _erase_payloads(self, erasures: list[Erasure]) -> set[str]:
+        refs = {ref: (x.owner_id, x.subject) for x in erasures for ref in x.provider_refs}
+        at_rest = {ref for each in erasures if each.at_rest for ref in each.provider_refs}
+        return await self.shards[0].database.query(erase_payloads, refs, at_rest)
+
+    async def _erase_later_payloads(self) -> None:
+        for owner_id, subject in await self.shards[0].database.query(with_later_payloads):
+            # Its shard may be down, or may have lost the redaction.
+            with suppress(UnavailableError, RefusalError):
+                erasure = await self.bus.submit(ReadErasure(owner_id=owner_id, subject=subject))
+                if erasure.at_rest and erasure.provider_refs:
+                    await self._erase_payloads([erasure])
 
     async def _delete(self, erasures: list[Erasure]) -> set[int]:
         """Returns the numbers of the shards that it has changed."""
@@ -165,7 +177,14 @@ class Eraser:
             progress(f"Redacting again: {done:,} in shard {number}")
         # A standby may have been promoted with a redaction's events, and before its deletions.
         async with shard.reads.fresh(None) as connection:
-            await connection.execute(_KEYS_LEFT)
+            left = await redactions.with_rows_left(connection)
+        for start in range(0, len(left), AT_ONCE):
+            asked = (ReadErasure(owner_id=x, subject=y) for x, y in left[start : start + AT_ONCE])
+            found = await asyncio.gather(*map(self.bus.submit, asked))
+            await self._finish([each for each in found if not each.has_later_text])
+        if left:
+            # No later text is under the key of a request.
+            await shard.database.run(_KEYS_LEFT)
         return done
 
     async def _again(self, lost: Redacted) -> Erasure | None:
@@ -191,6 +210,8 @@ class Eraser:
         listed: set[Redacted] = set()
         while True:
             listed = await self.finish_pending(number, listed)
+            if number == 0:
+                await self._erase_later_payloads()
             await asyncio.sleep(_POLL_SECONDS + len(listed) / AT_ONCE)
 
 

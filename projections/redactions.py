@@ -51,6 +51,18 @@ async def after(
     return await cursor.fetchall()
 
 
+async def with_rows_left(connection: AsyncConnection) -> list[tuple[str, str]]:
+    """The owner and subject of each complete one that has a key or evidence all the same."""
+    cursor = await connection.execute(
+        "SELECT owner_id, subject FROM redactions WHERE completed AND subject IN ("
+        " SELECT subject FROM text_keys UNION ALL SELECT unnest(ARRAY[id, payment_id])"
+        " FROM disputes WHERE id IN (SELECT dispute_id FROM dispute_evidence))"
+        " UNION SELECT owner_id, redactions.subject FROM redactions"
+        " JOIN text_keys ON text_keys.subject = key WHERE completed"
+    )
+    return await cursor.fetchall()
+
+
 async def times(connection: AsyncConnection, subjects: Sequence[str]) -> dict[str, Instant]:
     query = "SELECT subject, at FROM redactions WHERE subject = ANY(%s)"
     return dict(await (await connection.execute(query, [list(subjects)])).fetchall())

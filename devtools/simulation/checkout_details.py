@@ -13,5 +13,8 @@ class MemoryDetails:
         self._kept.append(details)
         return str(len(self._kept))
 
+    async def discard(self, database: object, details_id: str) -> None:
+        pass
+
     async def load(self, payment_id: str, details_id: str) -> CheckoutDetails:
         return self._kept[int(details_id) - 1]

@@ -145,6 +145,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     # Sealed text is in the log too, so its nonce must be the same in every run.
     yield sealing, "os", SimpleNamespace(urandom=bytes)
     yield checkout_details, "store", providers.scene.checkout_details.store
+    yield checkout_details, "discard", providers.scene.checkout_details.discard
     # Rate limits follow the machine's clock, and no merchant in a run comes near them.
     yield guard, "_apply_rate_limits", lambda *_, **__: None
     # The model compares the two logs instead.

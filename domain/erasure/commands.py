@@ -1,5 +1,6 @@
 """Deciding a redaction: whether it may be made, what it erases, and what it must wait for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from domain.core.values import Instant
 from domain.erasure.redactions import RedactionCompleted, RedactionRequested
 from domain.ledger.chart import MERCHANT_ACCOUNTS
 from domain.ledger.journal import BookBalance, balance_id
-from domain.merchants.merchant import Merchant, MerchantUpdated
+from domain.merchants.merchant import Merchant, MerchantProfile, MerchantUpdated
+from domain.payments.attempt import Attempt
 from domain.payments.context import PaymentContext
 from domain.payments.payment import Dispute, Payment
 from domain.payments.state import PaymentState
@@ -31,6 +33,9 @@ class Erasure(NamedTuple):
     """What is erased, in words."""
     in_the_clear: bool = False
     """An earlier release has put some of it in the log unsealed, where it stays."""
+
+    has_later_text: bool = False
+    """Something was added after it, and may be stored under the same ids."""
 
     keys: tuple[str, ...] = ()
     payments: tuple[str, ...] = ()
@@ -63,12 +68,10 @@ class Redact(Command[Erasure]):
             return self._of_merchant(decision, merchant)
         for payment, attempts in _linked_payments(decision, self.owner_id):
             disputes = _disputes(payment, self.subject)
-            times = [response.at for each in disputes for response in each.responses]
             if self.subject == self.owner_id:
-                newest = max([0, *times, *(each.created_at for each in attempts)])
-                self._request(decision, payment, payment.id, newest)
+                self._request(decision, payment, payment.id, _newest_text(disputes, attempts))
             elif disputes:
-                self._request(decision, payment, self.subject, max(times, default=0))
+                self._request(decision, payment, self.subject, _newest_text(disputes, ()))
         return _erasure(decision, self.owner_id, self.subject)
 
     def _request(
@@ -84,11 +87,7 @@ class Redact(Command[Erasure]):
     def _of_merchant(self, decision: Decision, merchant: Merchant) -> Erasure:
         if self.again_at is None:
             _require_departed(decision, merchant)
-        profile = merchant.profile
-        blank = profile.model_copy(
-            update=dict.fromkeys(("sealed_name", "metadata", "legal_details"))
-            | {"name": merchant.id, "payments_enabled": False, "payouts_enabled": False}
-        )
+        profile, blank = merchant.profile, _blank(merchant)
         # Bank details may have been given again, and the profile would not show that.
         if self._request(decision, merchant, merchant.id, decision.now + 1) and blank != profile:
             decision.record(merchant.id, MerchantUpdated(profile=blank))
@@ -139,6 +138,18 @@ class RequireNoBalance(Command[None]):
         _require_no_balance(decision, self.book)
 
 
+def _blank(merchant: Merchant) -> MerchantProfile:
+    return merchant.profile.model_copy(
+        update=dict.fromkeys(("sealed_name", "metadata", "legal_details"))
+        | {"name": merchant.id, "payments_enabled": False, "payouts_enabled": False}
+    )
+
+
+def _newest_text(disputes: Iterable[Dispute], attempts: Iterable[Attempt]) -> Instant:
+    times = [response.at for each in disputes for response in each.responses]
+    return max([0, *times, *(each.created_at for each in attempts)])
+
+
 def _require_departed(decision: Decision, merchant: Merchant) -> None:
     if merchant.parent_id:
         raise conflict("is_a_sub_account", "A sub-account is redacted with its parent.")
@@ -184,7 +195,8 @@ def _erasure(decision: Decision, owner_id: str, subject: str) -> Erasure:
     if isinstance(owner, Merchant):
         goes = ("its name", "its legal details", "its metadata", "its bank details")
         books = (owner_id, *owner.sub_accounts.values())
-        return erasure._replace(goes=goes, keys=(owner_id,), books=books)
+        is_changed = owner.profile != _blank(owner)
+        return erasure._replace(goes=goes, keys=(owner_id,), books=books, has_later_text=is_changed)
     linked = _linked_payments(decision, owner_id)
     payments = [state.payment for state in linked]
     attempts = [attempt for state in linked for attempt in state.attempts]
@@ -201,6 +213,7 @@ def _erasure(decision: Decision, owner_id: str, subject: str) -> Erasure:
         disputes=tuple(each.id for each in disputes),
         provider_refs=tuple(dict.fromkeys(refs)),
         at_rest=not any(each.is_unfinished for each in attempts),
+        has_later_text=_newest_text(disputes, attempts if subject == owner_id else ()) > erasure.at,
     )
     if subject != owner_id:
         return erasure

@@ -59,11 +59,15 @@ WITH recorded AS (
         retry_at = (result->>4)::bigint, due_at = (result->>5)::bigint, early = (result->>6)::bool
     FROM jsonb_array_elements(%s::jsonb) AS result
     WHERE number = (result->>0)::bigint AND state <> 'canceled'
-    RETURNING number, subject, state IN ('done', 'ignored') AND NOT early AS is_finished
+    RETURNING number, subject, early, state IN ('done', 'ignored') AS is_finished
+), kept AS (
+    UPDATE inbox_redacted SET has_payload = true
+    WHERE subject = ANY(ARRAY(SELECT subject FROM recorded WHERE is_finished AND early))
 )
 DELETE FROM inbox_payloads WHERE number = ANY(ARRAY(
     SELECT number FROM recorded
-    WHERE is_finished AND (SELECT true FROM inbox_redacted WHERE subject = recorded.subject)
+    WHERE is_finished AND NOT early
+      AND (SELECT true FROM inbox_redacted WHERE subject = recorded.subject)
 ))
 """
 

@@ -43,6 +43,10 @@ async def store(
     return details_id
 
 
+async def discard(database: Database, details_id: str) -> None:
+    await database.run("DELETE FROM checkout_details WHERE id = %s", [details_id])
+
+
 async def load(
     database: Database, keyring: Keyring, payment_id: str, details_id: str
 ) -> CheckoutDetails | None:

@@ -1,5 +1,6 @@
 """Taking, capturing, refunding and cancelling payments, and reading them."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -28,11 +29,12 @@ from domain.payments.commands import (
     TakePayment,
 )
 from domain.payments.liability import AssignChargeback
-from domain.payments.request import OperationRequest
+from domain.payments.request import OperationRequest, PaymentRequest
 from domain.payments.vaulted import RepeatPayment
 from infra.event_store.history import payment_history
 from infra.event_store.mapper import decode
 from infra.projector.reads import page_of_all
+from infra.security import checkout_details
 from infra.security.keyring import UnsealError
 from infra.security.payment_text import payment_filter, put_back, with_sealed_text
 from infra.settings.base import duration
@@ -70,14 +72,26 @@ async def _submit(request: Request, command: PaymentCommand) -> Reply:
     return await service.bus.submit_and_wait(command, max_wait)
 
 
+async def _discard_unused(
+    request: Request, payment_id: str, asked: PaymentRequest | None, stored: PaymentRequest | None
+) -> None:
+    """A repeat must not bring back the personal data of a payment that has been redacted."""
+    service = service_of(request)
+    put_back(service.texts, asked, stored)
+    if asked and asked.details_id and asked.details_id != (stored and stored.details_id):
+        # The payment's answer matters more, and the regular purge removes them too.
+        with suppress(UnavailableError):
+            await checkout_details.discard(service.at(payment_id).database, asked.details_id)
+
+
 async def _payment_response(request: Request, command: PaymentCommand, status: int) -> Response:
     asked = command.request if isinstance(command, TakePayment | RepeatPayment) else None
     try:
         reply = await _submit(request, command)
     except RefusalError:
-        put_back(service_of(request).texts, asked, None)
+        await _discard_unused(request, command.payment_id, asked, None)
         raise
-    put_back(service_of(request).texts, asked, reply.state.payment.request)
+    await _discard_unused(request, command.payment_id, asked, reply.state.payment.request)
     payment = _unsealed(request, payment_document(reply.state))
     (payment,) = await shown(request, [payment])
     return json_response(payment, status, replayed=reply.replayed)

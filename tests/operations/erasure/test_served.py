@@ -1,13 +1,16 @@
 """Redacting, and answering disputes, in an installation of two shards."""
 
+import asyncio
 from base64 import b64decode, b64encode
 from hashlib import sha256
 
 import pytest
 
+from service.erasure import redact_again
 from tests.api.console.support import disputed, first_admin, give_bank_details, hidden
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.operations.erasure.support import found_in, readable
+from tests.orchestration.test_payment_methods import debit, take
 from tests.site import Site, checked, eventually, payment_body
 
 
@@ -51,6 +54,49 @@ def test_a_redaction_waits_for_a_challenge_and_takes_the_later_webhooks_too(site
     intent = payment["attempts"][0]["provider_reference"]
     eventually(lambda: set(site.sql(about, intent)) == {("done", None)})
     assert "ottoline" not in readable(site)
+
+
+def test_neither_a_repeat_nor_a_webhook_without_effect_brings_a_shopper_back(site):
+    shop, account = site.merchant(shard=1), {"account_holder": "Ignatius Vole"}
+    asked, hold = debit("gamma", method=account), shop.pay(capture="manual")
+    for each in (shop.wait_for(take(shop, asked, "k"), "captured"), hold):
+        redact(shop, each)
+        shop.wait_for(each, redaction="completed")
+
+    assert take(shop, asked, "k")["redaction"] == "completed"
+    assert shop.post("/v1/payments", asked | {"amount": 7}, "k").status_code == 422
+    assert site.sql(f"SELECT 1 FROM {site.schema}_1.checkout_details") == []
+    shop.cancel(hold)
+
+    intent = shop.wait_for(hold, "canceled")["attempts"][0]["provider_reference"]
+    about = (
+        "SELECT state, payload FROM inbox NATURAL LEFT JOIN inbox_payloads"
+        " WHERE subject = %s AND type = 'payment_intent.canceled'"
+    )
+    eventually(lambda: site.sql(about, intent) == [("done", None)])
+
+
+def test_deletions_that_a_promotion_lost_are_made_again_and_later_text_is_kept(site):
+    shop, left = site.merchant(shard=0), site.merchant("Perpetua", shard=0, payments_enabled=False)
+    first, second = (shop.charge(reference="Lysander") for _ in range(2))
+
+    def refund(payment, reason):
+        checked(shop.post(f"/v1/payments/{payment['id']}/refunds", {"amount": 1, "reason": reason}))
+
+    refund(first, "Hermione")
+    keys = site.sql("TABLE text_keys")
+    for each in (first, second):
+        redact(shop, each)
+        shop.wait_for(each, redaction="completed")
+    checked(site.admin.post(f"/v1/merchants/{left.id}/redact"))
+    refund(second, "Afterwards")
+    for row in keys:
+        site.sql("INSERT INTO text_keys VALUES (%s, %s) ON CONFLICT DO NOTHING", *row)
+
+    asyncio.run(redact_again(site.folder, None, lambda _: None))
+
+    words = ["Lysander", "Hermione", "Perpetua", "Afterwards"]
+    assert found_in(readable(site), words) == ["Afterwards"]
 
 
 def test_a_shoppers_payments_are_found_by_customer_or_reference_and_redacted_together(site, root):
