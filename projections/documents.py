@@ -66,7 +66,18 @@ def payment_document(state: PaymentState) -> dict[str, Any]:
         document["payment_method"] = _method_document(state, request.method)
     # A small capture can leave every seller with nothing.
     is_split = payment.division or (request.splits and not payment.captured)
-    return document | _splits_document(payment) if is_split else document
+    if is_split:
+        document |= _splits_document(payment)
+    if redaction and not redaction.completed:
+        # Its keys still exist, so its text could be opened.
+        document = _without_sealed(document)
+    return document
+
+
+def _without_sealed(part: Any) -> Any:
+    if isinstance(part, dict):
+        return None if "ciphertext" in part else {x: _without_sealed(y) for x, y in part.items()}
+    return list(map(_without_sealed, part)) if isinstance(part, list) else part
 
 
 def text_of(payment: Payment) -> tuple[Any, Any, Any]:

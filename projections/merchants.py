@@ -130,10 +130,23 @@ def merchant_from(row: dict[str, Any]) -> Merchant:
 
 
 async def merchants(
-    connection: AsyncConnection, page: PageRequest, only: str | None = None
+    connection: AsyncConnection,
+    page: PageRequest,
+    only: str | None = None,
+    among: list[str] | None = None,
 ) -> Page:
-    select = "SELECT * FROM merchants"
-    return await fetch_page(connection, select, {"id = %s": only}, ORDER, page)
+    conditions = {"id = %s": only, "id = ANY(%s)": among}
+    return await fetch_page(connection, "SELECT * FROM merchants", conditions, ORDER, page)
+
+
+async def row_versions(connection: AsyncConnection) -> list[tuple[str, str]]:
+    """Every merchant's id, with a value that changes whenever its row does."""
+    return await (await connection.execute("SELECT id, xmin::text FROM merchants")).fetchall()
+
+
+async def names(connection: AsyncConnection, ids: list[str]) -> dict[str, Any]:
+    query = f"SELECT id, {NAME} FROM merchants WHERE id = ANY(%s)"
+    return dict(await (await connection.execute(query, [ids])).fetchall())
 
 
 async def merchant(connection: AsyncConnection, merchant_id: str) -> Merchant | None:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
 from api.console.areas.payments import find_payments
+from api.console.merchant_search import merchants_named
 from api.console.request import ConsoleRequest
 from api.console.routing import Area, Done, Preview, View
 from api.http.downloads import report_slot
@@ -23,14 +24,12 @@ from finance.reports.statements import balances_on
 from infra.security.api_keys import TRUST_SECONDS, new_key
 from operations.merchants import change_merchant
 from projections import ledger, merchants, payouts
-from projections.paging import Page, PageRequest, merged_page
+from projections.paging import PageRequest
 from service import finance
-from service.wiring import Service
 
 area = Area("merchants")
 
 _FEW = 8
-_NAMES_AT_ONCE = 250
 # A form may have only so many fields.
 _MOST_MINIMUMS = 20
 _FOLLOWS = {
@@ -50,34 +49,10 @@ async def _merchant(request: ConsoleRequest) -> Merchant:
     return await request.service.texts.with_name(found)
 
 
-async def merchants_named(request: ConsoleRequest, text: str, page: PageRequest) -> Page:
-    """Each row has its `name`. Names are sealed, so a search opens them all until it has enough."""
-
-    async def in_shard(shard: Service, wanted: PageRequest) -> list[dict[str, Any]]:
-        found, some = (
-            list[dict[str, Any]](),
-            wanted._replace(limit=_NAMES_AT_ONCE) if text else wanted,
-        )
-        while True:
-            rows, cursor = await shard.reads.query(merchants.merchants, some)
-            names = await shard.texts.reveal([row["profile"].get("sealed_name") for row in rows])
-            for row, name in zip(rows, names, strict=True):
-                row["name"] = name or row["profile"]["name"]
-            found += [x for x in rows if text.casefold() in f"{x['id']} {x['name']}".casefold()]
-            if cursor is None or len(found) >= wanted.limit:
-                return found
-            some = some._replace(cursor=cursor)
-
-    async def everywhere(wanted: PageRequest) -> list[dict[str, Any]]:
-        return [row for shard in request.service.shards for row in await in_shard(shard, wanted)]
-
-    return await merged_page(everywhere, merchants.ORDER, page)
-
-
 @area.page("/merchants")
 async def merchants_page(request: ConsoleRequest) -> View:
     text = request.line("q")
-    page = await merchants_named(request, text, request.page())
+    page = await merchants_named(request.service, text, request.page())
     for row in page.rows:
         async with request.service.at(row["id"]).database.pooled() as connection:
             row["balances"] = await ledger.balances(connection, row["id"])

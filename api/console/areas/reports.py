@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, get_args
 
 from fastapi import Response
 
-from api.console.areas.merchants import merchants_named
 from api.console.downloads import download
+from api.console.merchant_search import merchants_named
 from api.console.request import ConsoleRequest
 from api.console.routing import Area, View
 from api.http.downloads import report_slot
@@ -73,7 +73,7 @@ def _selection(request: ConsoleRequest, given: Mapping[str, str]) -> Selection:
 
 async def _merchants(request: ConsoleRequest) -> list[tuple[str, str]] | None:
     """Every merchant's id and name, unless there are too many to choose from a list."""
-    rows, more = await merchants_named(request, "", PageRequest(_MOST_MERCHANTS_LISTED))
+    rows, more = await merchants_named(request.service, "", PageRequest(_MOST_MERCHANTS_LISTED))
     found = [(row["id"], row["name"]) for row in rows]
     return None if more else sorted(found, key=lambda each: each[1].casefold())
 

@@ -6,6 +6,7 @@ The tests share one pair with two shards. Each ends with both regions back, and 
 import pytest
 
 from tests.launcher import LONG
+from tests.operations.erasure.support import readable
 from tests.site import checked, eventually
 
 # These lose both homes in turn and something else besides, and take half a minute each.
@@ -142,9 +143,10 @@ def test_a_home_that_was_fenced_by_an_unfinished_promotion_comes_back_whole(pair
 def test_without_the_stream_the_loss_is_stated_and_the_successor_s_writes_become_cases(pair):
     shop = pair.settle()[0].merchant()
     dismissed = pair.settle()[0].merchant()
-    kept = shop.charge()
+    kept, redacted = shop.charge(), shop.charge(reference="Rosalind")
     first, second = lose_the_home(pair)
     lost = second.client(shop.key).charge()
+    checked(second.client(shop.key).post(f"/v1/payments/{redacted['id']}/redact"))
     checked(second.admin.http.delete(f"/v1/keys/{key_id(second, dismissed)}"))
     second.server.kill()
     pair.kafka.stop()
@@ -161,6 +163,8 @@ def test_without_the_stream_the_loss_is_stated_and_the_successor_s_writes_become
     assert come_back(pair) == (first, second)
     eventually(lambda: lost["id"] in void_cases(first))
     eventually(lambda: dismissed.http.get("/v1/balances").status_code == 401)
+    shop.wait_for(redacted, redaction="completed")
+    assert "Rosalind" not in readable(first)
 
 
 @in_a_long_run

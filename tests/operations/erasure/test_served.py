@@ -10,7 +10,7 @@ from service.erasure import redact_again
 from tests.api.console.support import disputed, first_admin, give_bank_details, hidden
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.operations.erasure.support import found_in, readable
-from tests.orchestration.test_payment_methods import debit, take
+from tests.orchestration.test_payment_methods import SLOW, debit, take
 from tests.site import Site, checked, eventually, payment_body
 
 
@@ -59,13 +59,15 @@ def test_a_redaction_waits_for_a_challenge_and_takes_the_later_webhooks_too(site
 def test_neither_a_repeat_nor_a_webhook_without_effect_brings_a_shopper_back(site):
     shop, account = site.merchant(shard=1), {"account_holder": "Ignatius Vole"}
     asked, hold = debit("gamma", method=account), shop.pay(capture="manual")
-    for each in (shop.wait_for(take(shop, asked, "k"), "captured"), hold):
+    paid = shop.wait_for(take(shop, asked, "k"), "captured")
+    for each in (paid, hold):
         redact(shop, each)
         shop.wait_for(each, redaction="completed")
 
     assert take(shop, asked, "k")["redaction"] == "completed"
     assert shop.post("/v1/payments", asked | {"amount": 7}, "k").status_code == 422
-    assert site.sql(f"SELECT 1 FROM {site.schema}_1.checkout_details") == []
+    details = f"SELECT 1 FROM {site.schema}_1.checkout_details WHERE payment_id = %s"
+    assert site.sql(details, paid["id"]) == []
     shop.cancel(hold)
 
     intent = shop.wait_for(hold, "canceled")["attempts"][0]["provider_reference"]
@@ -74,6 +76,18 @@ def test_neither_a_repeat_nor_a_webhook_without_effect_brings_a_shopper_back(sit
         " WHERE subject = %s AND type = 'payment_intent.canceled'"
     )
     eventually(lambda: site.sql(about, intent) == [("done", None)])
+
+
+def test_a_pending_debit_s_account_holder_is_hidden_at_once(site):
+    shop = site.merchant()
+    payment = take(shop, debit("alpha", SLOW))
+    assert payment["payment_method"]["account_holder"]
+
+    hidden_now = redact(shop, payment)
+
+    method = hidden_now["payment_method"]
+    assert (hidden_now["redaction"], method["account_holder"]) == ("pending", None)
+    assert method["last4"] is method["mandate"]["ip_address"] is None
 
 
 def test_deletions_that_a_promotion_lost_are_made_again_and_later_text_is_kept(site):
@@ -154,6 +168,7 @@ def test_a_departed_merchant_is_redacted_with_its_sub_accounts_and_bank_details(
     root.do(f"{path[3:]}/redact")
 
     assert found_in(readable(site), words) == []
+    assert shop["id"] not in root.get("/merchants", q="PHILIPPA").text
     assert site.sql("SELECT 1 FROM beneficiaries WHERE book = %s", shop["id"]) == []
     for each in (shop, account):
         assert site.admin.get(f"/v1/merchants/{each['id']}")["name"] == shop["id"]
