@@ -21,13 +21,15 @@ from domain.settlement.releasing import release_delayed
 
 def advance(context: PaymentContext) -> PaymentState:
     tried: set[tuple[str, str]] = set()
-    if context.payment.request.method:
+    request = context.payment.request
+    undo = _undo_with_remainder if request.capture == "manual" else undo_unwanted
+    if request.method:
         review_credits(context)
-    _undo(context)
+    undo(context)
     while task := _next_task(context, tried):
         tried.add((task.kind, task.attempt_id))
         _run_task(context, task)
-        _undo(context)
+        undo(context)
     close_resolved_unknowns(context)
     review_suspense(context)
     if context.payment.hold:
@@ -41,9 +43,8 @@ def advance(context: PaymentContext) -> PaymentState:
     return context.state
 
 
-def _undo(context: PaymentContext) -> None:
-    if context.payment.request.capture == "manual":
-        review_remainder(context)
+def _undo_with_remainder(context: PaymentContext) -> None:
+    review_remainder(context)
     undo_unwanted(context)
 
 

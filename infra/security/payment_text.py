@@ -5,6 +5,7 @@ from typing import Any, Literal
 import orjson
 
 from domain.core.sealed import Sealed
+from domain.payments.payment import Payment
 from domain.payments.request import PaymentRequest, SealedFields, is_personal
 from infra.security.sealed_text import TextSealer, as_json
 from infra.security.sealing import AesSealer
@@ -66,6 +67,18 @@ def put_back(
         key = asked.sealed.key
         if not (stored and stored.sealed and stored.sealed.key == key):
             texts.keys_of(key).put_back(key)
+
+
+def text_just_sealed(asked: PaymentRequest, payment: Payment) -> dict[str, Any]:
+    """The payment's text, if this very request made it. Its answer then has nothing to decrypt."""
+    ours, stored = asked.sealed, payment.request.sealed
+    if not (ours and stored and stored.key == ours.key) or payment.redactions:
+        return {}
+    return {
+        "reference": asked.reference or None,
+        "order_id": asked.order_id or None,
+        "metadata": asked.metadata or {},
+    }
 
 
 def payment_filter(texts: TextSealer, **fields: Any) -> PaymentFilter:

@@ -36,7 +36,7 @@ from infra.event_store.mapper import decode
 from infra.projector.reads import page_of_all
 from infra.security import checkout_details
 from infra.security.keyring import UnsealError
-from infra.security.payment_text import payment_filter, put_back, with_sealed_text
+from infra.security.payment_text import payment_filter, put_back, text_just_sealed, with_sealed_text
 from infra.settings.base import duration
 from orchestration.ports import UnavailableError
 from projections import payment_queries, platform_reads
@@ -93,6 +93,8 @@ async def _payment_response(request: Request, command: PaymentCommand, status: i
         raise
     await _discard_unused(request, command.payment_id, asked, reply.state.payment.request)
     payment = _unsealed(request, payment_document(reply.state))
+    if asked and asked.sealed:
+        payment |= text_just_sealed(asked, reply.state.payment)
     (payment,) = await shown(request, [payment])
     return json_response(payment, status, replayed=reply.replayed)
 
