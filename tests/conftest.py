@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from infra.postgres.cluster import private_cluster
 from tests.devtools.sandbox.process import SandboxProcess
+from tests.launcher import LONG
 from tests.site import Site, current_date
 
 pytest_plugins = ["tests.infra.kafka.kafka"]
@@ -61,13 +62,14 @@ FIRST = (
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the costly tests unless `-m` names them, and puts the long files first."""
+    """Leaves out the costly and long tests unless they are asked for. Slow files go first."""
     costly = [item for item in items if item.get_closest_marker("costly")]
     for item in costly:
         item.add_marker(pytest.mark.timeout(3600))
-    if "costly" not in config.option.markexpr:
-        items[:] = [item for item in items if item not in costly]
-        config.hook.pytest_deselected(items=costly)
+    left_out = [] if "costly" in config.option.markexpr else costly
+    left_out += [item for item in items if item.get_closest_marker("long") and not LONG]
+    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=left_out)
 
     def rank(item):
         name = item.nodeid.removeprefix("tests/")

@@ -5,12 +5,8 @@ The tests share one pair with two shards. Each ends with both regions back, and 
 
 import pytest
 
-from tests.launcher import LONG
 from tests.operations.erasure.support import readable
 from tests.site import checked, eventually
-
-# These lose both homes in turn and something else besides, and take half a minute each.
-in_a_long_run = pytest.mark.skipif(not LONG, reason="needs COUNTERFOIL_TEST_LONG=1")
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +163,7 @@ def test_without_the_stream_the_loss_is_stated_and_the_successor_s_writes_become
     assert "Rosalind" not in readable(first)
 
 
-@in_a_long_run
+@pytest.mark.long
 def test_a_loss_that_the_successor_accepted_stays_frozen_and_its_tail_is_set_aside(pair):
     first, second = pair.settle()
     shop = first.merchant()
@@ -190,7 +186,7 @@ def test_a_loss_that_the_successor_accepted_stays_frozen_and_its_tail_is_set_asi
     eventually(lambda: lost["id"] in void_cases(first))
 
 
-@in_a_long_run
+@pytest.mark.long
 def test_a_tail_that_the_successor_never_had_stays_when_its_stream_is_lost_too(pair):
     """The two logs then part before the place where the newest epoch begins."""
     first, second = pair.settle()
@@ -216,7 +212,7 @@ def test_a_tail_that_the_successor_never_had_stays_when_its_stream_is_lost_too(p
     assert [shop.read(payment) for payment in kept] == kept
 
 
-@in_a_long_run
+@pytest.mark.long
 def test_with_the_witness_lost_too_the_stream_still_tells_of_the_successor(pair):
     first, second = lose_the_home(pair)
     shop = second.merchant()

@@ -79,7 +79,8 @@ def test_neither_a_repeat_nor_a_webhook_without_effect_brings_a_shopper_back(sit
 
 
 def test_a_pending_debit_s_account_holder_is_hidden_at_once(site):
-    shop = site.merchant()
+    # Its redaction stays pending, and another test waits until shard 1 has none.
+    shop = site.merchant(shard=0)
     payment = take(shop, debit("alpha", SLOW))
     assert payment["payment_method"]["account_holder"]
 

@@ -135,9 +135,9 @@ def selectors():
 
 def test_every_series_that_the_rules_read_is_there_before_anything_has_happened(site):
     found = site.first_scrape
-    # Only a paired region has the first two, and the third is there only while it is raised.
+    # Only a paired region has the first two. The others need a raised alert, and a bank account.
     later = {f"counterfoil_{each}" for each in ("region_exposed", "region_differing_hours")}
-    later.add("counterfoil_provider_alert")
+    later |= {"counterfoil_provider_alert", "counterfoil_funds_shortfall"}
     assert later <= {family.name for family in found.families}
     for name, matchers in selectors():
         series = [sample.labels for sample in found.samples if sample.name == name]
@@ -158,6 +158,7 @@ def test_the_rules_group_and_describe_by_labels_that_their_metrics_have(site):
         known = {label for each in samples if each.name in names for label in each.labels}
         known |= {"domain", "region", "instance", "objective"}
         known |= {"provider", "kind"} if "counterfoil_provider_alert" in names else set()
+        known |= {"currency"} if "counterfoil_funds_shortfall" in names else set()
         known |= {"shard"} if rule.get("alert") in ("RegionExposed", "StandbyDiffers") else set()
         lists = re.findall(r"(?:without|on) \((.*?)\)", rule["expr"])
         used = {label for each in lists for label in each.split(", ")}
