@@ -69,11 +69,12 @@ def time_out_hold(context: PaymentContext) -> None:
 def enforce_rejection(context: PaymentContext) -> None:
     context.record(RejectionEnforced())
     payment = context.payment
-    if payment.hold and payment.captured:
+    if payment.hold or not payment.captured:
+        # With several captures this releases the rest, and what was captured is refunded below.
         stop(context, "canceled", FRAUD_SUSPECTED)
     if not payment.captured:
-        stop(context, "canceled", FRAUD_SUSPECTED)
-    elif payment.refunds_are_barred:
+        return
+    if payment.refunds_are_barred:
         summary = "It was found to be fraud, and a chargeback of a part bars refunding the rest."
         context.open_case("fraud_not_refunded", _approval(context), summary)
     elif not payment.refundable:

@@ -30,8 +30,11 @@ AREAS = {
         "reserves",
     },
 }
-# Only an admin moves a merchant's money, but finance is the second approver.
-ALSO = {"finance": {"transfer.approve", "transfer.reject"}}
+# Only an admin moves a merchant's money or redacts evidence, so these areas are shared.
+ALSO = {
+    "finance": {"transfer.approve", "transfer.reject"},
+    "operator": {"dispute.submit_evidence", "dispute.accept"},
+}
 
 
 def path_of(route):

@@ -331,7 +331,7 @@ def test_a_review_decides_what_the_provider_keeps(site, root, verdict, charge):
     eventually(lambda: [each["status"] for each in site.charges(payment)] == [charge])
     story = root.read(f"/payments/{payment['id']}")
     assert re.search(f"Fraud check root {verdict}e?d it: {WHY} by root", story)
-    assert re.search(r"held, until \d+ \w{3} \d{4}, ", story)
+    assert re.search(r"holds it, until \d+ \w{3} \d{4}, ", story)
 
 
 def test_an_unknown_is_settled_only_from_evidence_and_a_switch_holds_in_every_shard(site, root):

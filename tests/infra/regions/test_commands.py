@@ -22,7 +22,7 @@ WRITES = [
 ]
 # `payouts file` may be a batch's first export, and `provider certify` makes test payments.
 HOME_ONLY = {
-    "bank": "approve import reject reverse",
+    "bank": "approve import reject reverse unmatch",
     "beneficiary": "accept-change confirm remove set",
     "cases": "adjust adopt approve assign dismiss match note reject rematch split write-off",
     "close": "day month",
