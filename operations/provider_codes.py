@@ -36,7 +36,8 @@ _MEANINGS = {
     "reenter_transaction try_again_later 4 21",
     "the issuer requires 3-D Secure": "authentication_required authentication_not_handled "
     "mobile_device_authentication_required payment_intent_action_required 38",
-    "3-D Secure failed": "payment_intent_authentication_failure 11 39 42",
+    "3-D Secure failed": "payment_intent_authentication_failure "
+    "setup_intent_authentication_failure 11 39 42",
     "the shopper did not finish at the bank": "challenge_abandoned",
     "the shopper's bank has not answered yet": "awaiting_bank",
     "the shopper's bank refused the debit": "debit_failed",

@@ -17,8 +17,8 @@ TIMES = ("created_at", "timestamp", "opened_at", "started_at", "given_at", "prop
 def is_list(path, operation):
     content = operation["responses"]["200"]["content"].get("application/json", {})
     fields = resolved(content.get("schema", {}))[0].get("properties", {})
-    # Balances are one row for each currency, and take `as_of`.
-    return "next_cursor" in fields and not path.endswith("/balances")
+    # Balances are one row for each currency, and take `as_of`. Payment methods have no time.
+    return "next_cursor" in fields and not path.endswith(("/balances", "/payment_methods"))
 
 
 READS = {path: operation for method, path, operation in OPERATIONS if method == "get"}
@@ -137,6 +137,9 @@ def test_a_dispute_is_read_by_its_id_by_its_own_merchant(site):
 @pytest.mark.parametrize("path", MERCHANTS_OWN)
 def test_an_admin_key_reads_what_the_merchant_reads(site, path):
     url, admin = path.format_map(site.ids), site.admin.http
+    url += "?amount=1000&currency=EUR" if path == "/v1/payment_methods" else ""
+    if path.endswith("/evidence"):
+        checked(site.shop.post(url, {"text": {"customer_name": "Ada"}}))
     as_admin = [{ACCOUNT: site.shop.id}, {}] if "{" in path else [{ACCOUNT: site.shop.id}]
 
     def read(client, **headers):

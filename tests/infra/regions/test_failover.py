@@ -167,6 +167,7 @@ async def test_a_planned_switchover_needs_no_kafka_and_waits_for_no_lease(pair, 
     assert home.sql("SELECT details FROM fraud_checks") == []
 
 
+@pytest.mark.long
 async def test_payments_outlast_the_witness_then_kafka_then_the_standby_with_kafka(pair, load):
     home, standby = pair.settle()
     load.regions = [home]

@@ -28,7 +28,7 @@ def snapshot_of(folder, target):
     return target
 
 
-@pytest.mark.parametrize("part", ["postgres", "."])
+@pytest.mark.parametrize("part", [pytest.param("postgres", marks=pytest.mark.long), "."])
 def test_a_data_folder_that_was_taken_back_is_held_and_pays_nothing_twice(tmp_path, part):
     with SandboxProcess() as sandbox, Site(tmp_path, sandbox) as site:
         data = site.folder / part

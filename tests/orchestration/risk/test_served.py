@@ -155,7 +155,7 @@ def test_the_report_gives_the_chargeback_rate_by_source(site, shop):
 
 
 @pytest.mark.parametrize(
-    "details", [{"ip_address": "203.0.113.7:443"}, {"email": "nobody"}, {"name": "Ada"}]
+    "details", [{"ip_address": "203.0.113.7:443"}, {"email": "nobody"}, {"nickname": "Ada"}]
 )
 def test_bad_details_are_refused_by_name_and_not_quoted(shop, details):
     ((field, value),) = details.items()
