@@ -136,7 +136,15 @@ class PaymentContext:
         if has_reserve:
             self.held.follow(payment.reserve_basis, at)
 
-    def open_case(self, kind: str, attempt: Attempt, summary: str, *, reopen: bool = False) -> None:
+    def open_case(
+        self,
+        kind: str,
+        attempt: Attempt,
+        summary: str,
+        *,
+        amount: int | None = None,
+        reopen: bool = False,
+    ) -> None:
         opened = CaseOpened(
             kind=kind,
             subject=attempt.id,
@@ -144,7 +152,7 @@ class PaymentContext:
             at=self.now,
             provider=attempt.provider,
             payment_id=self.payment.id,
-            amount=attempt.amount,
+            amount=amount or attempt.amount,
             currency=attempt.instruction.currency,
         )
         open_case(self.decision, self.book, opened, reopen=reopen)

@@ -263,8 +263,11 @@ def _post_line(
     case = None
     if is_changed and first.kind == "surplus_charge" and first not in items_of(before):
         summary = f"{claimed.provider} settled a charge that its payment does not own."
-        context.open_case(DUPLICATE_CHARGE, first.attempt, f"{summary} It is being refunded.")
-        case = case_id(context.book, DUPLICATE_CHARGE, first.attempt.id)
+        summary += " It is being refunded."
+        # A surplus is refunded and cleared by its authorization, even if it is one capture of it.
+        authorization = context.state.attempt(first.approval)
+        context.open_case(DUPLICATE_CHARGE, authorization, summary, amount=first.amount)
+        case = case_id(context.book, DUPLICATE_CHARGE, authorization.id)
 
     settled = []
     for item in items:

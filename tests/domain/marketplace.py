@@ -48,8 +48,8 @@ class Marketplace(SettlingBooks):
         self.deliver(payment_id)
         return payment_id
 
-    def split_capture(self, payment_id, amount, *parts):
-        return self._ask(CapturePayment, payment_id, amount, parts, None)
+    def split_capture(self, payment_id, amount, *parts, **fields):
+        return self._ask(CapturePayment, payment_id, amount, parts, None, **fields)
 
     def split_refund(self, payment_id, amount, *parts, key=None, **fields):
         return self._ask(RefundPayment, payment_id, amount, parts, key, **fields)
