@@ -9,6 +9,8 @@ from devtools.simulation.model import bank, books, funds, losses, shares
 from devtools.simulation.model.evidence import Evidence, Json, Violation
 from devtools.simulation.model.log import Entry, events, owed
 
+_CHARGEBACKS = ("chargeback", "share_chargeback")
+
 
 class Line(NamedTuple):
     currency: str
@@ -129,7 +131,11 @@ def _released(
                 # Only some of its captures have settled, so only bounds are known.
                 own = [entry for entry in journal if entry.payment_id == share.payment_id]
                 pending = owed(own, share.currency, "pending")
-                least, most = -share.refunded - share.disputed, share.captured
+                # A chargeback that was paid while all had settled is repaid to the pending balance,
+                # if it is won or a seller takes it over while a later capture is unsettled.
+                charged = [entry for entry in own if entry.kind in _CHARGEBACKS]
+                most = share.captured - owed(charged, share.currency, "available")
+                least = -share.refunded - share.disputed
                 due[share.currency] += min(max(least, pending), most)
             elif share.payment_id not in settled:
                 drawn = funds.drawn_from_available(journal, share, requested)
