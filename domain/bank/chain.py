@@ -143,6 +143,29 @@ def _shares_a_round_trip(new: Day, other: Day, marks: Collection[tuple[str, int]
     return False
 
 
+def _sharing(new: Day, known: Sequence[Link], marks: Collection[tuple[str, int]]) -> set[str]:
+    """Return the statements that the bank's references show to have one of `new`'s entries.
+
+    References show nothing on a day when the bank is seen to give one to different entries.
+    """
+    found = {mark for mark, _ in marks}
+    days = (new, *(each.day for each in known))
+    edges = {mark for each in days for mark in (each.first_mark, each.last_mark) if mark}
+    if len({mark.partition(":")[2] for mark in edges}) < len(edges):
+        return set()
+    return {x.statement_id for x in known if found & {x.day.first_mark, x.day.last_mark}}
+
+
+def _is_beside(new: Link, other: Link, sharing: Sequence[Link]) -> bool:
+    """Whether `other`, whose first and last entries `new` lacks, has none of its entries at all."""
+    if not (_same_format(new, other) and other.day.first_mark and other.day.last_mark):
+        return False
+    could_enclose_it = other.day.entries >= new.day.entries + 2
+    return not could_enclose_it or any(
+        other.statement_id in each.apart or each.statement_id in other.apart for each in sharing
+    )
+
+
 def apart_from(new: Link, known: Sequence[Link], marks: Collection[tuple[str, int]]) -> set[str]:
     """Return the statements of its day that have none of `new`'s entries, however alike.
 
@@ -152,6 +175,13 @@ def apart_from(new: Link, known: Sequence[Link], marks: Collection[tuple[str, in
     if not new.has_balances:
         return set()
     day = new.day
+    if shared := _sharing(day, known, marks):
+        # Balances can come back to any figure by chance, so the references decide.
+        sharing = [each for each in known if each.statement_id in shared]
+        others = (each for each in known if each.statement_id not in shared)
+        inherited = {name for each in sharing if is_reordering(new, each) for name in each.apart}
+        beside = {each.statement_id for each in others if _is_beside(new, each, sharing)}
+        return (inherited - shared) | beside
     steps = {(each.day.opening, each.day.closing) for each in known}
     later = _reached(day.closing, steps)
     earlier = _reached(day.opening, {(end, begin) for begin, end in steps})

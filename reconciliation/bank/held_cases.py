@@ -12,10 +12,10 @@ class HeldCases:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.execute("DROP TABLE IF EXISTS cases")
-        database.execute("CREATE TABLE cases (id, is_new)")
+        database.execute("CREATE TABLE cases (id UNIQUE, is_new)")
 
     def add(self, cases: Iterable[tuple[str, bool]]) -> None:
-        self._database.executemany("INSERT INTO cases VALUES (?, ?)", cases)
+        self._database.executemany("INSERT OR IGNORE INTO cases VALUES (?, ?)", cases)
 
     def chunks(self) -> Iterator[dict[str, bool]]:
         rows = self._database.execute("SELECT id, is_new FROM cases ORDER BY rowid")

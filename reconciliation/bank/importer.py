@@ -28,7 +28,7 @@ from projections.cases import ORDER, case_document, cases_by_id, open_among
 from reconciliation.bank.dry_run import DryRun
 from reconciliation.bank.held_cases import HeldCases
 from reconciliation.bank.matcher import BankMatcher
-from reconciliation.bank.placing import place
+from reconciliation.bank.placing import Neighbors, place, place_again
 from reconciliation.bank.spool import (
     ENTRIES_PER_COMMAND,
     Spool,
@@ -91,13 +91,13 @@ class BankImporter:
         self, spool: Spool, progress: Progress = lambda done, total: None, *, dry_run: bool = False
     ) -> Document:
         """Raises `SettlementFileError`, booking nothing, if a statement contradicts another."""
-        await place(self.matcher.shards, spool)
+        neighbors = await place(self.matcher.shards, spool)
         trial = DryRun(self.matcher) if dry_run else None
         job = _Import(self, spool, progress, trial, HeldCases(spool.database))
         # A block's debit is less what was rejected, and a return is dated after its debit.
         await job.answer(statuses=True)
         await job.explain()
-        await job.take_statements()
+        await job.take_statements(neighbors)
         await job.answer(statuses=False)
         return await job.outcome()
 
@@ -143,11 +143,19 @@ class _Import:
                     ExplainEntries(actor=self.matcher.actor, entries=ours)
                 )
 
-    async def take_statements(self) -> None:
-        matcher = self.matcher
+    async def take_statements(self, neighbors: Neighbors | None) -> None:
         self.known_before = set(await self._account_cases())
         if not self.spool.statements:
             return
+        await self._take_all()
+        # An entry that seemed to be known may only be equal to one that was imported meanwhile.
+        while neighbors is not None and self.new < self.entries and not self.trial:
+            neighbors = await place_again(self.matcher.shards, self.spool, neighbors)
+            if neighbors is not None:
+                await self._take_all()
+
+    async def _take_all(self) -> None:
+        matcher, self.done = self.matcher, 0
         items = matcher.offering(await matcher.candidates())
         for file in (each for each in self.spool.files if each.statements):
             record = partial(RecordFile, actor=matcher.actor, received=file.received)

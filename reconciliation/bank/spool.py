@@ -50,7 +50,7 @@ FROM entries JOIN raw ON raw.rowid = entries.raw WHERE entries.rowid BETWEEN :st
 _NUMBER_EQUALS = """
 UPDATE entries SET number = n FROM (
     SELECT rowid AS place, row_number() OVER (PARTITION BY first_id ORDER BY rowid) AS n
-    FROM entries WHERE rowid >= ?) WHERE n > 1 AND entries.rowid = place
+    FROM entries WHERE rowid >= ? AND rowid < ?) WHERE n > 1 AND entries.rowid = place
 """
 _MARK_REPEATS = """
 UPDATE entries SET is_repeat = true WHERE rowid IN (SELECT place FROM (
@@ -185,6 +185,12 @@ class Spool:
     def renumber(self, numbers: Sequence[tuple[int, int]]) -> None:
         """Each pair is a new number and a place."""
         self.database.executemany("UPDATE entries SET number = ? WHERE rowid = ?", numbers)
+
+    def reset(self) -> None:
+        """Undo all renumbering and skipping."""
+        self.database.execute("UPDATE entries SET number = 1, is_repeat = false")
+        for each in self.statements:
+            self.database.execute(_NUMBER_EQUALS, (each.places.start, each.places.stop))
 
     def skip(self, places: range) -> None:
         query = "UPDATE entries SET is_repeat = true WHERE rowid >= ? AND rowid < ?"
@@ -366,7 +372,8 @@ class _Reader:
             days.append(self._day(pages.last_day, pages.closing or 0))
         if len(days) > chain.MAX_DAYS:
             raise self._refusal(pages.head, f"it has entries on more than {chain.MAX_DAYS:,} days")
-        self._database.execute(_NUMBER_EQUALS, (start,))
+        places = range(start, self._next_row("entries"))
+        self._database.execute(_NUMBER_EQUALS, (places.start, places.stop))
         head = pages.head
         facts = StatementFacts(
             file_id=file.id,
@@ -378,7 +385,6 @@ class _Reader:
             days=tuple(days),
         )
         stream = chain.statement_id(file.id, number, pages.account)
-        places = range(start, self._next_row("entries"))
         return SpooledStatement(stream, facts, places, self._path, _where(head))
 
     def _day(self, day: str, balance: int) -> Day:

@@ -6,7 +6,7 @@ import pytest
 
 from domain.bank.allocation import ClaimEntries
 from infra.settings.bank_accounts import BankAccountSettings
-from reconciliation.bank import spool
+from reconciliation.bank import importer, spool
 from reconciliation.readers import SettlementFileError
 from reconciliation.readers.bank import inspect_bank_file
 from service.workers.bank import bank_importer
@@ -67,6 +67,69 @@ async def test_an_overlap_that_adds_up_to_zero_counts_once(ann, order):
     seen = [counts(await ann.take(each)) for each in statements[::order]]
     assert seen == [(3, 3, 0), (3, 1, 2)]
     assert await ann.totals("bank:main", "bank_fees") == (500, 500)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "parts"),
+    [
+        ((88, -33, -63, 8), [(0, 1), (0, 2), (1, 4)]),
+        ((100, -100), [(0, 2), (0, 1), (1, 2)]),
+        ((100, -100, 300, -300, 100), [(0, 2), (2, 3), (2, 5)]),
+    ],
+)
+async def test_references_show_an_overlap_wherever_the_balance_comes_back_to(ann, amounts, parts):
+    entries = [
+        (FEE if amount < 0 else INTEREST)._replace(amount=amount, bank_reference=f"B{number}")
+        for number, amount in enumerate(amounts)
+    ]
+    statements = [
+        camt(DAY_1, 900 + sum(amounts[:start]), *entries[start:stop], name=f"{start}-{stop}")
+        for start, stop in parts
+    ]
+    assert sum([(await ann.take(each))["matched"] for each in statements]) == len(amounts)
+    assert (await ann.take(*statements))["matched"] == 0
+    assert await ann.totals("bank:main") == (900 + sum(amounts),)
+
+
+async def test_a_reference_that_the_bank_uses_again_shows_no_overlap(ann):
+    for number, (opening, entry) in enumerate([(500, FEE), (400, INTEREST), (500, FEE)]):
+        statement = camt(DAY_1, opening, entry._replace(bank_reference="1"), name=str(number))
+        assert counts(await ann.take(statement)) == (1, 1, 0)
+
+
+EQUAL_FEES = [
+    camt(DAY_1, 500, FEE._replace(bank_reference="B1"), INTEREST),
+    camt(DAY_1, 500, FEE._replace(bank_reference="B3"), name="2"),
+]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("step", ["explain", "_pair"])
+async def test_equal_entries_count_if_their_statements_are_imported_at_once(
+    ann, monkeypatch, order, step
+):
+    slow, fast = EQUAL_FEES[::order]
+    original = getattr(importer._Import, step)
+
+    async def overtaken(*arguments):
+        monkeypatch.setattr(importer._Import, step, original)
+        await ann.take(fast)
+        return await original(*arguments)
+
+    monkeypatch.setattr(importer._Import, step, overtaken)
+    assert (await ann.take(slow))["already_seen"] == 0
+    assert counts(await ann.take(slow, fast)) == (3, 0, 3)
+    assert await ann.totals("bank:main", "bank_fees") == (400, 200)
+
+
+async def test_an_equal_entry_counts_if_it_came_while_an_import_was_interrupted(ann, monkeypatch):
+    first, second = EQUAL_FEES
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ClaimEntries, "decide", lambda *_: 1 / 0)
+        await ann.take(first)
+    await ann.take(second)
+    assert counts(await ann.take(first)) == (2, 2, 0)
+    assert await ann.totals("bank:main", "bank_fees") == (400, 200)
 
 
 async def test_a_statement_may_end_at_the_balance_of_one_that_another_has_repeated(ann):
