@@ -45,6 +45,7 @@ from domain.payments.operators import RedriveDeadLetter, ResolveUnknownOutcome
 from domain.payments.payment import Payment
 from domain.payouts.batches import PayoutBatch
 from domain.payouts.payout import Payout, PayoutReply
+from domain.settlement.claims import ClaimedLine
 from infra.event_store.routing import for_shard_of
 from orchestration.ports import UnavailableError
 from projections.documents import payment_document
@@ -152,9 +153,10 @@ class Run:
             if not await bookkeeper.settle_all():
                 break
             await self._until_at_rest(bookkeeper)
-        if any(_open_cases(site.databases[site.home])):
+        databases = site.databases[site.home]
+        if any(_open_cases(databases)) or _has_unposted_lines(databases[0]):
             self.providers.let_pass(60)
-            await site.insist(Node.sweep_settlement)
+            await site.insist(Node.sweep_settlement, _CLIENTS_SECONDS)
             await self._until_at_rest(bookkeeper)
         if plan.payout_runs:
             await self.bank.pay_run()
@@ -300,6 +302,13 @@ def _merchant(database: Database, book: str, price: tuple[int, int], terms: Term
 
 def _open_cases(databases: list[Database]) -> list[Json]:
     return [dict(c.opened) for each in databases for c in each.models.all(Case) if c.is_open]
+
+
+def _has_unposted_lines(database: Database) -> bool:
+    """An interrupted sweep leaves them for the next, which may be due only after the run's end."""
+    models = database.models
+    claimed = (each for each in models.all(ClaimedLine) if each.allocation.state == "claimed")
+    return any(each.id not in models.posted_lines for each in claimed)
 
 
 def _rows(database: Database) -> list[Json]:

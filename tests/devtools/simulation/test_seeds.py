@@ -1,6 +1,7 @@
 """The quick, fixed set of runs, and what it must reach."""
 
 import ast
+import asyncio
 import json
 import os
 import subprocess
@@ -15,10 +16,12 @@ from typer.testing import CliRunner
 from api.cli import build_app, simulate
 from devtools.simulation import model
 from devtools.simulation.campaign import campaign
+from devtools.simulation.node import Node
 from devtools.simulation.plan import AT_THE_BANK, FAULTS, Plan
 from devtools.simulation.run import Run
 from devtools.simulation.tally import PATHS
 from domain.ledger.funds import Funds
+from reconciliation.importing.line_poster import LinePoster
 from tests.devtools.simulation.support import runs
 
 SEEDS = range(70)
@@ -119,6 +122,28 @@ def test_a_payment_survives_a_crash_at_every_await_from_its_first_commit_to_its_
             break
         cut_short += 1
     assert 5 < cut_short < 199
+
+
+def test_a_run_ends_only_after_a_slow_sweep_has_posted_the_lines_that_were_left(monkeypatch):
+    post, sweep, swept = LinePoster.post, Node.sweep_settlement, []
+
+    async def post_only_in_a_sweep(poster, lines, **options):
+        return await post(poster, lines, **options) if swept else []
+
+    async def sweep_slowly(node):
+        await asyncio.sleep(10)
+        swept.append(node)
+        await sweep(node)
+
+    monkeypatch.setattr(LinePoster, "post", post_only_in_a_sweep)
+    monkeypatch.setattr(Node, "sweep_settlement", sweep_slowly)
+    monkeypatch.setattr(Node, "_keep_sweeping", lambda _: asyncio.Event().wait())
+    plan = Plan(faults=frozenset(), providers=("alpha",), payments=4, files=1, payout_runs=0)
+    for seed in range(20):
+        assert Run(seed, plan).play().violations == []
+        if swept:
+            break
+    assert swept
 
 
 def _command(*arguments, hash_seed):
