@@ -9,8 +9,11 @@ from domain.core.ids import derive_id
 from domain.merchants.merchant import Merchant
 from domain.operations.approvals import Thresholds
 from domain.operations.cases import Case, Resolution
-from domain.payments.attempt import Attempt
+from domain.payments.capture_events import hold_of
+from domain.payments.hold import Capture, Hold
 from domain.payments.lost_shares import REFUND_SHARES_UNKNOWN, SHARES_UNKNOWN
+from domain.payments.multiple_captures import requested_splits
+from domain.payments.payment import Payment
 from domain.payments.providers import read_reference
 from domain.payments.share_events import division_of
 from domain.payments.state import PaymentState, operation_status
@@ -33,7 +36,7 @@ def chores(site: Site, calls: Sequence[Call]) -> Iterator[ProposeResolution]:
             }
             state = database.models.payment_state(case.opened.payment_id or "")
             if case.opened.kind == SHARES_UNKNOWN and state.payment.hold:
-                splits = _shares_of_one(site, state.attempt(case.opened.subject), requests)
+                splits = _shares_of_one(site, state.payment, case.opened.subject, requests)
             elif case.opened.kind == SHARES_UNKNOWN:
                 splits = _shares(site, state, requests)
             elif state.payment.hold and state.payment.lost_shares:
@@ -75,11 +78,28 @@ def _shares(site: Site, state: PaymentState, requests: dict[str, Json]) -> tuple
     return scaled(_splits(site, asked), asked.get("amount", payment.captured), payment.captured)
 
 
-def _shares_of_one(site: Site, capture: Attempt, requests: dict[str, Json]) -> tuple[Split, ...]:
-    if "splits" in (asked := requests.get(capture.id, {})):
+def _shares_of_one(
+    site: Site, payment: Payment, capture_id: str, requests: dict[str, Json]
+) -> tuple[Split, ...]:
+    """A capture without splits had its part of what the earlier ones had left of the payment's."""
+    if "splits" in (asked := requests.get(capture_id, {})):
         return _splits(site, asked)
-    order = requests[capture.payment_id]
-    return scaled(_splits(site, order), order["amount"], capture.amount)
+    order, hold = requests[payment.id], hold_of(payment)
+    captures = {x.id: x for x in hold.captures if x.stands or x.id == capture_id}
+    request = payment.request.model_copy(update={"splits": _splits(site, order)})
+    earlier: list[Capture] = []
+
+    def next_part(amount: int) -> tuple[Split, ...]:
+        so_far = Hold(order["amount"], tuple(earlier))
+        requested = payment.requested.model_copy(update={"request": request})
+        return requested_splits(payment._replace(requested=requested, hold=so_far), amount)
+
+    # Captures come back from a provider in any order, but the platform knows its own.
+    in_order = [name for name in {**requests, **captures} if name in captures]
+    for name in in_order[: in_order.index(capture_id)]:
+        splits = _splits(site, requests.get(name, {})) or next_part(captures[name].amount)
+        earlier.append(captures[name]._replace(splits=splits))
+    return next_part(captures[capture_id].amount)
 
 
 def _splits(site: Site, body: Json) -> tuple[Split, ...]:
