@@ -20,6 +20,7 @@ from domain.payments.lost_shares import (
     review_refunds,
 )
 from domain.payments.multiple_captures import divide_capture, requested_splits
+from domain.payments.payment import Payment
 from domain.payments.share_events import division_of
 from domain.payments.shares import reassign_refund
 from domain.transfers.splits import Split
@@ -34,11 +35,26 @@ def review_lost_captures(context: PaymentContext) -> None:
             0 < len(found) == capture.lost_splits and total < capture.amount
         ):
             split_capture_late(context, capture, found, "Its sellers' books have every share.")
-        elif not (capture.lost_splits or hold.has_lost_splits):
-            splits = requested_splits(context.payment, capture.amount)
+        elif (splits := _part_of_request(context.payment, capture, found)) is not None:
             split_capture_late(context, capture, splits, "Its payment's request was repeated.")
         else:
             _open_case(context, capture, found)
+
+
+def _part_of_request(
+    payment: Payment, capture: Capture, found: Sequence[Split]
+) -> tuple[Split, ...] | None:
+    """What the capture took of the payment's own splits, or None if that is in doubt."""
+    hold, currency = hold_of(payment), payment.request.currency
+    earlier = hold.standing[: hold.standing.index(capture)]
+    if capture.lost_splits or hold.has_lost_splits or any(c.splits is None for c in earlier):
+        return None
+    splits = requested_splits(payment, capture.amount)
+    shares = {(each.merchant_id, each.amount, each.fee_in(currency)) for each in splits}
+    agrees = all((each.merchant_id, each.amount, each.fee_in(currency)) in shares for each in found)
+    # Captures come back in any order, so one that is listed later may or may not have been first.
+    before = payment._replace(hold=hold._replace(captures=tuple(earlier)))
+    return splits if agrees and splits == requested_splits(before, capture.amount) else None
 
 
 def _open_case(context: PaymentContext, capture: Capture, found: Sequence[Split]) -> None:

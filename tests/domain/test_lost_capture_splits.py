@@ -1,0 +1,81 @@
+"""A lost capture follows its payment's repeated request only if its part is beyond doubt."""
+
+import pytest
+
+from domain.core.policy import Policy
+from domain.ledger.chart import SUSPENSE
+from domain.payments.providers import CaptureReport, ProviderResponse
+from tests.domain.marketplace import FAR, NEAR
+from tests.domain.test_lost_transfers import LossyBooks
+from tests.memory import provider_terms
+
+
+class Books(LossyBooks):
+    def lose_captures(self, *captures):
+        """Each is an amount and its own splits. Only the book of `FAR` survives."""
+        self.policy = Policy(
+            providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0
+        )
+        cut, parts = len(self.log), ((NEAR, 4_000), (FAR, 4_000))
+        self.payment = self.take(10_000, *parts, capture="manual", multiple_captures=True)
+        self.request, self.authorization = self.last_command, self.state(self.payment).attempts[0]
+        self.answer("approved", provider_ref="ref")
+        self.reports, self.repeats = [], []
+        for amount, *own in captures:
+            capture = self.split_capture(self.payment, amount, *own, keeps_hold=True)
+            self.repeats.append(self.last_command)
+            self.reports.append(CaptureReport(amount=amount, reference=capture, splits=len(own)))
+            self.answer("approved", provider_ref="ref")
+        self.deliver(self.payment)
+        self.due_worth = self.worth()
+        self.lose({0: cut})
+        self.recover()
+
+    def come_back(self, *order):
+        listed = tuple(self.reports[place] for place in order)
+        total = sum(each.amount for each in listed)
+        answer = ProviderResponse(
+            outcome="approved", provider_ref="ref", captured=total, captures=listed
+        )
+        self.comes_back(self.payment, marks=(2, 0), attempt_id=self.authorization, answer=answer)
+
+    def repeat(self, command):
+        self.do(command)
+        self.deliver(self.payment)
+
+
+@pytest.fixture
+def books():
+    return Books()
+
+
+def test_captures_that_all_followed_the_payment_are_divided_by_its_repeat(books):
+    books.lose_captures((2_001,), (3_333,))
+    books.come_back(0, 1)
+    books.repeat(books.request)
+    assert books.worth() == books.due_worth
+    books.check_recovered()
+
+
+def test_a_capture_waits_for_the_splits_of_an_earlier_one(books):
+    books.lose_captures((4_000, (NEAR, 3_000), (FAR, 1_000)), (3_000,))
+    books.come_back(0, 1)
+    books.repeat(books.request)
+    assert (books.account(SUSPENSE), books.open_cases()) == (-7_000, ["shares_unknown"] * 2)
+    books.repeat(books.repeats[0])
+    assert books.worth() == books.due_worth
+    books.check_recovered()
+
+
+def test_a_capture_waits_if_a_sellers_book_shows_another_share(books):
+    books.lose_captures((4_000, (NEAR, 4_000)), (3_000,))
+    books.come_back(1)
+    books.repeat(books.request)
+    assert (books.account(SUSPENSE), books.open_cases()) == (-3_000, ["shares_unknown"])
+
+
+def test_a_capture_waits_if_its_part_depends_on_whether_another_came_first(books):
+    books.lose_captures((3_000,), (2_000, (FAR, 2_000)))
+    books.come_back(0, 1)
+    books.repeat(books.request)
+    assert (books.account(SUSPENSE), books.open_cases()) == (-3_000, ["shares_unknown"])
