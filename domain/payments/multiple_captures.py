@@ -84,12 +84,18 @@ def _book_for_merchant(context: PaymentContext, capture: Attempt, lost_splits: i
         fee, splits, lost_splits = failed.fee, failed.splits, failed.lost_splits
     elif capture.asked and capture.asked.splits:
         fee, splits = _priced(context, capture, capture.asked.splits)
-    elif lost_splits or hold.has_lost_splits:
+    elif lost_splits or hold.has_lost_splits or _follows_unknown_splits(payment, capture):
         fee, splits = 0, None
     else:
         fee, splits = _priced(context, capture, requested_splits(payment, capture.amount))
     context.record(_booked(capture, fee=fee, splits=splits, lost_splits=lost_splits))
     _post_capture(context, capture, hold_of(context.payment).captures[-1], sign=1)
+
+
+def _follows_unknown_splits(payment: Payment, capture: Attempt) -> bool:
+    """Whether a capture that the log lacked took its part of a remainder that is still unknown."""
+    is_unknown = any(each.splits is None for each in hold_of(payment).standing)
+    return bool(capture.made_elsewhere and payment.request.splits and is_unknown)
 
 
 def requested_splits(payment: Payment, amount: int) -> tuple[Split, ...]:

@@ -79,3 +79,17 @@ def test_a_capture_waits_if_its_part_depends_on_whether_another_came_first(books
     books.come_back(0, 1)
     books.repeat(books.request)
     assert (books.account(SUSPENSE), books.open_cases()) == (-3_000, ["shares_unknown"])
+
+
+def test_a_capture_that_comes_back_after_the_repeat_waits_for_an_earlier_one_too(books):
+    books.lose_captures((4_000, (NEAR, 3_000), (FAR, 1_000)), (3_000,))
+    books.come_back()
+    books.repeat(books.request)
+    answer = ProviderResponse(
+        outcome="approved", provider_ref="ref", captured=7_000, captures=tuple(books.reports)
+    )
+    books.report(books.authorization, **dict(answer))
+    assert (books.account(SUSPENSE), books.open_cases()) == (-7_000, ["shares_unknown"] * 2)
+    books.repeat(books.repeats[0])
+    assert books.worth() == books.due_worth
+    books.check_recovered()
