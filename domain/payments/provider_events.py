@@ -404,6 +404,10 @@ def _find_operation(
                 if event.action == "refund":
                     raise conflict(TOO_EARLY, "This may be a refund of ours that is unanswered.")
                 return operation
+    is_ours = is_id(event.reference or "", "ref") or undone_by(event.reference)
+    if event.action == "refund" and event.answer.retried and not is_ours:
+        # Booked as a new refund, it would be undone by the late report of the failure before it.
+        raise conflict(TOO_EARLY, "It retries a refund from the dashboard that is not known yet.")
     return None
 
 

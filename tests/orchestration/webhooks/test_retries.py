@@ -1,6 +1,7 @@
 """The rules for a provider's own retry of a failed capture or refund."""
 
 from contextlib import suppress
+from itertools import permutations
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,8 @@ from domain.core.refusals import RefusalError
 from domain.core.values import DAY
 from domain.ledger.chart import PLATFORM_FEES, SUSPENSE, receivable
 from domain.merchants.pricing import Quote
+from domain.payments.provider_events import ApplyProviderEvent
+from domain.payments.providers import AttemptEvent, ProviderResponse
 from domain.settlement.gaps import Gap, ReportMissing
 from infra.providers.adyen.retries import is_final
 from tests.memory import provider_terms
@@ -95,6 +98,32 @@ def test_webhooks_and_lines_of_a_retry_end_alike_in_any_order(action, is_new, or
     assert (waiting, books.open_cases(), books.status(payment)) == ([], [], "captured")
     assert books.balance() == (0, kept * 98 // 100, 0)
     assert (books.account(PLATFORM_FEES), books.account(receivable("a"))) == (-kept // 50, 0)
+
+
+@pytest.mark.parametrize("second", ["dashboard", "new"])
+def test_a_retried_refund_from_the_dashboard_stands_once_in_any_order(second):
+    done = ProviderResponse(outcome="approved", provider_ref="dashboard")
+    failed = ProviderResponse(outcome="reversed", provider_ref="dashboard", final=False)
+    again = ProviderResponse(outcome="approved", provider_ref=second, retried=True)
+
+    def waits(books, payment, answer):
+        event = AttemptEvent(action="refund", answer=answer, amount=6_000, currency="USD")
+        approval = books.state(payment).approval
+        try:
+            books.do(ApplyProviderEvent(attempt_id=approval, provider="a", report=event))
+        except RefusalError as refusal:
+            return refusal.code == "too_early"
+        return False
+
+    for order in permutations((done, failed, again)):
+        books, payment, capture = captured()
+        books.report(capture, "approved", provider_ref="first")
+        waiting = order
+        for _ in range(3):
+            waiting = [each for each in waiting if waits(books, payment, each)]
+
+        books.check()
+        assert (waiting, books.state(payment).refunded) == ([], 6_000), order
 
 
 @pytest.mark.parametrize("action", ["capture", "refund"])
