@@ -11,6 +11,7 @@ import orjson
 
 from devtools.sandbox.backend import Backend
 from devtools.sandbox.books import Charge, Dispute, Movement, Refund
+from devtools.sandbox.cards import Token
 from devtools.sandbox.evidence import File
 from devtools.sandbox.outbox import Endpoint
 from devtools.sandbox.stripe import objects
@@ -80,6 +81,38 @@ class Account:
             "txn": self.transactions,
             "po": self.payouts,
         }
+
+    def record_charge(
+        self,
+        charge_id: str,
+        intent: Intent,
+        token: Token,
+        decline_code: str | None,
+        *,
+        authenticated: bool = False,
+        network_transaction_id: str | None = None,
+        keeps_remainder: bool = False,
+    ) -> Charge:
+        """Book a charge, and make it the intent's latest."""
+        charge = Charge(
+            id=charge_id,
+            created=self.world.now(),
+            currency=intent.currency,
+            amount=intent.amount,
+            token=token,
+            customer=intent.customer,
+            reference=intent.metadata.get("reference"),
+            metadata=intent.metadata,
+            authenticated=authenticated,
+            decline_code=decline_code,
+            network_transaction_id=network_transaction_id,
+            intent_id=intent.id,
+            keeps_remainder=keeps_remainder,
+        )
+        self.books.record(charge)
+        self.charges.add(charge, ("payment_intent", intent.id))
+        intent.charge_id = charge.id
+        return charge
 
     def intent_of(self, charge: Charge) -> Intent:
         return self.intents[charge.intent_id or ""]

@@ -285,26 +285,17 @@ def _authorize(
     if not decline_code and intent.setup_future_usage and intent.customer and not token.customer:
         token = intent.token = Token(world.new_id("pm"), card, intent.customer)
         account.backend.tokens[token.id] = token
-    charge = Charge(
-        id=world.new_id("ch"),
-        created=world.now(),
-        currency=intent.currency,
-        amount=intent.amount,
-        token=token,
-        customer=intent.customer,
-        reference=intent.metadata.get("reference"),
-        metadata=intent.metadata,
+    charge = account.record_charge(
+        world.new_id("ch"),
+        intent,
+        token,
+        decline_code,
         authenticated=authenticated,
-        decline_code=decline_code,
         network_transaction_id=None if decline_code else new_network_transaction_id(world, card),
-        intent_id=intent.id,
         keeps_remainder=intent.request_multicapture == "if_available"
         and intent.capture_method == "manual"
         and card.brand in _MULTICAPTURE_BRANDS,
     )
-    account.books.record(charge)
-    account.charges.add(charge, ("payment_intent", intent.id))
-    intent.charge_id = charge.id
     if decline_code:
         account.emit("charge.failed", charge)
         _fail(account, intent, token, card_error(decline_code) | {"charge": charge.id})

@@ -150,24 +150,7 @@ def return_debit(account: Account, charge: Charge) -> Dispute:
 
 
 def _new_charge(account: Account, intent: Intent, token: Token, decline_code: str | None) -> Charge:
-    charge = Charge(
-        id=account.world.new_id("py"),
-        created=account.world.now(),
-        currency=intent.currency,
-        amount=intent.amount,
-        token=token,
-        customer=intent.customer,
-        reference=intent.metadata.get("reference"),
-        metadata=intent.metadata,
-        authenticated=False,
-        decline_code=decline_code,
-        network_transaction_id=None,
-        intent_id=intent.id,
-    )
-    account.books.record(charge)
-    account.charges.add(charge, ("payment_intent", intent.id))
-    intent.charge_id = charge.id
-    return charge
+    return account.record_charge(account.world.new_id("py"), intent, token, decline_code)
 
 
 def _succeed(account: Account, intent: Intent, charge: Charge) -> None:
