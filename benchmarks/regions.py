@@ -1,88 +1,121 @@
-"""What protected mode and forwarding cost beside a single region, at 20 ms between regions."""
+"""Protected regions against one region, at 20 ms between them, and the time of a promotion.
+
+Each round has installations of its own, so that no idle pair slows the single region down.
+"""
 
 import argparse
+import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.figures import report
 from benchmarks.load import cpu_seconds, drive, is_captured, payment_requests
-from benchmarks.work import PRICING
+from benchmarks.work import PRICING, check_against_sandbox, describe
 from infra.postgres.cluster import private_cluster
 from infra.settings.installation import keep_secret
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.infra.kafka.kafka import BuiltInBroker
-from tests.infra.regions.pair import Pair
-from tests.site import Site
+from tests.infra.regions.pair import Pair, Region
+from tests.site import COUNTERFOIL, Site, eventually
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--connections", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--connections", type=int, default=256)
     parser.add_argument("--round-trip-ms", type=int, default=20)
+    parser.add_argument("--forwarded", action="store_true", help="also pay through the standby")
     options = parser.parse_args(argv)
 
+    ratios, promotions = [], []
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         near, far = (stack.enter_context(private_cluster(root / name)) for name in ("near", "far"))
-        near_pid, far_pid = (_postmaster(root / name) for name in ("near", "far"))
+        parts = {
+            "PostgreSQL": _postmaster(root / "near"),
+            "standby's PostgreSQL": _postmaster(root / "far"),
+        }
+        for number in range(options.rounds):
+            (folder := root / str(number)).mkdir()
+            with SandboxProcess() as sandbox, Site(folder, sandbox, near) as site:
+                url = site.serve().url
+                single = _measure("one region", url, site, parts, options)
+            rate, seconds = _paired_round(folder, near, far, parts, options)
+            ratios.append(rate / single)
+            promotions.append(seconds)
+    report("Protected regions against one region", ratios, at_least=0.7)
+    report("Seconds from killing the home until it is replaced", promotions, at_most=5)
 
-        with SandboxProcess() as sandbox, Site(root, sandbox, near) as site:
-            server = site.serve()
-            parts = {"serve": server.process.pid, "PostgreSQL": near_pid}
-            _measure("single region", server.url, site, parts, options, lambda: None)
 
+def _paired_round(folder, near, far, parts, options) -> tuple[float, float]:
+    """The rate of payments, and the seconds that a promotion then takes."""
+    with ExitStack() as stack:
         sandbox, kafka = stack.enter_context(SandboxProcess()), BuiltInBroker()
         stack.callback(kafka.close)
-        pair = stack.enter_context(
-            Pair(root, sandbox, near, kafka, delay=options.round_trip_ms / 2e3)
-        )
+        delay = options.round_trip_ms / 2e3
+        pair = stack.enter_context(Pair(folder, sandbox, near, kafka, delay=delay))
         keep_secret(pair.second.folder, "database_url", far)
         kafka._tell(f"delay {options.round_trip_ms}")
         home, standby = pair.start()
-        parts = {
-            "serve": home.server.process.pid,
-            "PostgreSQL": near_pid,
-            "standby's serve": standby.server.process.pid,
-            "standby's PostgreSQL": far_pid,
-        }
-        for name, region in (("protected", home), ("protected, forwarded", standby)):
-            told = len(home.server.log.read_text())
-            _measure(name, region.url, home, parts, options, pair.settle)
-            if "region_exposed" in home.server.log.read_text()[told:]:
-                raise RuntimeError("the home went on without Kafka, so this was not protected mode")
+        parts = parts | {"standby's serve": standby.server.process.pid, "Kafka": kafka.process.pid}
+
+        def catch_up() -> None:
+            (written,) = home.shards("position, parcel")
+            query = "SELECT checkpoint.position, parcel FROM checkpoint, region"
+            eventually(lambda: all(map(int.__ge__, standby.sql(query)[0], written)))
+
+        told = len(home.server.log.read_text())
+        rate = _measure("protected", home.url, home, parts, options, catch_up)
+        if options.forwarded:
+            _measure("protected, forwarded", standby.url, home, parts, options, catch_up)
+        if "region_exposed" in home.server.log.read_text()[told:]:
+            raise RuntimeError("the home went on without Kafka, so this was not protected mode")
+        return rate, _fail_over(home, standby)
+
+
+def _fail_over(home: Region, standby: Region) -> float:
+    """Timed from the kill, through `region promote`, until the new home has taken a payment."""
+    shop = standby.client(home.merchant(pricing=PRICING).key)
+    drive(home.url, payment_requests(shop.key), count=200)
+    began = time.perf_counter()
+    home.server.kill()
+    command = [*COUNTERFOIL, "region", "promote", "--dir", standby.folder]
+    subprocess.run(command, check=True, capture_output=True)
+    shop.pay()
+    seconds = time.perf_counter() - began
+    print(f"  promotion: {seconds:.1f} s", flush=True)
+    return seconds
 
 
 def _postmaster(folder: Path) -> int:
     return int(next(folder.glob("**/postmaster.pid")).read_text().split()[0])
 
 
-def _measure(name, url, site, parts, options, settle) -> None:
-    """CPU is counted until the webhooks are in and the standby has everything."""
+def _measure(name, url, site, parts, options, catch_up: Callable[[], None] = lambda: None) -> float:
+    """Timed until all payments are projected and their webhooks are stored, in each region."""
     shop = site.merchant(pricing=PRICING)
     requests = payment_requests(shop.key)
+    parts = {"serve": site.server.process.pid, **parts, "sandbox": site.sandbox.process.pid}
 
     def load(seconds):
+        began = time.perf_counter()
         run = drive(
             url, requests, seconds=seconds, connections=options.connections, is_good=is_captured
         )
         site.sandbox.wait_for_webhooks("alpha", 120)
         shop.balance()
-        settle()
+        catch_up()
+        run.seconds = time.perf_counter() - began
         return run
 
     load(1)
-    time.sleep(1)
     before = {part: cpu_seconds(pid) for part, pid in parts.items()}
     run = load(options.seconds)
-    costs = ", ".join(
-        f"{part} {1e6 * (cpu_seconds(pid) - before[part]) / run.good:,.0f}"
-        for part, pid in parts.items()
-    )
-    print(
-        f"  {name}: {run.rate:,.0f}/s, median {run.percentile_ms(50):.0f} ms, "
-        f"P95 {run.percentile_ms(95):.0f} ms, {len(run.latencies) - run.good} not captured; "
-        f"CPU µs each: {costs}",
-        flush=True,
-    )
+    cpu = {part: cpu_seconds(pid) - before[part] for part, pid in parts.items()}
+    print(f"  {name}: {describe(run, cpu)}", flush=True)
+    check_against_sandbox(site)
+    return run.rate

@@ -1,7 +1,8 @@
 """The event store: each shard's append-only, hash-chained log, and its single writer.
 
 A command goes through `routing` to its shard, through `shard` to the process that holds the shard's
-lease, and there through `writer`, which decides it, to `postgres`, which appends its events.
+lease, and there through `writer`, which decides it, to `postgres`, which appends its events. In a
+paired region, `releases` then holds the answer until Kafka has them.
 
 The fence stops a writer that has been replaced from appending. It is in the database:
 

@@ -14,22 +14,22 @@ async def feed_position(connection: AsyncConnection) -> int:
     return int(position)
 
 
-async def released_position(connection: AsyncConnection) -> int:
-    """The feed's position, once the writer has released everything up to it.
+async def released_position(connection: AsyncConnection, at_least: int) -> int:
+    """How far the feed may be shown, once that is as far as the committed position `at_least`.
 
-    A home's writer holds a committed batch back until Kafka has it. It appends or renews its lease
-    only after releasing the previous batch, so a change in the lease shows that it has.
+    A home's writer holds committed batches back until Kafka has them.
     """
     query = (
-        "SELECT position, lease_until::text,"
+        "SELECT position, least(released, position),"
         " role = 'home' AND holder IS NOT NULL AND lease_until > clock_timestamp() FROM shard"
     )
-    ((position, lease, may_be_held),) = await (await connection.execute(query)).fetchall()
-    latest_lease = lease
-    while may_be_held and latest_lease == lease:
+    while True:
+        ((position, released, may_be_held),) = await (await connection.execute(query)).fetchall()
+        if not may_be_held:
+            return int(position)
+        if released >= min(at_least, position):
+            return int(released)
         await asyncio.sleep(0.05)
-        ((_, latest_lease, may_be_held),) = await (await connection.execute(query)).fetchall()
-    return int(position)
 
 
 async def read_feed(connection: AsyncConnection, after: int, until: int) -> list[Row]:

@@ -17,7 +17,7 @@ from domain.payments.worker_commands import RecordResponse
 from domain.routing.platform import OpenPlatform
 from domain.routing.traffic import Traffic
 from infra.event_store.forwarding import NotDeliveredError
-from infra.event_store.store import HeldElsewhere, Leases, Standby, TableReplicator, WriterLease
+from infra.event_store.store import HeldElsewhere, Leases, ReplicatedLease, Standby, WriterLease
 from infra.event_store.writer import BatchEffect, Writer, WriterLimits
 from infra.observability.workers import Worker, Workers
 from infra.tasks import end_tasks, ends_this_task, run_together
@@ -65,7 +65,7 @@ class Shard:
         has_standby: bool = False,
     ) -> None:
         self._has_standby = has_standby
-        self._replicator: TableReplicator | None = None
+        self._replicator: ReplicatedLease | None = None
         self._leases = leases
         self._forwarder = forwarder
         self._policy = policy
@@ -216,7 +216,7 @@ class Shard:
         opening = writer.submit(OpenPlatform())
         opening.add_done_callback(lambda done: done.exception())
         self._writer, self._holder = writer, None
-        self._replicator = lease if isinstance(lease, TableReplicator) else None
+        self._replicator = lease if isinstance(lease, ReplicatedLease) else None
         self._reachable.set()
         log.info("lease_taken", epoch=lease.epoch, position=lease.position)
         self._given_up = asyncio.Event()

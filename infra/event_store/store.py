@@ -64,10 +64,14 @@ class Standby(Protocol):
 
 
 @runtime_checkable
-class TableReplicator(Protocol):
-    """A writer's lease that also replicates the tables outside the log to a standby."""
+class ReplicatedLease(WriterLease, Protocol):
+    """A writer's lease at a home, where a commit is not enough to release a batch."""
 
-    async def replicate_tables(self) -> None: ...
+    async def confirm(self, position: int) -> None:
+        """Return once the log can be released up to this committed position."""
+
+    async def replicate_tables(self) -> None:
+        """Return once the changes committed to the tables outside the log can be released."""
 
 
 class HeldElsewhere(NamedTuple):

@@ -1,7 +1,8 @@
 """A shard's single writer. For each batch of commands it loads, decides, appends and releases.
 
 To release a batch is to hand out its results, refusals and provider calls. That happens only after
-the commit, because even a refusal may depend on an earlier command in the same batch.
+the commit, because even a refusal may depend on an earlier command in the same batch. At a home it
+also waits for Kafka, and the writer meanwhile goes on to the next batches.
 """
 
 import asyncio
@@ -24,8 +25,10 @@ from domain.core.values import Instant
 from domain.payments.context import Effect
 from domain.routing.traffic import Permit, Traffic
 from infra.event_store.aggregates import Aggregates
+from infra.event_store.releases import ReleaseQueue
 from infra.event_store.rows import GENESIS, Row, Written, chain_hash, make_row
-from infra.event_store.store import BatchRejectedError, WriterLease
+from infra.event_store.store import BatchRejectedError, ReplicatedLease, WriterLease
+from infra.tasks import run_together
 from orchestration.ports import Clock, UnavailableError
 
 log = structlog.get_logger()
@@ -33,6 +36,7 @@ log = structlog.get_logger()
 _PLAIN_IDS = re.compile(r"[a-z0-9_-]*")
 _MAX_LOADS = 32
 _MAX_HEADS = 200_000
+_UNCONFIRMED = "The database could not confirm the request."
 
 BatchEffect = Effect | Written
 """What a released batch hands on: its decisions' effects, and then the rows that it wrote."""
@@ -67,6 +71,8 @@ class _Batch:
         self.results: list[tuple[_Job, Any]] = []
         self.errors: list[tuple[_Job, Exception]] = []
         self.postponed: list[_Job] = []
+        self.end = 0
+        """The feed's position after its commit."""
 
 
 class Writer:
@@ -95,6 +101,9 @@ class Writer:
         self._wake = asyncio.Event()
         self._renew_at = 0.0
         self._ended = False
+        self._releases: ReleaseQueue[_Batch] | None = None
+        if isinstance(lease, ReplicatedLease):
+            self._releases = ReleaseQueue(lease, self._release)
 
     @property
     def backlog(self) -> int:
@@ -119,6 +128,17 @@ class Writer:
 
     async def run(self) -> None:
         """Write until the lease ends. The cached state is then stale, so start a new writer."""
+        if self._releases is None:
+            return await self._keep_writing()
+        try:
+            await run_together(self._keep_writing(), self._releases.run())
+        finally:
+            for batch in self._releases.unconfirmed:
+                self._give_back(batch.permits)
+                for job, _ in (*batch.results, *batch.errors):
+                    _fail(job, UnavailableError(_UNCONFIRMED))
+
+    async def _keep_writing(self) -> None:
         loop = asyncio.get_running_loop()
         jobs: list[_Job] = []
         try:
@@ -126,6 +146,8 @@ class Writer:
                 if loop.time() >= self._renew_at:
                     await self._lease.renew()
                     self._renew_at = loop.time() + self._limits.renew_seconds
+                if self._releases:
+                    await self._releases.wait_for_room()
                 if self._waiting:
                     count = min(len(self._waiting), self._limits.batch_commands)
                     jobs = [self._waiting.popleft() for _ in range(count)]
@@ -138,7 +160,7 @@ class Writer:
         finally:
             self._ended = True
             for job in (*jobs, *self._waiting):
-                _fail(job, UnavailableError("The database could not confirm the request."))
+                _fail(job, UnavailableError(_UNCONFIRMED))
 
     async def _write(self, jobs: list[_Job]) -> None:
         await self._load(jobs)
@@ -152,11 +174,11 @@ class Writer:
         except BatchRejectedError as error:
             self._give_back(batch.permits)
             await self._isolate(jobs, error)
-        except Exception:
+        except BaseException:
             self._give_back(batch.permits)
             raise
         else:
-            await self._release(batch)
+            await self._committed(batch)
 
     async def _load(self, jobs: list[_Job]) -> None:
         streams = dict.fromkeys(stream for job in jobs for stream in job.streams)
@@ -249,27 +271,42 @@ class Writer:
     async def _isolate(self, jobs: list[_Job], error: BatchRejectedError) -> None:
         """Split the batch and retry each half, to find the one command that the store rejects."""
         if len(jobs) > 1:
-            await self._write(jobs[: len(jobs) // 2])
-            await self._write(jobs[len(jobs) // 2 :])
+            for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
+                if self._releases:
+                    await self._releases.wait_for_room()
+                await self._write(half)
         else:
             log.error("command_rejected", command=type(jobs[0].command).__name__, why=str(error))
-            _fail(jobs[0], BrokenInvariantError(f"the database refused a command: {error}"))
+            batch = _Batch()
+            refusal = BrokenInvariantError(f"the database refused a command: {error}")
+            batch.errors.append((jobs[0], refusal))
+            self._release_in_turn(batch)
 
-    async def _release(self, batch: _Batch) -> None:
+    async def _committed(self, batch: _Batch) -> None:
         self._position += len(batch.rows)
         self._heads.update(batch.heads)
         snapshots = self._aggregates.committed()
         self._waiting.extendleft(reversed(batch.postponed))
         if batch.rows:
             batch.effects.append(Written(batch.rows, batch.events, self._aggregates.changed))
-        self._on_release(self._position, batch.effects)
+        self._release_in_turn(batch)
+        if snapshots:
+            await self._lease.save_snapshots(snapshots)
+
+    def _release_in_turn(self, batch: _Batch) -> None:
+        batch.end = self._position
+        if self._releases:
+            self._releases.add(batch, batch.end)
+        else:
+            self._release(batch)
+
+    def _release(self, batch: _Batch) -> None:
+        self._on_release(batch.end, batch.effects)
         for job, result in batch.results:
             if not job.future.done():
                 job.future.set_result(result)
         for job, error in batch.errors:
             _fail(job, error)
-        if snapshots:
-            await self._lease.save_snapshots(snapshots)
 
 
 def _fail(job: _Job, error: Exception) -> None:

@@ -122,7 +122,7 @@ async def _swap(
     live_checkpoint = sql.Identifier(live, "checkpoint")
     while True:
         began_at = replay.position
-        await replay.run(await released_position(connection))
+        await replay.run(await released_position(connection, began_at))
         if replay.position - began_at <= _CLOSE_ENOUGH:
             break
     try:

@@ -1,7 +1,7 @@
 """The writer's lease at the home, which adds the region's lease and replication to Kafka.
 
-The writer releases a batch when `append` or `check_fence` returns. Here they return only when Kafka
-has the batch, or the witness has recorded that it may not, and the region's lease still holds.
+The writer releases a batch when `confirm` returns. That is only when Kafka has the batch, or the
+witness has recorded that it may not, and the region's lease still holds.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class HomeLease:
         self._batches = ReplicationBatchRelay(
             shard.database, shard.publisher(), shard.batches_topic(self.epoch), shard.sealer()
         )
-        self._committed, self._released = inner.position, ShardPosition()
+        self._released = ShardPosition()
         self._exposure = Exposure(ShardPosition(inner.position))
         self._reporting = asyncio.Lock()
         self._count = itertools.count(1)
@@ -111,20 +111,19 @@ class HomeLease:
     async def append(self, rows: Iterable[Row]) -> None:
         rows = list(rows)
         await self._inner.append(rows)
-        self._committed = rows[-1].position
         self._relay.offer(rows)
-        await self._release(ShardPosition(self._committed))
 
     async def check_fence(self) -> None:
         await self._inner.check_fence()
-        await self._release(ShardPosition(self._committed))
+
+    async def confirm(self, position: int) -> None:
+        await self._release(ShardPosition(position))
 
     async def renew(self) -> None:
         await self._inner.renew()
         self._check_lease()
 
     async def replicate_tables(self) -> None:
-        """Return once the changes committed to the tables outside the log can be released."""
         packed = self._batches.packed()
         either: list[asyncio.Future[Any]] = [packed, self._ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -254,8 +253,9 @@ class HomeLease:
         seconds = self._settings.lease_seconds
         await self._inner.query_under_lease(
             "UPDATE shard SET region_until = least(clock_timestamp() + %s * interval '1s',"
-            " greatest(region_until, %s + %s * interval '1s')) WHERE term = %s RETURNING 1",
-            [seconds, asked_at_database, seconds, self._inner.term],
+            " greatest(region_until, %s + %s * interval '1s')), released = %s"
+            " WHERE term = %s RETURNING 1",
+            [seconds, asked_at_database, seconds, self._released.position, self._inner.term],
         )
         if not self._ended.done():
             for lease in (self._lease, self._shard.lease):

@@ -63,7 +63,7 @@ def _time(database: DatabaseState, _: Any) -> Rows:
 
 @_means("UPDATE shard SET region_until = least(")
 def _extend_lease(database: DatabaseState, values: Any) -> Rows:
-    log, (longest, asked_at, seconds, term) = database.log, values
+    log, (longest, asked_at, seconds, _, term) = database.log, values
     if term != log.term:
         return []
     log.region_until = min(log.clock() + longest, max(log.region_until, asked_at + seconds))

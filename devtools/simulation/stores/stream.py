@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from devtools.simulation.network import Server
 from devtools.simulation.scene import Scene
+from devtools.simulation.scheduler import here
 from infra.kafka.ports import Bounds, GapError, Message, Received, StreamDownError
+
+_DISTANCES_SECONDS = (0, 0, 0.02, 0.1)
 
 
 class MemoryStream(Server):
@@ -24,6 +27,10 @@ class MemoryStream(Server):
 
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
         kept = self._topics[topic]
+        if self._scene.stormy:
+            # The writer commits further batches meanwhile, and a fault may find them unconfirmed.
+            self._scene.on_work(here())
+            await asyncio.sleep(self._scene.random.choice(_DISTANCES_SECONDS))
         if self._scene.strikes("stream_ack_lost", topic):
             first = messages[: self._scene.random.randint(0, len(messages))]
             await self.ask(lambda: kept.extend(first), "applied")

@@ -18,6 +18,7 @@ from domain.ledger.entries import Posting
 from domain.ledger.funds import Funds
 from domain.payments import advance, authorizing, disputes, ending, operations
 from domain.payments.commands import RefundPayment
+from domain.payments.context import ProviderCall
 from domain.payments.providers import ProviderResponse
 from domain.payments.request import PaymentRequest
 from domain.payouts import answers
@@ -33,6 +34,7 @@ from finance import closing
 from finance.payouts import status_reports
 from finance.payouts.service import PayoutService
 from infra.event_store import writer
+from infra.event_store.releases import ReleaseQueue
 from infra.providers.adyen import adapter as adyen
 from infra.providers.transport import NoReplyError
 from infra.regions import freeze, promotion
@@ -92,6 +94,28 @@ def answering_at_once(decide):
         for decided, result in batch.results:
             if not decided.future.done():
                 decided.future.set_result(result)
+
+    return broken
+
+
+def releasing_the_others(add):
+    def broken(queue, batch, position):
+        for earlier in queue.unconfirmed:
+            queue._release(earlier)
+            earlier.effects = []
+        add(queue, batch, position)
+
+    return broken
+
+
+def calling_at_once(add):
+    def broken(queue, batch, position):
+        calls = writer._Batch()
+        calls.effects = [each for each in batch.effects if isinstance(each, ProviderCall)]
+        batch.effects = [each for each in batch.effects if not isinstance(each, ProviderCall)]
+        calls.end = queue._released
+        queue._release(calls)
+        add(queue, batch, position)
 
     return broken
 
@@ -212,6 +236,12 @@ BREAKS = {
     ),
     "release what the stream does not have": Break(
         "P2", "region_cut_off promotion", [(Exposure, "may_release", always(True))], _PAIR
+    ),
+    "release a batch once the next is committed": Break(
+        "P2", "region_cut_off promotion", [(ReleaseQueue, "add", releasing_the_others)], _PAIR
+    ),
+    "call a provider before its batch is confirmed": Break(
+        "P1", "region_cut_off promotion", [(ReleaseQueue, "add", calling_at_once)], _PAIR
     ),
     "promote an exposed home's standby": Break(
         "P2", "regions_split promotion", [(promotion, "loss_reasons", always([]))], _PAIR
