@@ -4,34 +4,27 @@ import asyncio
 import errno
 import ipaddress
 import re
-import socket
 import ssl
-import struct
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import aiohttp
-from aiohttp.abc import AbstractStreamWriter
-from aiohttp.connector import Connection as PooledConnection
 from yarl import URL
 
 from domain.core.values import SECOND, Duration
 from domain.payments.providers import LOCAL_SHORTAGE, Outcome, ProviderResponse
 from infra.providers.connection import Connection
+from infra.providers.connections import CaFileError, ConnectionPool, Download, TooLargeError
 
-MAX_REPLY_BYTES = 8 * 1024 * 1024
 READ_TIMEOUT: Duration = 20 * SECOND
 """The time-out for reads that are not part of a provider call with its own."""
 
 _WARM_EVERY_SECONDS = 1
 _SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
+_is_path = re.compile(r"[!-~]*").fullmatch
 
 Deadline = float
 """A time on the event loop's clock."""
-BodyReader = Callable[[aiohttp.ClientResponse], Awaitable[bytes]]
 
 
 def deadline_in(timeout: Duration) -> Deadline:
@@ -63,64 +56,6 @@ class NoReplyError(Exception):
         return ProviderResponse(outcome=outcome, code=self.code, outage=self.code != LOCAL_SHORTAGE)
 
 
-class TooLargeError(Exception):
-    """Raised while a body is being read, to end the request as `answer_too_large`."""
-
-
-class _CaFileError(Exception):
-    pass
-
-
-@dataclass(slots=True)
-class _Progress:
-    deadline: Deadline
-    connected: bool = False
-    transport: asyncio.Transport | None = None
-
-    def is_late(self) -> bool:
-        return asyncio.get_running_loop().time() >= self.deadline
-
-
-_progress: ContextVar[_Progress] = ContextVar("progress")
-
-
-class _WatchedConnector(aiohttp.TCPConnector):
-    """Records when a request gets its connection, before which nothing can have been sent.
-
-    The exception type cannot show this, since one time-out covers the pool, connecting and reading.
-    """
-
-    async def connect(self, *args: Any, **kwargs: Any) -> PooledConnection:
-        connection = await super().connect(*args, **kwargs)
-        progress = _progress.get()
-        # A busy loop can hand over a connection after the deadline but before its timer has run.
-        if progress.is_late():
-            connection.release()
-            raise TimeoutError
-        progress.connected = True
-        progress.transport = connection.transport
-        return connection
-
-
-class _DeadlineCheckedBody(aiohttp.BytesPayload):
-    """Checks the deadline just before writing, because aiohttp's write task can start late."""
-
-    async def write_with_length(
-        self, writer: AbstractStreamWriter, content_length: int | None
-    ) -> None:
-        if _progress.get().is_late():
-            raise TimeoutError
-        await super().write_with_length(writer, content_length)
-
-
-def _socket_that_drops_unsent_bytes(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Otherwise the kernel goes on delivering a request for minutes after we gave up on it."""
-    family, kind, protocol, _, _ = address
-    made = socket.socket(family, kind, protocol)
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    return made
-
-
 class Transport:
     """A connection pool for one base URL, with a deadline for each request."""
 
@@ -131,12 +66,20 @@ class Transport:
             raise ValueError("max_connections must be at least 1")
         self.url = base_url(url)
         self._headers = {**headers, "User-Agent": "Counterfoil", "Accept-Encoding": "identity"}
-        self._connection = connection
-        self._session: aiohttp.ClientSession | None = None
+        parts = URL(self.url)
+        self._prefix = parts.raw_path.rstrip("/")
+        host = {"Host": parts.host_port_subcomponent or "", "Accept": "*/*"}
+        self._fixed_headers = _lines(host | self._headers)
+        self._pool = ConnectionPool(
+            parts.raw_host or "",
+            parts.port or 0,
+            connection.max_connections,
+            tls=parts.scheme == "https",
+            ca_file=connection.ca_file,
+        )
 
-    async def get(self, path: str, deadline: Deadline, read: BodyReader | None = None) -> Reply:
-        """`read` takes the body instead, for one that is too large for memory."""
-        return await self._request("GET", path, None, None, deadline, read)
+    async def get(self, path: str, deadline: Deadline, download: Download | None = None) -> Reply:
+        return await self._request("GET", path, None, None, deadline, download)
 
     async def post(
         self, path: str, body: bytes, *, content_type: str, key: str | None, deadline: Deadline
@@ -157,23 +100,16 @@ class Transport:
             await asyncio.sleep(_WARM_EVERY_SECONDS)
 
     async def _warm_one(self) -> None:
-        _progress.set(_Progress(deadline_in(READ_TIMEOUT)))
-        request = aiohttp.ClientRequest("POST", URL(self.url), loop=asyncio.get_running_loop())
-        with suppress(aiohttp.ClientError, OSError, _CaFileError):
-            pool = (self._session or self._open()).connector
-            if pool is not None:
-                async with asyncio.timeout_at(_progress.get().deadline):
-                    connection = await pool.connect(request, [], aiohttp.ClientTimeout())
-                try:
-                    # Yield while holding it, so that each concurrent task takes its own connection.
-                    await asyncio.sleep(0)
-                finally:
-                    connection.release()
+        with suppress(OSError, CaFileError):
+            connection = await self._pool.take(deadline_in(READ_TIMEOUT))
+            try:
+                # Yield while holding it, so that each concurrent task takes its own connection.
+                await asyncio.sleep(0)
+            finally:
+                self._pool.give_back(connection)
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
+        self._pool.close()
 
     async def _request(
         self,
@@ -182,67 +118,47 @@ class Transport:
         body: bytes | None,
         headers: Mapping[str, str] | None,
         deadline: Deadline,
-        read: BodyReader | None = None,
+        download: Download | None = None,
     ) -> Reply:
-        progress = _Progress(deadline)
-        _progress.set(progress)
+        sent = False
         try:
-            session = self._session or self._open()
-            async with asyncio.timeout_at(deadline):
-                # aiohttp repeats a request on a dead pooled connection only if its method is
-                # idempotent, so never a POST.
-                response = await session.request(
-                    method,
-                    URL(self.url + path, encoded=True),
-                    data=None if body is None else _DeadlineCheckedBody(body),
-                    headers=headers,
-                    allow_redirects=False,
-                )
-                # The connection may now be in use by another request, so it must not be aborted.
-                progress.transport = None
+            request = self._encoded(method, path, body, headers or {})
+            while True:
+                connection = await self._pool.take(deadline, fresh=sent)
                 try:
-                    return Reply(response.status, response.headers, await (read or _read)(response))
+                    # Nothing is awaited between this check and the write.
+                    if asyncio.get_running_loop().time() >= deadline:
+                        raise TimeoutError
+                    sent = True
+                    return Reply(*await connection.send(request, deadline, download))
+                except ConnectionError:
+                    # Only a read is repeated, if the server had closed the idle connection.
+                    was_stale = connection.idle_since is not None and not connection.bytes_received
+                    if method != "GET" or not was_stale:
+                        raise
                 finally:
-                    response.release()
+                    self._pool.give_back(connection)
         except Exception as error:
-            code = _error_code(error, connected=progress.connected)
-            # The cause is dropped because aiohttp's errors can quote the request's headers.
-            raise NoReplyError(code, maybe_sent=progress.connected) from None
-        finally:
-            if progress.transport is not None:
-                progress.transport.abort()
+            # The cause is dropped, because it could quote the request or the response.
+            raise NoReplyError(_error_code(error, connected=sent), maybe_sent=sent) from None
 
-    def _open(self) -> aiohttp.ClientSession:
-        verification: ssl.SSLContext | bool = True
-        if self._connection.ca_file is not None:
-            try:
-                verification = ssl.create_default_context(cafile=self._connection.ca_file)
-            except OSError as error:
-                raise _CaFileError from error
-        self._session = aiohttp.ClientSession(
-            connector=_WatchedConnector(
-                limit=self._connection.max_connections,
-                ssl=verification,
-                socket_factory=_socket_that_drops_unsent_bytes,
-            ),
-            headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            trust_env=False,
-        )
-        return self._session
+    def _encoded(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> bytes:
+        if not _is_path(path):
+            raise ValueError("the path is not percent-encoded")
+        start = f"{method} {self._prefix + path or '/'} HTTP/1.1\r\n"
+        length = "" if body is None else f"Content-Length: {len(body)}\r\n"
+        return f"{start}{self._fixed_headers}{_lines(headers)}{length}\r\n".encode() + (body or b"")
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
-    chunks = []
-    size = 0
-    while chunk := await response.content.readany():
-        size += len(chunk)
-        if size > MAX_REPLY_BYTES:
-            raise TooLargeError
-        chunks.append(chunk)
-    return b"".join(chunks)
+def _lines(headers: Mapping[str, str]) -> str:
+    lines = ""
+    for name, value in headers.items():
+        if not value.isprintable():
+            raise ValueError(f"{name} has a control character")
+        lines += f"{name}: {value}\r\n"
+    return lines
 
 
 def _error_code(error: Exception, *, connected: bool) -> str:
@@ -251,9 +167,9 @@ def _error_code(error: Exception, *, connected: bool) -> str:
             return "timeout" if connected else "connect_timeout"
         case TooLargeError():
             return "answer_too_large"
-        case _CaFileError():
+        case CaFileError():
             return "ca_file_unreadable"
-        case aiohttp.ClientSSLError():
+        case ssl.SSLError():
             return "tls_failed"
         case OSError() if not connected and error.errno in _SHORTAGES:
             return LOCAL_SHORTAGE

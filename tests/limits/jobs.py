@@ -7,7 +7,7 @@ from itertools import chain, repeat
 
 from domain.core.values import SECOND
 from infra.inbox.intake import Intake
-from infra.providers.transport import MAX_REPLY_BYTES
+from infra.providers.connections import MAX_REPLY_BYTES
 from orchestration.ports import UnavailableError
 from orchestration.providers import RawEvent
 from tests.infra.providers.builders import APPROVALS, adapter, call

@@ -8,21 +8,19 @@ nor keep the real report from us.
 
 import asyncio
 import re
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import aiohttp
 import orjson
 from yarl import URL
 
 from domain.core.values import HOUR, SECOND
 from infra.providers.adyen.webhooks import untrusted_reason
 from infra.providers.connection import Connection
+from infra.providers.connections import Download
 from infra.providers.transport import (
     READ_TIMEOUT,
     NoReplyError,
-    TooLargeError,
     Transport,
     base_url,
     deadline_in,
@@ -121,23 +119,15 @@ class Reports:
         root, _, rest = url.rpartition(_DOWNLOADS)
         transport = Transport(root, {"X-API-Key": self._connection.api_key}, self._connection)
         try:
-            reply = await transport.get(_DOWNLOADS + rest, deadline_in(HOUR), partial(_save, path))
+            with await asyncio.to_thread(path.open, "wb") as file:
+                download = Download(file, MAX_REPORT_BYTES, READ_TIMEOUT / SECOND)
+                reply = await transport.get(_DOWNLOADS + rest, deadline_in(HOUR), download)
         except NoReplyError as error:
             if error.code == "answer_too_large":
                 raise DownloadError(f"It is over {MAX_REPORT_BYTES:,} bytes.") from None
             raise DownloadError(f"{root} gave no complete answer: {error.code}.") from None
         finally:
             await transport.close()
+        if reply.status != 200:
+            await asyncio.to_thread(path.unlink)
         return reply.status
-
-
-async def _save(path: Path, response: aiohttp.ClientResponse) -> bytes:
-    if response.status == 200:
-        with await asyncio.to_thread(path.open, "wb") as file:
-            while chunk := await asyncio.wait_for(
-                response.content.readany(), READ_TIMEOUT / SECOND
-            ):
-                if max(response.content_length or 0, file.tell() + len(chunk)) > MAX_REPORT_BYTES:
-                    raise TooLargeError
-                file.write(chunk)
-    return b""

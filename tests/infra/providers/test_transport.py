@@ -7,7 +7,6 @@ import socket
 import ssl
 import time
 
-import aiohttp
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -15,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from domain.core.values import MILLISECOND
 from infra.providers import registry
-from infra.providers.transport import MAX_REPLY_BYTES
+from infra.providers.connections import MAX_REPLY_BYTES, ConnectionPool
 from tests.infra.providers.builders import APPROVALS, call, intent, paths, replaced, result
 from tests.infra.providers.scripted import CLOSE, HANG, RESET, Last, Scripted, ok, reply
 
@@ -117,17 +116,18 @@ async def test_nothing_leaves_if_the_loop_stalls_past_the_deadline(
     provider = connect(protocol)
     server.play(ok(APPROVALS[protocol]))
     await provider.send(call())
-    write = aiohttp.ClientRequest.send
+    take = ConnectionPool.take
 
-    async def write_after_a_stall(request, connection):
+    async def take_and_stall(pool, *args, **options):
+        connection = await take(pool, *args, **options)
         time.sleep(0.06)  # noqa: ASYNC251
-        return await write(request, connection)
+        return connection
 
     with monkeypatch.context() as patch:
-        patch.setattr(aiohttp.ClientRequest, "send", write_after_a_stall)
+        patch.setattr(ConnectionPool, "take", take_and_stall)
         late = await provider.send(call(reference="att_2", timeout=50 * MILLISECOND))
     await provider.send(call())
-    assert late.code in ("timeout", "connect_timeout")
+    assert (late.outcome, late.code) == ("not_processed", "connect_timeout")
     assert {seen.headers["idempotency-key"] for seen in server.seen} == {"att_1"}
 
 
