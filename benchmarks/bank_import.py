@@ -17,7 +17,8 @@ import uvloop
 from benchmarks.pay_run import ANN, DETAILS, funded_merchant
 from benchmarks.reconcile import timed
 from domain.core.ids import derive_id
-from domain.payouts.payout import PAYOUT, RequestPayout
+from domain.payouts.commands import RequestPayout
+from domain.payouts.payout import PAYOUT
 from finance.payouts.withholding import each_of
 from infra.settings.installation import Installation
 from service import finance

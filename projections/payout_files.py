@@ -5,7 +5,7 @@ from typing import Any
 from psycopg import AsyncConnection
 
 from domain.payouts.files import TRACE_CYCLE
-from projections.payouts import select_rows
+from projections.payout_queries import select_rows
 
 
 async def by_reference(connection: AsyncConnection, references: list[str]) -> list[dict[str, Any]]:

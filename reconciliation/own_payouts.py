@@ -10,7 +10,7 @@ from domain.payouts import files
 from domain.payouts.batches import PayoutBatch
 from domain.payouts.payout import Payout
 from infra.projector.reads import Reads
-from projections import payout_files, payouts
+from projections import payout_files, payout_queries
 
 
 class FiledPayout(NamedTuple):
@@ -75,7 +75,7 @@ class OwnPayouts:
         filed = {(x.number, line.payout_id): x for x in batches for line in x.lines}
         for row in rows:
             if batch := filed.get((row["batch"], row["id"])):
-                found = FiledPayout(payouts.payout_from(row), batch)
+                found = FiledPayout(payout_queries.payout_from(row), batch)
                 mentions.payouts.setdefault(files.payout_reference(row["id"]), []).append(found)
         for block in await self.blocks_of(numbers):
             mentions.blocks.setdefault(block.batch.number, []).append(block)
@@ -92,8 +92,8 @@ class OwnPayouts:
             for payout_id, own in batch.file.traces(batch.number).items()
             if own == trace
         }
-        rows = await self._everywhere(payouts.payouts_by_id, batches)
-        found = [FiledPayout(payouts.payout_from(row), batches[row["id"]]) for row in rows]
+        rows = await self._everywhere(payout_queries.payouts_by_id, batches)
+        found = [FiledPayout(payout_queries.payout_from(row), batches[row["id"]]) for row in rows]
         return sorted(found, key=lambda each: -each.batch.number)
 
     async def awaiting_debit(self, currency: str) -> list[FiledBlock]:
@@ -107,8 +107,8 @@ class OwnPayouts:
     async def blocks_of(self, numbers: Collection[int]) -> list[FiledBlock]:
         batches = await self._exported(numbers)
         ids = [line.payout_id for batch in batches for line in batch.lines]
-        rows = await self._everywhere(payouts.payouts_by_id, ids)
-        known = {(row["batch"], row["id"]): payouts.payout_from(row) for row in rows}
+        rows = await self._everywhere(payout_queries.payouts_by_id, ids)
+        known = {(row["batch"], row["id"]): payout_queries.payout_from(row) for row in rows}
         found = []
         for batch in batches:
             blocks: dict[str | None, Sequence[str]] = {None: [x.payout_id for x in batch.lines]}
@@ -123,7 +123,7 @@ class OwnPayouts:
         if not numbers:
             return []
         rows = await self._shards[0].query(payout_files.exported, sorted(numbers))
-        return list(map(payouts.batch_from, rows))
+        return list(map(payout_queries.batch_from, rows))
 
     async def _everywhere(self, query: Any, wanted: Collection[str]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

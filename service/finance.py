@@ -7,7 +7,8 @@ from typing import IO
 
 from domain.core.ids import HOUSE
 from domain.ledger.payout_rules import Outcome
-from domain.payouts.payout import NewOutcome, Reason, ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
+from domain.payouts.payout import NewOutcome, Reason
 from finance.audit.records import refuse_if_damaged
 from finance.closing import Closing, close_period
 from finance.manual_entries import ManualEntries

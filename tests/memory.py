@@ -13,8 +13,9 @@ from domain.ledger.chart import AVAILABLE, PENDING, RESERVED
 from domain.ledger.journal import EntryPosted, balance_id
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
 from domain.operations.cases import Case
-from domain.payments.commands import CancelPayment, CapturePayment, RefundPayment, TakePayment
+from domain.payments.commands import TakePayment
 from domain.payments.context import ProviderCall
+from domain.payments.operation_commands import CancelPayment, CapturePayment, RefundPayment
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import AttemptEvent, ProviderResponse
 from domain.payments.request import PaymentRequest

@@ -30,7 +30,7 @@ from finance.payouts import cover
 from finance.payouts.outcomes import Marks
 from finance.payouts.service import PayoutService, Signatory
 from finance.reports.formats import printable
-from projections.payouts import proposal_document
+from projections.payout_queries import proposal_document
 from service import finance
 
 ByOption = Annotated[str, typer.Option("--by", help="Your name, for the record.")]

@@ -19,7 +19,7 @@ from domain.core.refusals import RefusalError
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
 from domain.merchants.pricing import Pricing
 from domain.payouts.beneficiaries import ChangeBeneficiary
-from domain.payouts.payout import CancelPayout
+from domain.payouts.commands import CancelPayout
 from orchestration.ports import UnavailableError
 
 _PRICES = ((29_000, 30), (15_000, 0), (0, 0), (33_333, 7))

@@ -44,12 +44,13 @@ from domain.operations.cases import Case
 from domain.payments.operators import RedriveDeadLetter, ResolveUnknownOutcome
 from domain.payments.payment import Payment
 from domain.payouts.batches import PayoutBatch
-from domain.payouts.payout import Payout, PayoutReply
+from domain.payouts.commands import PayoutReply
+from domain.payouts.payout import Payout
 from domain.settlement.claims import ClaimedLine
 from infra.event_store.routing import for_shard_of
 from orchestration.ports import UnavailableError
 from projections.documents import payment_document
-from projections.payouts import reply_document
+from projections.payout_queries import reply_document
 
 _MOST_STEPS = 400_000
 _CLIENTS_SECONDS = 60

@@ -41,12 +41,12 @@ from projections import (
     journal,
     merchants,
     payout_files,
+    payout_queries,
     periods,
     reserves,
     settlement_queries,
     transfers,
 )
-from projections import payouts as projected_payouts
 from reconciliation.bank import importer as bank_importer
 from reconciliation.importing import gaps, importer
 from service import finance
@@ -118,7 +118,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         "removed_from_batches",
         "changes_for",
     ):
-        yield projected_payouts, name, getattr(payouts, name)
+        yield payout_queries, name, getattr(payouts, name)
     for name in ("by_reference", "exported", "unanswered", "sharing_traces", "epoch"):
         yield payout_files, name, getattr(payouts, name)
     yield snapshot, "_begin_snapshot", closes.begin_snapshot

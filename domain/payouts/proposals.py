@@ -16,7 +16,8 @@ from domain.core.refusals import conflict, not_found
 from domain.core.values import Instant
 from domain.ledger.payout_rules import Outcome
 from domain.operations.approvals import Approval, Thresholds, signer
-from domain.payouts.payout import NewOutcome, Payout, Reason, ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
+from domain.payouts.payout import NewOutcome, Payout, Reason
 
 PROPOSAL = "pop"
 

@@ -24,8 +24,8 @@ from domain.payouts import answers, bank_outcomes
 from domain.payouts.answers import Applied
 from domain.payouts.bank_outcomes import THE_BANK, BankOutcome
 from domain.payouts.batches import BankStatus
+from domain.payouts.commands import ReportedOutcome
 from domain.payouts.files import references_in
-from domain.payouts.payout import ReportedOutcome
 from domain.payouts.proposals import CountTowardsThreshold
 from finance.payouts import status_reports
 from finance.payouts.outcomes import OutcomeService

@@ -13,7 +13,7 @@ from domain.payouts.batches import PayoutBatch
 from domain.payouts.recovery import UNKNOWN
 from infra.projector.reads import Reads
 from infra.security.beneficiaries import BankDetails, BeneficiaryStore
-from projections import payouts
+from projections import payout_queries
 
 Row = Mapping[str, Any]
 
@@ -36,7 +36,7 @@ async def details_for_review(
     histories: dict[str, list[Row]] = {book_of(line.payout_id): [] for line in batch.lines}
     for shard in shards:
         async with shard.fresh() as connection:
-            for change in await payouts.changes_for(connection, batch):
+            for change in await payout_queries.changes_for(connection, batch):
                 histories[change["book"]].append(change)
     approved = await _last_approved(shards, batch)
     paid_to = {(book_of(line.payout_id), line.beneficiary) for line in batch.lines}
@@ -70,20 +70,20 @@ async def most_unreviewed(shards: Sequence[Reads], batch: PayoutBatch) -> int:
     approved = await _last_approved(shards, batch)
     paid_to = ((book_of(line.payout_id), line.beneficiary) for line in batch.lines)
     books = [book for book, digest in paid_to if approved.get(book) != digest]
-    numbers = await shards[0].query(payouts.needing_approval, batch.currency)
+    numbers = await shards[0].query(payout_queries.needing_approval, batch.currency)
     totals = [0]
     for shard in shards:
-        totals += await shard.query(payouts.totals_outside, books, batch, numbers)
+        totals += await shard.query(payout_queries.totals_outside, books, batch, numbers)
     return max(totals)
 
 
 async def _last_approved(shards: Sequence[Reads], batch: PayoutBatch) -> dict[str, str]:
     """For each of its merchants, the digest in the latest earlier batch that was approved."""
-    numbers = await shards[0].query(payouts.approved_before, batch)
+    numbers = await shards[0].query(payout_queries.approved_before, batch)
     latest: dict[str, int] = {}
     for shard in shards:
-        latest |= await shard.query(payouts.latest_in_batches, batch, numbers)
-    lines = await shards[0].query(payouts.lines_of, set(latest.values()))
+        latest |= await shard.query(payout_queries.latest_in_batches, batch, numbers)
+    lines = await shards[0].query(payout_queries.lines_of, set(latest.values()))
     return {book_of(x.payout_id): x.beneficiary for x in lines if x.payout_id in latest}
 
 

@@ -12,7 +12,7 @@ from finance.payouts.exporting import Signatory
 from finance.payouts.withholding import Withholding
 from infra.event_store.routing import for_shard_of
 from infra.security.beneficiaries import BankDetails
-from projections import payout_files, payouts
+from projections import payout_files, payout_queries
 
 _CAUSES = {
     "returned": "A payout to them was returned",
@@ -97,7 +97,7 @@ class BankDetailKeeping(Withholding):
     ) -> tuple[list[dict[str, Any]], Mapping[str, Any], Mapping[tuple[str, str], BankDetails]]:
         await self._known_merchant(book)
         async with for_shard_of(book, self._shards).fresh() as connection:
-            changes = await payouts.beneficiaries(connection, book)
+            changes = await payout_queries.beneficiaries(connection, book)
             flags = await payout_files.flags(connection, book)
         digests = [x["digest"] for x in changes] + [x["correction"] for x in flags.values()]
         return changes, flags, await self._store.find([(book, each) for each in digests if each])

@@ -18,7 +18,7 @@ from finance.payouts.cover import shortfall_of
 from finance.payouts.formats import nacha
 from finance.payouts.withholding import Withheld, Withholding, withheld_document
 from orchestration.ports import Clock
-from projections import payout_files, payouts
+from projections import payout_files, payout_queries
 
 
 class Signatory(NamedTuple):
@@ -70,7 +70,7 @@ class Exporting(Withholding):
         batch = await self.batch(number)
         path = str(folder / file_name(batch)) if result in ("written", "already_there") else None
         outcome = {"result": result, "file": path, "problem": problem}
-        return payouts.batch_document(batch) | outcome | withheld_document(withheld)
+        return payout_queries.batch_document(batch) | outcome | withheld_document(withheld)
 
     async def _deliver(self, signatory: Signatory, batch: PayoutBatch, folder: Path) -> Delivery:
         """Put a batch's file in a folder exactly once, despite crashes and concurrent runs.
@@ -165,7 +165,7 @@ class Exporting(Withholding):
         if self.paying.format_for(batch.currency) != "nacha":
             return now, 1
         row = await self._row(batch.number - len(nacha.MODIFIERS))
-        if earlier := row and payouts.batch_from(row).file:
+        if earlier := row and payout_queries.batch_from(row).file:
             now = max(now, earlier.created_at + MINUTE)
         return now, await self._house.query(payout_files.epoch)
 

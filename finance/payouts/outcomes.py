@@ -16,19 +16,12 @@ from domain.operations.approvals import signer
 from domain.operations.consequences import Booking, Consequences, summed
 from domain.payouts import proposals
 from domain.payouts.batches import MAX_BATCH_LINES, PayoutBatch, RemovePayouts
-from domain.payouts.payout import (
-    PAYOUT,
-    DatedEntry,
-    MarkPayout,
-    Payout,
-    PayoutReply,
-    ReportedOutcome,
-    entries_of,
-)
+from domain.payouts.commands import MarkPayout, PayoutReply, ReportedOutcome
+from domain.payouts.payout import PAYOUT, DatedEntry, Payout, entries_of
 from domain.payouts.proposals import PROPOSAL, OutcomeProposal, ProposedPayout
 from finance.payouts.service import PayoutService, Signatory
 from finance.payouts.withholding import each_of
-from projections import payouts, periods
+from projections import payout_queries, periods
 
 
 class Planned(NamedTuple):
@@ -68,13 +61,13 @@ class Marks(NamedTuple):
     def document(self) -> dict[str, Any]:
         changing = [each for each in self.planned if each.entries]
         return {
-            "marked": list(map(payouts.reply_document, self.marked)),
+            "marked": list(map(payout_queries.reply_document, self.marked)),
             "refused": [
                 {"id": payout_id, "code": refusal.code, "detail": refusal.detail}
                 for payout_id, refusal in self.refused.items()
             ],
             "needs_approval": self.needs_approval,
-            "proposal": self.proposal and payouts.proposal_document(self.proposal),
+            "proposal": self.proposal and payout_queries.proposal_document(self.proposal),
             "notes": list(self.notes),
             "totals": dict(_totals(changing)),
             "entries": [
@@ -114,7 +107,7 @@ class OutcomeService:
         return [
             row["id"]
             for row in await self._payout_service.everywhere(
-                partial(payouts.in_batch, batch=number)
+                partial(payout_queries.in_batch, batch=number)
             )
             if row["stage"] == (marking.instead_of or "batched")
             and (row["id"] in filed or not marking.instead_of)
@@ -149,7 +142,7 @@ class OutcomeService:
     async def open_proposals(self) -> list[OutcomeProposal]:
         """Proposals that await approval or whose booking was interrupted, newest first."""
         async with self._payout_service.connect(HOUSE) as connection:
-            return await payouts.open_proposals(connection)
+            return await payout_queries.open_proposals(connection)
 
     async def review(self, proposal_id: str) -> Marks:
         """What approving it would book now."""
@@ -184,7 +177,7 @@ class OutcomeService:
     async def _proposal(self, proposal_id: str) -> OutcomeProposal:
         if is_id(proposal_id, PROPOSAL):
             async with self._payout_service.connect(HOUSE) as connection:
-                if proposal := await payouts.proposal(connection, proposal_id):
+                if proposal := await payout_queries.proposal(connection, proposal_id):
                     return proposal
         raise not_found("proposal")
 
@@ -213,9 +206,9 @@ class OutcomeService:
             raise invalid("invalid_request", f"Mark at most {MAX_BATCH_LINES:,} payouts at once.")
         well_formed = [each for each in revisions if is_id(each, PAYOUT)]
         rows = await self._payout_service.everywhere(
-            partial(payouts.payouts_by_id, ids=well_formed)
+            partial(payout_queries.payouts_by_id, ids=well_formed)
         )
-        found = {row["id"]: payouts.payout_from(row) for row in rows}
+        found = {row["id"]: payout_queries.payout_from(row) for row in rows}
         now = self._clock()
         strike &= marking.outcome == "failed" and not marking.instead_of
         # A future date is refused below, and a refusal must leave the batch as it is.

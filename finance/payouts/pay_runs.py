@@ -15,6 +15,7 @@ from domain.core.ids import derive_id
 from domain.core.refusals import RefusalError, conflict, not_found
 from domain.core.values import MINUTE, Instant, to_datetime
 from domain.payouts.batches import MAX_BATCH_LINES
+from domain.payouts.commands import RequestScheduledPayout
 from domain.payouts.pay_runs import (
     MAKER,
     ApprovePayRun,
@@ -23,7 +24,7 @@ from domain.payouts.pay_runs import (
     StartPayRun,
     pay_run_id,
 )
-from domain.payouts.payout import PAYOUT, RequestScheduledPayout
+from domain.payouts.payout import PAYOUT
 from finance.payouts.service import PayoutService, Signatory
 from finance.payouts.withholding import each_of
 from infra.projector.reads import Reads

@@ -19,7 +19,7 @@ from finance.payouts.paying_accounts import Obstacle, PayingAccounts, Unsupporte
 from infra.event_store.routing import for_shard_of
 from infra.projector.reads import Reads
 from infra.security.beneficiaries import BeneficiaryStore
-from projections import merchants, payouts
+from projections import merchants, payout_queries
 from projections.funds import read_funds
 from projections.paging import PageRequest
 
@@ -53,15 +53,15 @@ class PayoutReads:
         return found
 
     async def batch(self, number: int) -> PayoutBatch:
-        return payouts.batch_from(await self._existing_row(number))
+        return payout_queries.batch_from(await self._existing_row(number))
 
     async def ready_for_delivery(self) -> list[int]:
-        return await self._house.query(payouts.undelivered, only_ready=True)
+        return await self._house.query(payout_queries.undelivered, only_ready=True)
 
     async def statuses(self, found: Sequence[PayoutBatch]) -> dict[int, str]:
         """Each batch's stage or, once the bank has answered, what became of its payouts."""
         ids = [line.payout_id for batch in found if batch.file_digest for line in batch.lines]
-        stages = await self.everywhere(partial(payouts.stages_of, ids=ids))
+        stages = await self.everywhere(partial(payout_queries.stages_of, ids=ids))
         return {
             batch.number: _status(batch, {x["stage"] for x in stages if x["batch"] == batch.number})
             for batch in found
@@ -69,9 +69,9 @@ class PayoutReads:
 
     async def waiting(self, after: tuple[str, str], limit: int) -> list[dict[str, Any]]:
         """Payouts that are in no batch, by currency and id, each with why it is held back."""
-        rows = await self.everywhere(partial(payouts.waiting, after=after, limit=limit))
+        rows = await self.everywhere(partial(payout_queries.waiting, after=after, limit=limit))
         first = sorted(rows, key=itemgetter("currency", "id"))[:limit]
-        return await payouts.with_holds(self.connect, first)
+        return await payout_queries.with_holds(self.connect, first)
 
     async def holds(self) -> dict[str, int]:
         """Count the held payouts by reason."""
@@ -84,7 +84,7 @@ class PayoutReads:
 
     async def _payouts_of(self, batch: PayoutBatch | LostBatch) -> list[dict[str, Any]]:
         ids = [line.payout_id for line in batch.lines]
-        return await self.everywhere(partial(payouts.payouts_by_id, ids=ids))
+        return await self.everywhere(partial(payout_queries.payouts_by_id, ids=ids))
 
     async def _obstacles(self, batch: PayoutBatch) -> dict[str, Obstacle]:
         """The payouts that the file for the batch's currency could not carry."""
@@ -103,11 +103,11 @@ class PayoutReads:
         # A payout that only waits is judged when it can go out again.
         rows = await self._payouts_of(batch)
         unpayable: dict[str, Unpayable] = {
-            row["id"]: why for row in rows if (why := payouts.waits_for(row))
+            row["id"]: why for row in rows if (why := payout_queries.waits_for(row))
         }
         batch = batch.without(tuple(unpayable))
         obstacles = await self._obstacles(batch)
-        removed = _removed(await self.everywhere(partial(payouts.changes_for, batch=batch)))
+        removed = _removed(await self.everywhere(partial(payout_queries.changes_for, batch=batch)))
         # Later payouts are not counted, because they are held for as long as there is a shortfall.
         owners = {book_of(line.payout_id) for line in batch.lines}
         funds = await read_funds(self.connect, owners, count_unbatched=True)
@@ -122,7 +122,7 @@ class PayoutReads:
         return unpayable | dict.fromkeys(uncovered, "negative_balance")
 
     async def _row(self, number: int | None) -> dict[str, Any] | None:
-        rows = (await self._house.query(payouts.batches, PageRequest(1), number)).rows
+        rows = (await self._house.query(payout_queries.batches, PageRequest(1), number)).rows
         return rows[0] if rows else None
 
     async def _existing_row(self, number: int) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class PayoutReads:
 
     async def _latest(self) -> PayoutBatch | None:
         row = await self._row(None)
-        return payouts.batch_from(row) if row else None
+        return payout_queries.batch_from(row) if row else None
 
     async def _known_merchant(self, book: str) -> None:
         if is_merchant_id(book):

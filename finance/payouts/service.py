@@ -16,13 +16,9 @@ from domain.core.refusals import conflict
 from domain.operations.approvals import Thresholds, is_credential, person
 from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch
+from domain.payouts.commands import AssignToBatch, PayoutReply, RequestPayout
 from domain.payouts.files import full_reference, payout_reference
 from domain.payouts.pay_runs import DraftRunBatch
-from domain.payouts.payout import (
-    AssignToBatch,
-    PayoutReply,
-    RequestPayout,
-)
 from domain.payouts.recovery import LostBatch, RecoverBatch, RecoverPayout
 from finance.payouts.bank_detail_changes import details_for_review, most_unreviewed
 from finance.payouts.bank_details import BankDetailKeeping
@@ -38,7 +34,7 @@ from infra.projector.replay import Progress
 from infra.security.approvals import refuse_own_bank_details
 from infra.security.beneficiaries import BeneficiaryStore
 from orchestration.ports import Clock, CommandBus
-from projections import payouts
+from projections import payout_queries
 from projections.funds import read_funds
 
 
@@ -158,7 +154,7 @@ class PayoutService(Exporting, BankDetailKeeping):
         """Record the batches that a lost log had exported. Payouts must be frozen meanwhile."""
         for each in lost:
             if row := await self._row(each.number):
-                _require_same(payouts.batch_from(row), each)
+                _require_same(payout_queries.batch_from(row), each)
         fitting, unexplained = [], []
         for each in lost:
             if each.file:
@@ -183,13 +179,13 @@ class PayoutService(Exporting, BankDetailKeeping):
         filed = {line.payout_id for x in lost if x.number < file.number for line in x.lines}
         for number in set(earlier.values()):
             if (row := await self._row(number)) and row["file_digest"]:
-                filed |= {line.payout_id for line in payouts.batch_from(row).lines}
+                filed |= {line.payout_id for line in payout_queries.batch_from(row).lines}
         return {each: number for each, number in earlier.items() if each not in filed}
 
     async def review(self, number: int) -> dict[str, Any]:
         """What an approver needs: who gets how much, and which bank details changed when."""
         row = await self._existing_row(number)
-        batch = payouts.batch_from(row)
+        batch = payout_queries.batch_from(row)
         details = await details_for_review(self._shards, self._store, batch, row["created_at"])
         unpayable = {} if batch.file_digest else await self._unpayable(batch)
         obstacles = {} if batch.file_digest else await self._obstacles(batch)
@@ -204,7 +200,11 @@ class PayoutService(Exporting, BankDetailKeeping):
             for payout_id, amount, digest in batch.lines
         ]
         status = (await self.statuses([batch]))[number]
-        return payouts.batch_document(batch) | {"lines": lines, "status": status, "file": file}
+        return payout_queries.batch_document(batch) | {
+            "lines": lines,
+            "status": status,
+            "file": file,
+        }
 
     def _file_document(self, batch: PayoutBatch) -> dict[str, Any]:
         """The file as it was exported or, until then, as the settings would have it."""
@@ -232,7 +232,7 @@ class PayoutService(Exporting, BankDetailKeeping):
         approval = batches.ApproveBatch(actor=signatory.actor, number=number, by=signatory.name)
         await self.bus.submit(approval)
         batch, withheld = await self._withhold_unpayable(*signatory, number)
-        return payouts.batch_document(batch) | withheld_document(withheld)
+        return payout_queries.batch_document(batch) | withheld_document(withheld)
 
     async def pay_run(
         self, signatory: Signatory, folder: Path, progress: Progress
@@ -241,7 +241,7 @@ class PayoutService(Exporting, BankDetailKeeping):
         made = 0
         async for _ in self.gather(signatory):
             progress(0, made := made + 1)
-        numbers = await self._house.query(payouts.undelivered)
+        numbers = await self._house.query(payout_queries.undelivered)
         results = []
         for done, number in enumerate(numbers, 1):
             if not (await self.batch(number)).delivered:

@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 from domain.core.refusals import RefusalError
 from domain.payouts import batches
 from domain.payouts.batches import PayoutBatch
-from domain.payouts.payout import MarkPayout, Reason, UnbatchPayout
+from domain.payouts.commands import MarkPayout, UnbatchPayout
+from domain.payouts.payout import Reason
 from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.reads import PayoutReads, Unpayable
 from infra.projector.reads import Reads
 from infra.security.beneficiaries import BeneficiaryStore
 from orchestration.ports import CommandBus
-from projections import payouts
+from projections import payout_queries
 
 Item = TypeVar("Item")
 
@@ -72,7 +73,8 @@ class Withholding(PayoutReads):
         payable = {
             row["id"]
             for row in await self._payouts_of(batch)
-            if (row["stage"], row["batch"]) == ("batched", number) and not payouts.waits_for(row)
+            if (row["stage"], row["batch"]) == ("batched", number)
+            and not payout_queries.waits_for(row)
         }
         if held := tuple(x.payout_id for x in batch.lines if x.payout_id not in payable):
             await self.bus.submit(
@@ -109,8 +111,8 @@ class Withholding(PayoutReads):
         return {each: why for each, why in unpayable.items() if why in _WITHHELD_AS}
 
     async def _finish_removals(self, actor: str, number: int | None = None) -> None:
-        removals = await self._house.query(payouts.removed_from_batches, number)
-        rows = await self.everywhere(partial(payouts.payouts_by_id, ids=list(removals)))
+        removals = await self._house.query(payout_queries.removed_from_batches, number)
+        rows = await self.everywhere(partial(payout_queries.payouts_by_id, ids=list(removals)))
 
         async def finish(row: dict[str, Any]) -> None:
             removal, which = removals[row["id"]], {"payout_id": row["id"], "batch": row["batch"]}

@@ -11,7 +11,7 @@ from domain.payouts.payout import Stage
 from finance.reports.report import AMOUNT, CURRENCY, MERCHANT_ID, Column, Layout, Report
 from finance.reports.snapshot import LedgerSnapshot
 from infra.event_store.routing import for_shard_of
-from projections import payouts as projected
+from projections import payout_queries
 
 PAYOUTS = Layout(
     "payouts",
@@ -43,7 +43,7 @@ async def payouts(
     async def chunks() -> AsyncIterator[list[dict[str, Any]]]:
         chunk = []
         async for row in snapshot.rows(
-            lambda shard: projected.every_payout(shard, book, stage), book
+            lambda shard: payout_queries.every_payout(shard, book, stage), book
         ):
             chunk.append(
                 row | {"merchant_id": row["book"], "created_at": rfc3339(row["created_at"])}
@@ -53,5 +53,7 @@ async def payouts(
                 chunk = []
         yield chunk
 
-    rows = (row async for chunk in chunks() for row in await projected.with_holds(connect, chunk))
+    rows = (
+        row async for chunk in chunks() for row in await payout_queries.with_holds(connect, chunk)
+    )
     return Report(PAYOUTS, {"merchant_id": book, "stage": stage}, rows)

@@ -13,8 +13,9 @@ from psycopg import AsyncConnection
 from domain.core.decision import Command
 from domain.core.refusals import conflict
 from domain.core.values import Duration, Instant
-from domain.payments.commands import PaymentCommand, RefundPayment
-from domain.payouts.payout import MarkPayout
+from domain.payments.commands import PaymentCommand
+from domain.payments.operation_commands import RefundPayment
+from domain.payouts.commands import MarkPayout
 from infra.event_store.routing import for_shard_of
 from infra.postgres.backups.confirmations import BANK_FILES, FOR_PAYOUTS, unconfirmed_for_payouts
 from infra.postgres.database import Database

@@ -8,7 +8,7 @@ from typing import Any
 
 from domain.core.refusals import conflict
 from domain.core.values import SECOND, Instant
-from domain.payouts.payout import UnbatchPayout
+from domain.payouts.commands import UnbatchPayout
 from domain.payouts.recovery import LostBatch
 from finance.payouts.lost_payouts import read_bank_files
 from finance.payouts.service import PayoutService
@@ -25,7 +25,7 @@ from orchestration.ports import Clock, CommandBus, UnavailableError
 from orchestration.providers import Provider, ProviderUnreachableError
 from orchestration.webhooks.inbox import COMPARISON
 from orchestration.webhooks.sweeps import Kind, Sweeper, slices
-from projections import payouts as payout_queries
+from projections import payout_queries
 from projections.paging import PageRequest
 
 _MAX_WAIT = 30 * SECOND

@@ -4,7 +4,8 @@ from collections import Counter
 
 from domain.ledger.chart import AVAILABLE, HELD, IN_TRANSIT, PENDING, RESERVED
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
-from domain.payments.commands import CapturePayment, RefundPayment, TakePayment
+from domain.payments.commands import TakePayment
+from domain.payments.operation_commands import CapturePayment, RefundPayment
 from domain.payments.request import OperationRequest, PaymentRequest
 from domain.transfers.commands import MakeTransfer
 from domain.transfers.delivery import ListDeliveries, NoteDeliveries, Receive

@@ -11,7 +11,7 @@ from domain.core.money import MAX_AMOUNT
 from domain.ledger.chart import PLATFORM_FEES, receivable
 from domain.merchants.merchant import UpdateMerchant
 from domain.merchants.pricing import Pricing, Quote
-from domain.payments.commands import MAX_OPERATIONS
+from domain.payments.operation_commands import MAX_OPERATIONS
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import DisputeEvent, DisputeMovement
 from domain.payments.state import operation_status

@@ -13,7 +13,8 @@ from domain.ledger.chart import AVAILABLE, HELD, PENDING, PLATFORM_FEES, RESERVE
 from domain.ledger.funds import Funds
 from domain.merchants.merchant import UpdateMerchant
 from domain.merchants.pricing import Pricing, RollingReserve
-from domain.payouts.payout import PAYOUT, RequestPayout
+from domain.payouts.commands import RequestPayout
+from domain.payouts.payout import PAYOUT
 from domain.reserves.commands import HoldReserve, ReleaseDueReserve, ReleaseReserve
 from domain.reserves.reserve import Reserve
 from domain.reserves.rolling import Withholding

@@ -6,11 +6,11 @@ import pytest
 
 from domain.core.ids import book_of, derive_id
 from domain.merchants.pricing import Pricing
-from domain.payments.commands import RefundPayment
+from domain.payments.operation_commands import RefundPayment
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import DisputeEvent, DisputeMovement
 from domain.payments.request import MethodChoice
-from domain.payouts.payout import ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
 from domain.settlement.allocation import ClaimLines, ImportedLine, Target
 from finance.reports import costs, statements
 from finance.reports.balances import trial_balance

@@ -8,7 +8,7 @@ import pytest
 
 from domain.core.refusals import RefusalError
 from domain.payouts import batches
-from domain.payouts.payout import AssignToBatch, CancelPayout, MarkPayout, ReportedOutcome
+from domain.payouts.commands import AssignToBatch, CancelPayout, MarkPayout, ReportedOutcome
 from finance.payouts.outcomes import OutcomeService
 from finance.reports.payouts import payouts
 from infra.security.beneficiaries import BankDetails

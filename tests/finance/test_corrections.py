@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from domain.core.values import DAY
 from domain.ledger.chart import BANK
-from domain.payouts.payout import MarkPayout, ReportedOutcome
+from domain.payouts.commands import MarkPayout, ReportedOutcome
 from tests.finance.support import ANN, BOB
 from tests.finance.test_batches import KilledError, dying_at, interrupted_outcomes, pay_run
 from tests.finance.test_payout_rules import Books, refusal

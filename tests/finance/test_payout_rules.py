@@ -8,7 +8,8 @@ from domain.ledger.chart import AVAILABLE, BANK, PENDING
 from domain.ledger.entries import move
 from domain.payouts.batches import MAX_BATCH_LINES, BatchLine, DraftBatch
 from domain.payouts.beneficiaries import ChangeBeneficiary
-from domain.payouts.payout import PAYOUT, AssignToBatch, CancelPayout, MarkPayout, RequestPayout
+from domain.payouts.commands import AssignToBatch, CancelPayout, MarkPayout, RequestPayout
+from domain.payouts.payout import PAYOUT
 from infra.security.beneficiaries import BankDetails
 from tests.finance.support import IBAN, PostAnyEntry
 from tests.memory import SHOP, START, MemoryBooks

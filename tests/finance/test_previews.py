@@ -1,6 +1,6 @@
 """A preview of a step in paying out agrees with the step, and says when a date is moved."""
 
-from domain.payouts.payout import ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
 from finance.closing import close_covering
 from finance.payouts.service import Signatory
 from finance.reports.calendar import parse_period

@@ -6,7 +6,8 @@ from pathlib import Path
 from domain.core.money import format_money
 from domain.merchants.pricing import Pricing
 from domain.payouts.beneficiaries import ChangeBeneficiary
-from domain.payouts.payout import PAYOUT, AssignToBatch, MarkPayout, RequestPayout
+from domain.payouts.commands import AssignToBatch, MarkPayout, RequestPayout
+from domain.payouts.payout import PAYOUT
 from tests.memory import SHOP
 from tests.reconciliation.memory import SettlingBooks, line
 

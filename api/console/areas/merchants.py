@@ -23,7 +23,7 @@ from finance.reports.calendar import parse_day
 from finance.reports.statements import balances_on
 from infra.security.api_keys import TRUST_SECONDS, new_key
 from operations.merchants import change_merchant
-from projections import ledger, merchants, payouts
+from projections import ledger, merchants, payout_queries
 from projections.paging import PageRequest
 from service import finance
 
@@ -67,14 +67,18 @@ async def merchant_page(request: ConsoleRequest) -> View:
         context: dict[str, Any] = {
             "balances": await ledger.balances(connection, book),
             "keys": await merchants.keys(connection, book, request.page("keys", _FEW)),
-            "payouts": await payouts.payouts(connection, book, None, request.page("payouts", _FEW)),
+            "payouts": await payout_queries.payouts(
+                connection, book, None, request.page("payouts", _FEW)
+            ),
         }
     if day:
         async with report_slot(HOUSE), finance.snapshot_of(service) as snapshot:
             context["balances"] = await balances_on(snapshot, book, parse_day(day, "date"))
     payout_service, page = finance.payout_service_of(service), context["payouts"]
     context |= {
-        "payouts": page._replace(rows=await payouts.with_holds(payout_service.connect, page.rows)),
+        "payouts": page._replace(
+            rows=await payout_queries.with_holds(payout_service.connect, page.rows)
+        ),
         "merchant": merchant,
         "day": day,
         "beneficiaries": await payout_service.beneficiaries(book),

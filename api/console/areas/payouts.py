@@ -17,12 +17,13 @@ from domain.operations.approvals import ACCOUNT
 from domain.operations.consequences import Consequences
 from domain.operations.wording import counted, reason_text
 from domain.payouts.batches import BatchDrafted, PayoutBatch, batch_id
-from domain.payouts.payout import NewOutcome, Reason, ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
+from domain.payouts.payout import NewOutcome, Reason
 from domain.payouts.proposals import OutcomeProposed
 from finance.payouts import cover
 from finance.payouts.outcomes import Marks
 from finance.payouts.service import Signatory
-from projections import pay_runs, payouts
+from projections import pay_runs, payout_queries
 from service import finance
 
 area = Area("payouts")
@@ -56,16 +57,18 @@ async def payouts_page(request: ConsoleRequest) -> View:
     waiting = await payout_service.waiting(("", ""), PAGE_SIZE + 1)
     proposals = await finance.payout_outcomes(request.service).open_proposals()
     async with request.service.reads.fresh() as connection:
-        page = await payouts.batches(connection, request.page())
+        page = await payout_queries.batches(connection, request.page())
         runs = await pay_runs.pay_runs(connection, request.page("runs", _RUNS_SHOWN))
-    rows = [row | payouts.batch_document(payouts.batch_from(row)) for row in page.rows]
+    rows = [
+        row | payout_queries.batch_document(payout_queries.batch_from(row)) for row in page.rows
+    ]
     context = {
         "runs": runs,
         "waiting": waiting[:PAGE_SIZE],
-        "proposals": list(map(payouts.proposal_document, proposals)),
+        "proposals": list(map(payout_queries.proposal_document, proposals)),
         "more": len(waiting) > PAGE_SIZE,
         "page": page._replace(rows=rows),
-        "statuses": await payout_service.statuses(list(map(payouts.batch_from, page.rows))),
+        "statuses": await payout_service.statuses(list(map(payout_queries.batch_from, page.rows))),
         "names": await request.merchant_names(row["id"] for row in waiting),
     }
     return View("payouts", context)
@@ -74,7 +77,7 @@ async def payouts_page(request: ConsoleRequest) -> View:
 @area.page("/payouts/{batch}")
 async def batch_page(request: ConsoleRequest) -> View:
     batch = await finance.payout_service_of(request.service).review(_number(request))
-    rows = await request.everywhere(partial(payouts.in_batch, batch=batch["number"]))
+    rows = await request.everywhere(partial(payout_queries.in_batch, batch=batch["number"]))
     by_id, filed = {row["id"]: row for row in rows}, [line["payout_id"] for line in batch["lines"]]
     withheld = [by_id[each] for each in sorted(by_id.keys() - filed)]
     context = {

@@ -18,17 +18,14 @@ from api.http.splits import capture_request, refund_request, sealed_splits, sell
 from domain.core.ids import HOUSE, derive_id, is_id
 from domain.core.refusals import RefusalError, not_found
 from domain.core.values import rfc3339
-from domain.payments.commands import (
+from domain.payments.commands import CompleteChallenge, PaymentCommand, Reply, TakePayment
+from domain.payments.liability import AssignChargeback
+from domain.payments.operation_commands import (
     CancelPayment,
     CapturePayment,
-    CompleteChallenge,
     OperationCommand,
-    PaymentCommand,
     RefundPayment,
-    Reply,
-    TakePayment,
 )
-from domain.payments.liability import AssignChargeback
 from domain.payments.request import OperationRequest, PaymentRequest
 from domain.payments.vaulted import RepeatPayment
 from infra.event_store.history import payment_history

@@ -26,14 +26,20 @@ from domain.core.ids import derive_id
 from domain.core.refusals import not_found
 from domain.ledger.payout_rules import Outcome
 from domain.payouts.batches import MAX_BATCH_LINES, MAX_BATCH_NUMBER, BankStatus, BatchStage
+from domain.payouts.commands import CancelPayout
 from domain.payouts.files import PayoutFormat
-from domain.payouts.payout import PAYOUT, CancelPayout, HoldReason, NewOutcome, Reason, Stage
+from domain.payouts.payout import PAYOUT, HoldReason, NewOutcome, Reason, Stage
 from domain.payouts.proposals import ProposalStatus
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.reads import Unpayable
 from finance.payouts.service import PayoutService, Signatory
-from projections import payouts
-from projections.payouts import batch_document, payout_document, proposal_document, reply_document
+from projections import payout_queries
+from projections.payout_queries import (
+    batch_document,
+    payout_document,
+    proposal_document,
+    reply_document,
+)
 from service import finance
 
 own = guarded_router("Payouts", "merchant")
@@ -226,8 +232,10 @@ async def request_payout(request: Request, body: NewPayout) -> Response:
 async def list_payouts(request: Request, query: Annotated[PayoutQuery, Query()]) -> Any:
     """Lists your payouts, newest first."""
     book = caller_of(request).book
-    page = await service_of(request).reads.query(payouts.payouts, book, query.stage, query.page)
-    rows = await payouts.with_holds(payout_service(request).connect, page.rows)
+    page = await service_of(request).reads.query(
+        payout_queries.payouts, book, query.stage, query.page
+    )
+    rows = await payout_queries.with_holds(payout_service(request).connect, page.rows)
     return json_response(listing(page._replace(rows=rows), payout_document))
 
 
@@ -235,10 +243,10 @@ async def list_payouts(request: Request, query: Annotated[PayoutQuery, Query()])
 async def get_payout(request: Request, payout_id: str) -> Any:
     """Returns one payout, with how far it has come."""
     ids = [_own(request, payout_id)]
-    rows = await service_of(request).reads.query(payouts.payouts_by_id, ids)
+    rows = await service_of(request).reads.query(payout_queries.payouts_by_id, ids)
     if not rows:
         raise not_found("payout")
-    (row,) = await payouts.with_holds(payout_service(request).connect, rows)
+    (row,) = await payout_queries.with_holds(payout_service(request).connect, rows)
     return json_response(payout_document(row))
 
 
@@ -261,8 +269,8 @@ async def make_payout_batches(request: Request, body: Signed) -> Any:
 @reading.get("/v1/payout-batches", response_model=Listing[Batch])
 async def list_payout_batches(request: Request, query: Annotated[PageQuery, Query()]) -> Any:
     """Lists the payout batches, newest first."""
-    page = await service_of(request).reads.query(payouts.batches, query.page)
-    return listing(page, lambda row: batch_document(payouts.batch_from(row)))
+    page = await service_of(request).reads.query(payout_queries.batches, query.page)
+    return listing(page, lambda row: batch_document(payout_queries.batch_from(row)))
 
 
 @reading.get("/v1/payout-batches/{number}", response_model=ReviewedBatch)

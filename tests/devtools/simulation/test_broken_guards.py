@@ -17,8 +17,8 @@ from domain.ledger import payment_rules
 from domain.ledger.entries import Posting
 from domain.ledger.funds import Funds
 from domain.payments import advance, authorizing, disputes, ending, operations
-from domain.payments.commands import RefundPayment
 from domain.payments.context import ProviderCall
+from domain.payments.operation_commands import RefundPayment
 from domain.payments.providers import ProviderResponse
 from domain.payments.request import PaymentRequest
 from domain.payouts import answers

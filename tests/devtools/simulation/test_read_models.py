@@ -18,7 +18,14 @@ from domain.settlement.claims import ClaimedLine
 from domain.settlement.files import ImportedFile
 from infra.projector.rebuild import rebuild
 from orchestration.recovery import TIMERS, WorkQuery
-from projections import bank_queries, cases, ledger, payment_queries, payouts, settlement_queries
+from projections import (
+    bank_queries,
+    cases,
+    ledger,
+    payment_queries,
+    payout_queries,
+    settlement_queries,
+)
 from projections.paging import PageRequest
 from projections.settlement_queries import UnsettledItems
 from tests.devtools.simulation.stores import real_stores
@@ -142,12 +149,13 @@ def test_the_model_accepts_what_the_real_read_models_make_of_a_simulated_log(pos
 
     async def shown(connection, book, merchant):
         payments = await payment_queries.payments(connection, book, everything, page)
-        paid_out = await payouts.payouts(connection, book, None, page)
+        paid_out = await payout_queries.payouts(connection, book, None, page)
         return merchant._replace(
             payments=[row["document"] for row in reversed(payments.rows)],
             balances=[balance._asdict() for balance in await ledger.balances(connection, book)],
             payouts=[
-                payouts.payout_document(row | {"held_for": None}) for row in paid_out.rows[::-1]
+                payout_queries.payout_document(row | {"held_for": None})
+                for row in paid_out.rows[::-1]
             ],
         )
 

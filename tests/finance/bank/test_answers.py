@@ -8,8 +8,8 @@ import pytest
 from devtools.sandbox.bank.core import Behavior, Trouble
 from domain.core.refusals import RefusalError
 from domain.payouts.bank_outcomes import BankOutcome, BookBankOutcome, UndoBankOutcome
+from domain.payouts.commands import ReportedOutcome
 from domain.payouts.files import payout_reference
-from domain.payouts.payout import ReportedOutcome
 from finance.payouts.lost_payouts import read_bank_files
 from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.service import Signatory

@@ -9,7 +9,7 @@ import pytest
 from domain.core.ids import book_of
 from domain.core.refusals import RefusalError
 from domain.ledger.entries import move
-from domain.payouts.payout import ReportedOutcome
+from domain.payouts.commands import ReportedOutcome
 from finance.audit.models import compare_statements_with_cash_book
 from finance.manual_entries import EntryRequest
 from finance.reports.funds import bank_reconciliation

@@ -5,8 +5,8 @@ import pytest
 
 from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError
-from domain.payments.commands import CancelPayment
 from domain.payments.context import ProviderCall
+from domain.payments.operation_commands import CancelPayment
 from infra.event_store.aggregates import SNAPSHOT_EVERY
 from orchestration.ports import UnavailableError
 from tests.infra.event_store.commands import Credit, take

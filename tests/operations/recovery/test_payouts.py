@@ -4,7 +4,8 @@ import pytest
 
 from domain.core.refusals import RefusalError
 from domain.payouts.batches import BatchLine, DraftBatch, FinalizeBatch, batch_id
-from domain.payouts.payout import PAYOUT, CancelPayout
+from domain.payouts.commands import CancelPayout
+from domain.payouts.payout import PAYOUT
 from domain.payouts.recovery import UNKNOWN, LostBatch, RecoverBatch, RecoverPayout
 from finance.payouts.lost_payouts import read_bank_files
 from infra.settings.reconciliation import ReconciliationSettings
