@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from domain.core.ids import PPM
 from domain.core.values import MINUTE, SECOND, Duration, Instant
@@ -24,19 +25,42 @@ class BreakerRules:
     """A breaker that trips again within this time stays open twice as long, to stop flapping."""
 
 
+class BreakerChange(NamedTuple):
+    """A breaker's last opening or closing. Of two, the greater is the newer."""
+
+    number: int = 0
+    at: Instant = 0
+    is_open: bool = False
+    open_for: Duration = 0
+
+
 class Breaker:
     def __init__(self, rules: BreakerRules, call_timeout: Duration) -> None:
-        self._rules = rules
-        self._call_timeout = call_timeout
+        self.configure(rules, call_timeout)
+        self.change = BreakerChange()
+        self.may_probe_until: Instant | None = None
+        """The end of this process's turn to probe. None if it shares the breaker with no other."""
+        self._refused_at: Instant = 0
         self._calls: deque[tuple[Instant, bool]] = deque()
         self._failures = 0
         self._changed_at: Instant = 0
-        self._open_for: Duration = 0
         self._open_until: Instant | None = None
         # Resends have their own probe slot. A provider can replay a stored 500 to them for days,
         # which would otherwise crowd out the probes that could close the breaker.
         self._next_probe_at: dict[bool, Instant] = {}
         self._good_probes = 0
+
+    def configure(self, rules: BreakerRules, call_timeout: Duration) -> None:
+        self._rules = rules
+        self._call_timeout = call_timeout
+
+    def apply(self, change: BreakerChange, now: Instant) -> None:
+        # Another process's clock may be ahead.
+        self.change, self._changed_at = change, min(change.at, now)
+        self._open_until = self._changed_at + change.open_for if change.is_open else None
+        self._good_probes = self._failures = 0
+        self._next_probe_at.clear()
+        self._calls.clear()
 
     def state(self, now: Instant) -> BreakerState:
         if self._open_until is None:
@@ -47,6 +71,20 @@ class Breaker:
         if self._open_until is None:
             return True
         return now >= max(self._open_until, self._next_probe_at.get(resend, 0))
+
+    def has_turn(self, now: Instant) -> bool:
+        """Whether this process may make a call that the breaker admits. If not, it asks to."""
+        if self._open_until is None or self.may_probe_until is None or now < self.may_probe_until:
+            return True
+        self._refused_at = now
+        return False
+
+    def wants_to_probe(self, now: Instant) -> bool:
+        return now - self._refused_at < SECOND
+
+    def is_probing(self, now: Instant) -> bool:
+        """Whether a probe is out, or has just come back. Resends alone could go on for days."""
+        return now < self._next_probe_at.get(False, 0) + SECOND
 
     def take_permit(self, now: Instant, *, resend: bool) -> None:
         if self._open_until is not None:
@@ -76,7 +114,8 @@ class Breaker:
             self._next_probe_at[resend] = now
             self._good_probes += 1
             if self._good_probes >= self._rules.probes:
-                self._open_until, self._changed_at = None, now
+                last = self.change
+                self.apply(BreakerChange(last.number + 1, now, False, last.open_for), now)
 
     def _count(self, now: Instant, failed: bool) -> None:
         rules, calls = self._rules, self._calls
@@ -88,14 +127,10 @@ class Breaker:
             self._failures -= calls.popleft()[1]
         enough = self._failures >= rules.min_failures
         if failed and enough and self._failures * PPM >= rules.failure_ppm * len(calls):
-            if now - self._changed_at > rules.forgiven_after:
-                self._open_for = 0
-            self._trip(now)
+            self._trip(now, is_forgiven=now - self._changed_at > rules.forgiven_after)
 
-    def _trip(self, now: Instant) -> None:
-        rules = self._rules
-        self._open_for = min(max(rules.open_first, 2 * self._open_for), rules.open_longest)
-        self._open_until, self._changed_at = now + self._open_for, now
-        self._good_probes = self._failures = 0
-        self._next_probe_at.clear()
-        self._calls.clear()
+    def _trip(self, now: Instant, *, is_forgiven: bool = False) -> None:
+        rules, last = self._rules, self.change
+        doubled = 0 if is_forgiven else 2 * last.open_for
+        open_for = min(max(rules.open_first, doubled), rules.open_longest)
+        self.apply(BreakerChange(last.number + 1, now, True, open_for), now)

@@ -22,7 +22,7 @@ class FairShares:
     """Gives equal shares to the merchants with live payments, and keeps one for a newcomer."""
 
     def __init__(self, max_connections: int) -> None:
-        self._max_connections = max_connections
+        self.max_connections = max_connections
         self._last_live: OrderedDict[str, Instant] = OrderedDict()
         self._used_until: dict[str, Instant] = {}
         """For each merchant, the time until which its past calls have used up its share."""
@@ -38,7 +38,7 @@ class FairShares:
             last_live.popitem(last=False)
         return (
             self._used_until.get(merchant, 0) <= now + _HEADROOM[priority]
-            and self._in_flight[merchant] * self._shares < self._max_connections
+            and self._in_flight[merchant] * self._shares < self.max_connections
         )
 
     def charge(self, merchant: str, calls_per_second: float, now: Instant, calls: int = 1) -> None:

@@ -12,7 +12,7 @@ from domain.payments.context import ProviderCall
 from domain.payments.methods import method_named
 from domain.payments.providers import ProviderResponse
 from domain.routing.traffic import CardKind, FailedCalls, Health, Permit, Priority
-from orchestration.breaker import Breaker, BreakerRules
+from orchestration.breaker import Breaker, BreakerChange, BreakerRules
 from orchestration.estimates import ApprovalRate, Latency
 from orchestration.fair_share import FairShares
 from orchestration.setup_faults import SetupFaults
@@ -66,7 +66,8 @@ class _ProviderTraffic:
         self._share = share
         self.breaker = Breaker(rules.breaker, rules.timeout)
         self.latency = Latency()
-        self.overall = ApprovalRate(rules.approval_prior_ppm)
+        self._prior = rules.approval_prior_ppm
+        self.overall = ApprovalRate(self._prior)
         self.by_card: dict[CardKind, ApprovalRate] = {}
         self.in_flight = 0
         self.rate = 0.0
@@ -78,6 +79,13 @@ class _ProviderTraffic:
         self._tokens = float("inf")
         self._filled_at: Instant = 0
         self._recent_calls = 0.0
+
+    def configure(self, rules: TrafficRules) -> None:
+        self.rules, self.merchants.max_connections = rules, rules.max_connections
+        self.breaker.configure(rules.breaker, rules.timeout)
+        if rules.approval_prior_ppm != self._prior:
+            self._prior = rules.approval_prior_ppm
+            self.overall, self.by_card = ApprovalRate(self._prior), {}
 
     def spare(self, reserve: float, now: Instant) -> float:
         """Refill the token bucket, and say how much of it is above the reserve."""
@@ -123,10 +131,29 @@ class TrafficControl:
         self, rules: Mapping[str, TrafficRules], share: Callable[[], float] = lambda: 1.0
     ) -> None:
         """`share` says how much of each provider's rate limit is this process's just now."""
-        self._providers = {
-            provider: _ProviderTraffic(own, share) for provider, own in rules.items()
-        }
+        self._share = share
+        self._providers: dict[str, _ProviderTraffic] = {}
         self._closed = False
+        self.configure(rules)
+
+    def configure(self, rules: Mapping[str, TrafficRules]) -> None:
+        """What is known of each provider stays, and one that is left out can finish its calls."""
+        self._configured = list(rules)
+        for provider, own in rules.items():
+            self._providers.setdefault(provider, _ProviderTraffic(own, self._share)).configure(own)
+
+    def breakers(self) -> dict[str, Breaker]:
+        return {provider: self._providers[provider].breaker for provider in self._configured}
+
+    def adopt(
+        self, provider: str, change: BreakerChange, now: Instant, *, is_news: bool = True
+    ) -> None:
+        """Take over another process's change of a breaker, unless a later one is known here."""
+        traffic = self._providers.get(provider)
+        if traffic and change > (last := traffic.breaker.change):
+            traffic.breaker.apply(change, now)
+            if is_news:
+                self._follow_breaker(provider, last, now)
 
     def close(self) -> None:
         """Grant no more permits. Pending calls stay queued for the next lease holder."""
@@ -154,6 +181,8 @@ class TrafficControl:
         if not self.spare(
             provider, priority, now, past_breaker=past_breaker, within_share=within_share
         ):
+            return False
+        if not (past_breaker or traffic.breaker.has_turn(now)):
             return False
         traffic.take()
         if within_share:
@@ -235,23 +264,28 @@ class TrafficControl:
             failed = None if resend and response.outcome == "unknown" else True
         else:
             failed = None if response.outcome in ("not_processed", "unknown") else False
-        was_closed = traffic.breaker.state(now) == "closed"
+        last = traffic.breaker.change
         traffic.breaker.observe(call.decided_at, now, resend=resend, failed=failed)
-        is_closed = traffic.breaker.state(now) == "closed"
-        if was_closed and not is_closed:
+        self._follow_breaker(provider, last, now)
+
+    def _follow_breaker(self, provider: str, last: BreakerChange, now: Instant) -> None:
+        traffic = self._providers[provider]
+        change = traffic.breaker.change
+        if change.is_open and not last.is_open:
             log.warning("breaker_opened", provider=provider)
             for other in self._providers.values():
                 if other is not traffic:
                     other.ramp_up(now)
-        elif is_closed and not was_closed:
+        elif last.is_open and not change.is_open:
             log.info("breaker_closed", provider=provider)
-            ramp = _Ramp(now, _RECOVERY_STARTS_AT, traffic.rules.breaker.ramp)
+            ramp = _Ramp(min(change.at, now), _RECOVERY_STARTS_AT, traffic.rules.breaker.ramp)
             traffic.recovery = traffic.throttle = ramp
 
     def alerts(self, now: Instant, slow_p95: Duration) -> list[Alert]:
         """The conditions that an operator should look at. Only an open breaker stops traffic."""
         alerts = []
-        for provider, traffic in self._providers.items():
+        for provider in self._configured:
+            traffic = self._providers[provider]
             if traffic.breaker.state(now) != "closed":
                 alerts.append(Alert(provider, "breaker_open"))
             if traffic.refusals_in_a_row >= _WORRYING_REFUSALS:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from infra.clock import system_clock
-from infra.event_store.shard_identity import recognize
+from infra.event_store.shard_identity import is_served, recognize, registered_shards
 from infra.postgres.backups.holding import hold_if_behind
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate
@@ -32,13 +32,20 @@ async def open_databases(
 ) -> AsyncIterator[list[Database]]:
     """Opens every shard's database, and holds the installation if one has lost acknowledged events.
 
-    A caller that holds the databases itself, as a restore does, passes `to_hold`.
+    A caller that holds the databases itself, as a restore does, passes `to_hold`. While others
+    are serving, a shard that has only been appended to the settings waits for a reload.
     """
     async with AsyncExitStack() as stack:
-        databases = [
-            await stack.enter_async_context(open_database(installation, number))
-            for number in range(installation.settings.database.shard_count)
-        ]
+        databases = [await stack.enter_async_context(open_database(installation))]
+        count = listed = installation.settings.database.shard_count
+        if 0 < (added := await registered_shards(databases[0])) < listed:
+            count = added if await is_served(databases[0]) else listed
+        while (number := len(databases)) < count:
+            databases.append(await stack.enter_async_context(open_database(installation, number)))
+            # The first shard is the last to learn of an addition.
+            count = max(count, min(await registered_shards(databases[-1]), listed))
+        if count < listed:
+            installation.keep_to_shards(count)
         await recognize(databases, installation.settings)
         # A paired home's writer refuses such a log instead, so that the standby can be promoted.
         if not (to_hold or installation.settings.region.is_paired):

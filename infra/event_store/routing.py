@@ -24,17 +24,31 @@ def for_shard_of(id_or_book: str, by_shard: Sequence[Item]) -> Item:
 
 
 class ShardRouter:
-    def __init__(self, shards: Sequence[CommandBus]) -> None:
+    def __init__(
+        self,
+        shards: Sequence[CommandBus],
+        require_all_shards: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """`require_all_shards` raises if an unknown shard may be one that was added since."""
         self._shards = shards
+        self._require_all_shards = require_all_shards
 
     async def submit(self, command: Command[Result]) -> Result:
-        return await self._shard_for(command).submit(command)
+        shard = self._shard_for(command) or await self._first_shard()
+        return await shard.submit(command)
 
     async def submit_and_wait(self, command: PaymentCommand, max_wait: Duration) -> Reply:
-        return await self._shard_for(command).submit_and_wait(command, max_wait)
+        shard = self._shard_for(command) or await self._first_shard()
+        return await shard.submit_and_wait(command, max_wait)
 
-    def _shard_for(self, command: Command[Any]) -> CommandBus:
-        return for_shard_of(next(iter(command.streams()), ""), self._shards)
+    def _shard_for(self, command: Command[Any]) -> CommandBus | None:
+        number = shard_number(next(iter(command.streams()), ""))
+        return self._shards[number] if number < len(self._shards) else None
+
+    async def _first_shard(self) -> CommandBus:
+        if self._require_all_shards:
+            await self._require_all_shards()
+        return self._shards[0]
 
 
 class RetryingCommandBus:

@@ -78,6 +78,7 @@ class Shard:
         }
         self._watchers: list[Callable[[int], None]] = []
         self._writer: Writer | None = None
+        self._wanted: Mapping[str, Worker] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._holder: str | None = None
         self._trouble: str | None = None
@@ -103,7 +104,24 @@ class Shard:
 
     def watch(self, watcher: Callable[[int], None]) -> None:
         """Register a callback for the feed's position after each batch released here."""
-        self._watchers.append(watcher)
+        if watcher not in self._watchers:
+            self._watchers.append(watcher)
+
+    def use_policy(self, policy: Policy) -> None:
+        """It applies from the next decision."""
+        self._policy = policy
+        if self._writer:
+            self._writer.policy = policy
+
+    async def replace_workers(self, workers: Mapping[str, Worker], keep: Collection[str]) -> None:
+        """Stop the workers, except those named, and start these. The writer goes on meanwhile."""
+        self._wanted = {PROJECTIONS: self._wanted[PROJECTIONS], **workers}
+        self.workers.expect(*workers)
+        if writer := self._writer:
+            kept = {name: task for name, task in self._tasks.items() if name in keep}
+            await end_tasks(task for name, task in self._tasks.items() if name not in keep)
+            if self._writer is writer:
+                self._tasks = kept | self._started(workers, besides=kept)
 
     async def submit(self, command: Command[Result]) -> Result:
         result: Result = await self._route(command, None)
@@ -174,6 +192,7 @@ class Shard:
         on_outage: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Take the lease whenever it is free, and run the workers while holding it."""
+        self._wanted = workers
         self.workers.expect(_WRITER, *workers)
         while True:
             try:
@@ -183,9 +202,9 @@ class Shard:
                     self._holder = lease.address
                     self._reachable.set()
                 elif isinstance(lease, Standby):
-                    await self._stand_by(lease, workers)
+                    await self._stand_by(lease)
                 else:
-                    await self._hold(lease, workers)
+                    await self._hold(lease)
             except (Exception, asyncio.CancelledError) as error:
                 if ends_this_task(error):
                     raise
@@ -203,7 +222,7 @@ class Shard:
                     self.workers.crashed(_WRITER, second)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _hold(self, lease: WriterLease, workers: Mapping[str, Worker]) -> None:
+    async def _hold(self, lease: WriterLease) -> None:
         writer = Writer(
             lease,
             policy=self._policy,
@@ -220,18 +239,19 @@ class Shard:
         self._reachable.set()
         log.info("lease_taken", epoch=lease.epoch, position=lease.position)
         self._given_up = asyncio.Event()
-        await self._work(run_together(writer.run(), self._until_given_up()), workers, lease.end)
+        writing = run_together(writer.run(), self._until_given_up())
+        await self._work(writing, self._wanted, lease.end)
 
     async def _until_given_up(self) -> None:
         await self._given_up.wait()
         log.info("lease_given_up")
 
-    async def _stand_by(self, standby: Standby, workers: Mapping[str, Worker]) -> None:
+    async def _stand_by(self, standby: Standby) -> None:
         """A standby runs only the projections worker, so it never calls a provider."""
         self._holder = None
         self._reachable.set()
         copying = standby.run(lambda position: self._released(position, ()))
-        await self._work(copying, {PROJECTIONS: workers[PROJECTIONS]}, standby.end)
+        await self._work(copying, {PROJECTIONS: self._wanted[PROJECTIONS]}, standby.end)
 
     async def _work(
         self,
@@ -239,8 +259,7 @@ class Shard:
         workers: Mapping[str, Worker],
         end: Callable[[], Awaitable[None]],
     ) -> None:
-        supervise = self.workers.supervise
-        self._tasks = {n: asyncio.create_task(supervise(n, d)) for n, d in workers.items()}
+        self._tasks = self._started(workers)
         try:
             await job
         finally:
@@ -253,6 +272,15 @@ class Shard:
             if self._has_standby:
                 # The next term may have a shorter log, as after a rejoin that set a tail aside.
                 self._released(0, ())
+
+    def _started(
+        self, workers: Mapping[str, Worker], besides: Collection[str] = ()
+    ) -> dict[str, asyncio.Task[None]]:
+        return {
+            name: asyncio.create_task(self.workers.supervise(name, worker))
+            for name, worker in workers.items()
+            if name not in besides
+        }
 
     def wind_down(self, keep: Collection[str] = ()) -> None:
         """Cancel the workers, except those named, so that no new work starts."""

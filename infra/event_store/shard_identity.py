@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from domain.core.ids import HOUSE
+from infra.postgres import serving_processes
 from infra.postgres.database import Database
 from infra.settings import Settings
 from infra.settings.base import SettingsError
+from orchestration.ports import UnavailableError
 
 _READ = """
 SELECT installation, domain, number, shards, position > 0,
@@ -43,7 +45,7 @@ async def recognize(databases: Sequence[Database], settings: Settings) -> None:
     if any(each.is_served and 0 < each.shards < count for each in found):
         raise SettingsError(
             "A process is still serving with fewer shards, and would not see the new one's "
-            "books. Stop every `counterfoil serve` before adding a shard."
+            "books. Run `counterfoil reload` to add the shard."
         )
     # In a paired region an empty shard only ever becomes a copy of the home's.
     for number in range(0 if settings.region.is_paired else known):
@@ -54,11 +56,50 @@ async def recognize(databases: Sequence[Database], settings: Settings) -> None:
             )
 
     for number, identity in enumerate(found):
-        if identity[:3] != (wanted := (ours, settings.region.domain, number)):
-            await _write(databases[number], "installation = %s, domain = %s, number = %s", *wanted)
-    for database, identity in zip(databases, found, strict=True):
-        if identity.shards != count:
-            await _write(database, "shards = %s", count)
+        await _name(databases[number], identity, number, settings)
+    if any((each.installation, each.shards) != (ours, count) for each in found):
+        await register(databases)
+
+
+async def recognize_new(database: Database, number: int, settings: Settings) -> None:
+    """Refuse a shard to be added whose database is another's, and otherwise mark it as ours."""
+    identity = await _read(database)
+    _check(identity, number, settings)
+    await _name(database, identity, number, settings)
+
+
+async def register(databases: Sequence[Database]) -> None:
+    """Let data be placed in all of these shards, and stop every process that has fewer.
+
+    Whoever places data asks the first shard, which goes last. By then a read of any shard fails in
+    a process that would miss that data.
+    """
+    for database in reversed(databases):
+        await _write(database, "shards = greatest(shards, %s)", len(databases))
+
+
+async def registered_shards(database: Database) -> int:
+    ((count,),) = await database.fetch_all("SELECT shards FROM shard_identity")
+    return int(count)
+
+
+def require_all_shards(known: int, registered: int) -> None:
+    if registered > known:
+        raise UnavailableError("A shard was added after this process started. Try again.")
+
+
+async def is_served(house: Database) -> bool:
+    """The lease shows a process that has not listed itself yet, or is of an earlier release."""
+    return (await _read(house)).is_served or bool(await serving_processes.listed(house))
+
+
+async def _name(database: Database, identity: _Identity, number: int, settings: Settings) -> None:
+    if identity[:3] != (wanted := (settings.installation, settings.region.domain, number)):
+        assignments = (
+            "installation = %s, domain = %s, number = %s,"
+            " shards = CASE WHEN installation = %s THEN shards ELSE 0 END"
+        )
+        await _write(database, assignments, *wanted, settings.installation)
 
 
 def _check(identity: _Identity, number: int, settings: Settings) -> None:

@@ -89,7 +89,7 @@ class Writer:
         limits: WriterLimits,
     ) -> None:
         self._lease = lease
-        self._policy = policy
+        self.policy = policy
         self._traffic = traffic
         self._clock = clock
         self._on_release = on_release
@@ -199,7 +199,7 @@ class Writer:
                 yield from batch.rows[staged:]
 
     def _decide(self, job: _Job, batch: _Batch) -> None:
-        decision = Decision(self._aggregates.read, self._clock(), self._policy, self._traffic)
+        decision = Decision(self._aggregates.read, self._clock(), self.policy, self._traffic)
         try:
             result = job.command.decide(decision)
             if decision.facts:

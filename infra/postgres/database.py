@@ -25,6 +25,8 @@ Found = TypeVar("Found")
 QueryFunction = Callable[Concatenate[AsyncConnection, Given], Awaitable[Found]]
 
 STATEMENT_SECONDS = 10.0
+WITHOUT_WAITING_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
+"""For the FROM clause of a lone statement whose change a crash may lose, such as a heartbeat."""
 
 _OPTIONS: dict[str, Any] = {"autocommit": True, "connect_timeout": 5, "client_encoding": "UTF8"}
 _SESSION = {

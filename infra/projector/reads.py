@@ -12,6 +12,7 @@ from psycopg import AsyncConnection
 
 from domain.core.values import Instant
 from domain.routing.platform import Platform
+from infra.event_store.shard_identity import require_all_shards
 from infra.postgres.batcher import QueryBatcher
 from infra.postgres.database import STATEMENT_SECONDS, Database, Found, Given, QueryFunction
 from infra.projector.follower import Follower
@@ -35,7 +36,15 @@ _NOT_BUILT = -1
 class Reads:
     """Gives connections to one shard's read models, after they have caught up with the log."""
 
-    def __init__(self, database: Database, follower: Follower, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        database: Database,
+        follower: Follower,
+        timeout_seconds: float,
+        known_shards: Callable[[], int] = lambda: 1,
+    ) -> None:
+        """Every read fails once the installation has more shards than this process knows of."""
+        self._known_shards = known_shards
         self._database = database
         self._follower = follower
         self._timeout_seconds = timeout_seconds
@@ -101,13 +110,16 @@ class Reads:
         async with self._database.pooled() as connection:
             try:
                 cursor = await connection.execute(
-                    "SELECT position, coalesce("
-                    "(SELECT position FROM checkpoint WHERE version = %s), %s) FROM shard",
+                    "SELECT position, coalesce((SELECT position FROM checkpoint"
+                    " WHERE version = %s), %s), shards FROM shard, shard_identity",
                     [VERSION, _NOT_BUILT],
                 )
             except psycopg.errors.UndefinedTable:
-                cursor = await connection.execute("SELECT position, %s FROM shard", [_NOT_BUILT])
-            ((committed, projected),) = await cursor.fetchall()
+                cursor = await connection.execute(
+                    "SELECT position, %s, shards FROM shard, shard_identity", [_NOT_BUILT]
+                )
+            ((committed, projected, shards),) = await cursor.fetchall()
+        require_all_shards(self._known_shards(), shards)
         return committed, projected
 
 

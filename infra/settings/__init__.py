@@ -29,6 +29,7 @@ from infra.settings.region import RegionSettings
 from infra.settings.vault import VaultSettings
 from infra.settings.webhooks import WebhookSettings
 from orchestration.providers import Provider
+from orchestration.traffic import TrafficRules
 
 
 class Settings(BaseSettings):
@@ -82,6 +83,15 @@ class Settings(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return env_settings, init_settings
+
+    def with_shards(self, count: int) -> Self:
+        """The same, with only the first `count` shards."""
+        first = {"more_shards": self.database.more_shards[: count - 1]}
+        return self.model_copy(update={"database": self.database.model_copy(update=first)})
+
+    def traffic_rules(self) -> dict[str, TrafficRules]:
+        breaker = self.breakers.rules()
+        return {name: each.traffic_rules(breaker) for name, each in self.providers.items()}
 
     def policy(self, adapters: dict[str, Provider], *, order_key: bytes = b"") -> Policy:
         values = in_domain_units(self.payments) | in_domain_units(self.routing)

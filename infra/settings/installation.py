@@ -70,14 +70,27 @@ def parse_settings(text: str, origin: Path) -> Settings:
 
 
 class Installation:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, text: str = "") -> None:
         self.folder = folder
         self.settings = settings
+        self.text = text
+        """The file as it was when the settings were read from it."""
 
     @classmethod
     def load(cls, folder: Path) -> "Installation":
         folder = folder.absolute()
-        return cls(folder, parse_settings(read_settings(folder), folder / SETTINGS_FILE))
+        text = read_settings(folder)
+        return cls(folder, parse_settings(text, folder / SETTINGS_FILE), text)
+
+    def take_settings_of(self, loaded: "Installation") -> None:
+        self.settings, self.text = loaded.settings, loaded.text
+        vars(self).pop("high_water", None)
+
+    def keep_to_shards(self, count: int) -> None:
+        """Leave out the shards that the file lists, but that have not been added yet."""
+        self.take_settings_of(
+            Installation(self.folder, self.settings.with_shards(count), self.text)
+        )
 
     @contextmanager
     def edit(self) -> Iterator[tomlkit.TOMLDocument]:
@@ -85,7 +98,7 @@ class Installation:
         document = tomlkit.parse(read_settings(self.folder))
         yield document
         text = tomlkit.dumps(document)
-        self.settings = parse_settings(text, self.folder / SETTINGS_FILE)
+        self.settings, self.text = parse_settings(text, self.folder / SETTINGS_FILE), text
         write_privately(self.folder / SETTINGS_FILE, text)
 
     @cached_property
@@ -137,6 +150,9 @@ class Installation:
             return registry.connect(provider.protocol, connection)
         except ValueError as error:
             raise SettingsError(f"providers.{name}: {error}") from None
+
+    def connect_providers(self) -> dict[str, Provider]:
+        return {name: self.connect_provider(name) for name in self.settings.providers}
 
     async def check_provider(self, name: str) -> list[Finding]:
         """Try its address, key and account, without moving money."""

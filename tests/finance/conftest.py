@@ -53,8 +53,8 @@ async def firm(postgres, tmp_path, monkeypatch, settings):
     write_privately(folder / SETTINGS_FILE, tomlkit.dumps(document | settings))
 
     clock, traffic, errands = Clock(), Switchboard(), {}
-    monkeypatch.setattr("service.wiring.system_clock", clock)
-    monkeypatch.setattr("service.wiring.NoTraffic", lambda: traffic)
+    monkeypatch.setattr("service.process.system_clock", clock)
+    monkeypatch.setattr("service.process.NoTraffic", lambda: traffic)
     async with open_service(Installation.load(folder), serving=False) as service:
         for each in service.shards:
             each.shard.handle(

@@ -5,9 +5,11 @@ import uuid
 import pytest
 
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
+from infra.event_store.routing import ShardRouter
 from infra.settings import Settings
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation, keep_secret
+from orchestration.ports import UnavailableError
 from service.install import install
 from service.wiring import open_service
 
@@ -57,17 +59,30 @@ async def test_only_the_list_that_the_shards_remember_is_accepted(opened):
         assert len(service.shards) == 3
 
 
-async def test_a_shard_is_added_only_while_nobody_serves_without_it(opened):
+async def test_an_appended_shard_is_left_out_while_others_serve_without_it(opened):
     async with opened("a", domain="default"):
         pass
     async with opened("a", serving=True) as service:
         await service.reads.catch_up()
         await create_merchant(service, 0)
-        with pytest.raises(SettingsError, match="still serving with fewer shards"):
-            await opened("ab").__aenter__()
+        async with opened("ab") as later:
+            assert (len(later.shards), await later.usable_shards()) == (1, 1)
 
     async with opened("ab") as service:
         await create_merchant(service, 1)
+
+
+async def test_a_command_that_began_before_a_shard_was_added_reads_and_misplaces_nothing(opened):
+    async with opened("a") as earlier:
+        await create_merchant(earlier, 0)
+        async with opened("ab"):
+            pass
+        book, profile = f"mer_01{'1' * 10}", MerchantProfile(name="Shop")
+        command = CreateMerchant(merchant_id=book, profile=profile, key_digest="d")
+        router = ShardRouter([earlier.shard], earlier.usable_shards)
+        for attempt in (earlier.reads.catch_up(), earlier.usable_shards(), router.submit(command)):
+            with pytest.raises(UnavailableError, match="A shard was added"):
+                await attempt
 
 
 async def test_an_installation_is_made_in_the_domain_that_is_named(postgres, tmp_path):
