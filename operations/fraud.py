@@ -20,7 +20,7 @@ from orchestration.ports import CommandBus
 from projections import risk
 from projections.paging import Page, PageRequest
 
-Verdict = Literal["approved", "rejected"]
+ReviewOutcome = Literal["approved", "rejected"]
 
 _FOR_EVER = 2**62
 
@@ -59,7 +59,7 @@ async def review(
     bus: CommandBus,
     settings: PaymentSettings,
     payment_id: str,
-    outcome: Verdict,
+    outcome: ReviewOutcome,
     *,
     actor: str,
     by: str,
@@ -70,14 +70,14 @@ async def review(
 
 
 async def preview_review(
-    bus: CommandBus, payment_id: str, outcome: Verdict, *, actor: str, by: str, why: str
+    bus: CommandBus, payment_id: str, outcome: ReviewOutcome, *, actor: str, by: str, why: str
 ) -> Consequences:
     command = PreviewReview(review=_review_command(payment_id, outcome, actor, by, why))
     return (await bus.submit(command)).consequences
 
 
 def _review_command(
-    payment_id: str, outcome: Verdict, actor: str, by: str, why: str
+    payment_id: str, outcome: ReviewOutcome, actor: str, by: str, why: str
 ) -> ReviewPayment:
     if not is_id(payment_id, "pay"):
         raise not_found("payment")

@@ -93,7 +93,7 @@ def reject(
 
 
 def _review(
-    folder: Path, payment_id: str, outcome: fraud.Verdict, by: str, why: str, preview: Preview
+    folder: Path, payment_id: str, outcome: fraud.ReviewOutcome, by: str, why: str, preview: Preview
 ) -> None:
     signed = {"actor": actor(), "by": by, "why": why}
 

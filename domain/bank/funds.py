@@ -71,7 +71,7 @@ class Reconciliation(Value):
         return self.bank_balance + on_its_way - self.booked_later - self.cash_book
 
 
-class Funds(Value):
+class CurrencyProof(Value):
     """The proof for one currency. `finance.reports.funds` says what each figure counts."""
 
     currency: str
@@ -97,7 +97,7 @@ class Funds(Value):
 
 
 class Proof(Value):
-    funds: tuple[Funds, ...]
+    funds: tuple[CurrencyProof, ...]
     accounts: tuple[Reconciliation, ...]
 
 
@@ -121,7 +121,7 @@ def _funds(
     totals: Mapping[str, int],
     ledger: LedgerFigures,
     accounts: Sequence[Reconciliation],
-) -> Funds:
+) -> CurrencyProof:
     in_credit = ledger.credit_balances[currency]
     # What is on its way between two merchants is owed to one of them.
     owed = in_credit - totals.get(chart.RESERVED, 0) - totals.get(chart.IN_TRANSIT, 0)
@@ -134,7 +134,7 @@ def _funds(
     unexplained = max(0, sum(each.unexplained for each in accounts))
     unmatched = ledger.unmatched_credits[currency] + unexplained
     others = sum(max(0, -n) for name, n in totals.items() if chart.other_system.name_in(name))
-    return Funds(
+    return CurrencyProof(
         currency=currency,
         owed=owed,
         merchant_debts=in_credit + sum(totals.get(name, 0) for name in OWN_FUNDS),
@@ -149,7 +149,9 @@ def _funds(
     )
 
 
-def _with_conversions(funds: Sequence[Funds], traded: Mapping[str, int]) -> Iterable[Funds]:
+def _with_conversions(
+    funds: Sequence[CurrencyProof], traded: Mapping[str, int]
+) -> Iterable[CurrencyProof]:
     """What was converted explains a shortfall only as far as its proceeds are still there.
 
     The books have no rates by which to weigh several currencies that it went into, so the one with

@@ -1,6 +1,6 @@
 """The posting rules for captures, refunds and chargebacks.
 
-`funds` is the account that holds the payment's money: the merchant's pending balance until the
+`balance` is the account that holds the payment's money: the merchant's pending balance until the
 capture settles, and its available balance afterwards.
 """
 
@@ -17,10 +17,10 @@ from domain.ledger.chart import (
 from domain.ledger.entries import Entry, EntryKind, Posting, move
 
 
-def capture(provider: str, currency: str, *, amount: int, fee: int, funds: Account) -> Entry:
+def capture(provider: str, currency: str, *, amount: int, fee: int, balance: Account) -> Entry:
     postings = (
         Posting(receivable(provider), currency, amount),
-        Posting(funds, currency, fee - amount),
+        Posting(balance, currency, fee - amount),
         Posting(PLATFORM_FEES, currency, -fee),
     )
     return Entry("capture", postings)
@@ -37,11 +37,11 @@ def imported_capture(provider: str, currency: str, *, amount: int, pending: int)
 
 
 def refund_requested(
-    currency: str, *, amount: int, fee_share: int, funds: Account, from_available: int = 0
+    currency: str, *, amount: int, fee_share: int, balance: Account, from_available: int = 0
 ) -> Entry:
     """The merchant's part is reserved. The platform pays the rest, as its share of the fee."""
     postings = (
-        Posting(funds, currency, amount - fee_share - from_available),
+        Posting(balance, currency, amount - fee_share - from_available),
         Posting(AVAILABLE, currency, from_available),
         Posting(RESERVED, currency, fee_share - amount),
     )
@@ -58,14 +58,20 @@ def refund(provider: str, currency: str, *, amount: int, fee_share: int) -> Entr
 
 
 def refund_released(
-    currency: str, *, amount: int, fee_share: int, fee_kept: int, funds: Account, to_available: int
+    currency: str,
+    *,
+    amount: int,
+    fee_share: int,
+    fee_kept: int,
+    balance: Account,
+    to_available: int,
 ) -> Entry:
     """A refund failed, so the merchant gets back what was reserved.
 
     Rounding can make the fee that the platform now keeps differ from the refund's share of it.
     """
     postings = (
-        Posting(funds, currency, fee_kept - amount + to_available),
+        Posting(balance, currency, fee_kept - amount + to_available),
         Posting(AVAILABLE, currency, -to_available),
         Posting(RESERVED, currency, amount - fee_share),
         Posting(PLATFORM_FEES, currency, fee_share - fee_kept),
@@ -73,19 +79,19 @@ def refund_released(
     return Entry("refund_released", postings)
 
 
-def refund_fee_reversed(currency: str, *, amount: int, funds: Account) -> Entry:
-    return Entry("refund_fee_reversed", move(amount, currency, debit=funds, credit=PLATFORM_FEES))
+def refund_fee_reversed(currency: str, *, amount: int, balance: Account) -> Entry:
+    return Entry("refund_fee_reversed", move(amount, currency, debit=balance, credit=PLATFORM_FEES))
 
 
-def refund_covered(currency: str, *, amount: int, funds: Account) -> Entry:
+def refund_covered(currency: str, *, amount: int, balance: Account) -> Entry:
     """A surplus charge pays for a refund that the merchant bore. Negative if that charge fails."""
-    return Entry("refund_covered", move(amount, currency, debit=SUSPENSE, credit=funds))
+    return Entry("refund_covered", move(amount, currency, debit=SUSPENSE, credit=balance))
 
 
-def chargeback(provider: str, currency: str, *, amount: int, funds: Account) -> Entry:
+def chargeback(provider: str, currency: str, *, amount: int, balance: Account) -> Entry:
     """`amount` is negative when the provider gives the money back."""
     kind: EntryKind = "chargeback" if amount > 0 else "chargeback_reversed"
-    return Entry(kind, move(amount, currency, debit=funds, credit=receivable(provider)))
+    return Entry(kind, move(amount, currency, debit=balance, credit=receivable(provider)))
 
 
 def dispute_fee(currency: str, *, amount: int) -> Entry:

@@ -29,12 +29,12 @@ def shares_moved(currency: str, *, amount: int, account: Account) -> Entry:
 
 
 def share_changed(
-    kind: EntryKind, currency: str, *, amount: int, fee: int, funds: Account, from_available: int
+    kind: EntryKind, currency: str, *, amount: int, fee: int, balance: Account, from_available: int
 ) -> Entry:
     """In a seller's book. `amount` and `fee` are negative when they are given back."""
     postings = (
         Posting(IN_TRANSIT, currency, amount),
-        Posting(funds, currency, fee - amount - from_available),
+        Posting(balance, currency, fee - amount - from_available),
         Posting(AVAILABLE, currency, from_available),
         Posting(PLATFORM_FEES, currency, -fee),
     )
@@ -46,19 +46,19 @@ def share_voided(postings: Iterable[Posting]) -> Entry:
     return Entry("share_voided", reverse(postings))
 
 
-def held_for_sellers(currency: str, *, amount: int, funds: Account) -> Entry:
+def held_for_sellers(currency: str, *, amount: int, balance: Account) -> Entry:
     """A payment has lost its splits. `amount` is negative when its money leaves suspense."""
     kind: EntryKind = "held_for_sellers" if amount > 0 else "held_for_sellers_released"
-    return Entry(kind, move(amount, currency, debit=funds, credit=SUSPENSE))
+    return Entry(kind, move(amount, currency, debit=balance, credit=SUSPENSE))
 
 
-def refund_divided(currency: str, *, amount: int, funds: Account) -> Entry:
+def refund_divided(currency: str, *, amount: int, balance: Account) -> Entry:
     """Sellers turn out to pay `amount` more of a refund, and the payment's merchant that less."""
-    return Entry("refund_divided", move(amount, currency, debit=RESERVED, credit=funds))
+    return Entry("refund_divided", move(amount, currency, debit=RESERVED, credit=balance))
 
 
-def fee_corrected(currency: str, *, amount: int, funds: Account) -> Entry:
-    return Entry("fee_corrected", move(amount, currency, debit=PLATFORM_FEES, credit=funds))
+def fee_corrected(currency: str, *, amount: int, balance: Account) -> Entry:
+    return Entry("fee_corrected", move(amount, currency, debit=PLATFORM_FEES, credit=balance))
 
 
 def platform_credit(currency: str, *, amount: int) -> Entry:

@@ -97,7 +97,7 @@ def move_funds(
         authorization.provider,
         authorization.instruction.currency,
         amount=movement.amount,
-        funds=SUSPENSE if surplus else context.payment.funds,
+        balance=SUSPENSE if surplus else context.payment.balance_account,
     )
     moved = DisputeFundsMoved(
         dispute_id=dispute_id,

@@ -44,7 +44,7 @@ def _reverse_refund_fees(context: PaymentContext) -> None:
     payment = context.payment
     if (amount := payment.fee_returned) and not payment.captured:
         entry = payment_rules.refund_fee_reversed(
-            payment.request.currency, amount=amount, funds=payment.funds
+            payment.request.currency, amount=amount, balance=payment.balance_account
         )
         context.record(RefundFeeReversed(amount=amount))
         context.post(payment.id, entry)

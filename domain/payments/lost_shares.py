@@ -161,7 +161,7 @@ def _hold(context: PaymentContext, lost: LostShares, amount: int) -> None:
         _change(context, held=amount)
         payment = context.payment
         entry = transfer_rules.held_for_sellers(
-            payment.request.currency, amount=change, funds=payment.funds
+            payment.request.currency, amount=change, balance=payment.balance_account
         )
         context.post(context.source, entry)
 
@@ -274,7 +274,7 @@ def correct_fee(context: PaymentContext, fee: int) -> None:
     if more := fee_share_of(context, 0) if fee else -before.fee_returned:
         context.record(FeeCorrected(fee=fee, fee_returned=before.fee_returned + more))
     entry = transfer_rules.fee_corrected(
-        before.request.currency, amount=before.fee - fee + more, funds=before.funds
+        before.request.currency, amount=before.fee - fee + more, balance=before.balance_account
     )
     context.post(context.source, entry)
 

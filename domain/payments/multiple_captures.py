@@ -136,7 +136,7 @@ def _priced(
 def _post_capture(context: PaymentContext, attempt: Attempt, capture: Capture, sign: int) -> None:
     currency = attempt.instruction.currency
     entry = payment_rules.capture(
-        attempt.provider, currency, amount=capture.amount, fee=capture.fee, funds=PENDING
+        attempt.provider, currency, amount=capture.amount, fee=capture.fee, balance=PENDING
     )
     context.post(capture.source, entry if sign > 0 else entry.reversed())
     if capture.splits is None:
@@ -147,7 +147,7 @@ def _post_capture(context: PaymentContext, attempt: Attempt, capture: Capture, s
 
 def _hold_for_sellers(context: PaymentContext, amount: int) -> None:
     currency = context.payment.request.currency
-    entry = transfer_rules.held_for_sellers(currency, amount=amount, funds=PENDING)
+    entry = transfer_rules.held_for_sellers(currency, amount=amount, balance=PENDING)
     context.post(context.source, entry)
 
 
@@ -189,7 +189,7 @@ def divide_capture(context: PaymentContext, capture: Capture, splits: Sequence[S
     context.record(CaptureDivided(attempt_id=capture.id, fee=fee, splits=priced))
     _hold_for_sellers(context, -capture.amount)
     entry = transfer_rules.fee_corrected(
-        context.payment.request.currency, amount=-fee, funds=PENDING
+        context.payment.request.currency, amount=-fee, balance=PENDING
     )
     context.post(f"{capture.source}/fee", entry)
     capture = capture._replace(fee=fee, splits=priced)

@@ -93,7 +93,11 @@ def open_operation(
     context.add(requested, operation)
     take_parts(context, operation_id, parts, may_refuse=not may_overdraw)
     entry = payment_rules.refund_requested(
-        currency, amount=own, fee_share=fee_share, funds=payment.funds, from_available=drawn
+        currency,
+        amount=own,
+        fee_share=fee_share,
+        balance=payment.balance_account,
+        from_available=drawn,
     )
     context.post(operation_id, entry)
     return operation
@@ -237,7 +241,7 @@ def release_refund(context: PaymentContext, refund: Attempt, *, after_success: b
         amount=own,
         fee_share=fee_share,
         fee_kept=fee_kept,
-        funds=payment.funds,
+        balance=payment.balance_account,
         to_available=repaid,
     )
     context.record(

@@ -190,7 +190,7 @@ class Payment(NamedTuple):
         return max(0, self.captured - self.refunded - self.refunding - max(0, self.disputed))
 
     @property
-    def funds(self) -> Account:
+    def balance_account(self) -> Account:
         """The account that pays for this payment's refunds and chargebacks."""
         return AVAILABLE if self.settled else PENDING
 

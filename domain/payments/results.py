@@ -295,7 +295,7 @@ def _book_capture(context: PaymentContext, by: Attempt, amount: int, *, adopts: 
     fee += failover_fee(context, _authorization_of(context, by), amount, at_most=rest - fee)
     context.record(PaymentCaptured(attempt_id=by.id, amount=amount, fee=fee, adopts=adopts))
     entry = payment_rules.capture(
-        by.provider, currency, amount=amount, fee=fee, funds=payment.funds
+        by.provider, currency, amount=amount, fee=fee, balance=payment.balance_account
     )
     context.post(by.id, entry)
     if splits:
@@ -357,7 +357,11 @@ def capture_reversed(context: PaymentContext, capture: Attempt) -> None:
         return
     amount, fee = payment.captured, payment.fee
     entry = payment_rules.capture(
-        capture.provider, payment.request.currency, amount=amount, fee=fee, funds=payment.funds
+        capture.provider,
+        payment.request.currency,
+        amount=amount,
+        fee=fee,
+        balance=payment.balance_account,
     )
     context.record(CaptureReversed(amount=amount, fee=fee))
     follow_capture(context)

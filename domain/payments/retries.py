@@ -163,7 +163,11 @@ def _recaptured(context: PaymentContext, capture: Attempt) -> None:
     amount, fee = payment.reversed_capture, payment.reversed_fee
     context.record(PaymentCaptured(attempt_id=capture.id, amount=amount, fee=fee, adopts=False))
     entry = payment_rules.capture(
-        capture.provider, payment.request.currency, amount=amount, fee=fee, funds=payment.funds
+        capture.provider,
+        payment.request.currency,
+        amount=amount,
+        fee=fee,
+        balance=payment.balance_account,
     )
     context.post(capture.source, entry)
     follow_capture(context)
@@ -202,7 +206,7 @@ def _refunded_late(context: PaymentContext, refund: Attempt, parts: dict[str, in
         refund.instruction.currency,
         amount=amount - sum(parts.values()),
         fee_share=fee_share,
-        funds=context.payment.funds,
+        balance=context.payment.balance_account,
     )
     context.record(RefundReopened(refund_id=refund.id, amount=amount, fee_share=fee_share))
     take_parts(context, refund.id, parts, may_refuse=False)

@@ -154,7 +154,7 @@ def reassign_refund(context: PaymentContext, refund: Attempt, parts: Mapping[str
     entry = transfer_rules.refund_divided(
         refund.instruction.currency,
         amount=sum(parts.values()) - before,
-        funds=context.payment.funds,
+        balance=context.payment.balance_account,
     )
     context.post(context.source, entry)
 
@@ -220,7 +220,7 @@ def _move(
     payment, decision = context.payment, context.decision
     # The seller's book is the source of a collection, so that is booked here when it arrives.
     if kind != "collect" and (total := sum(amounts.values())):
-        account = RESERVED if moved.refund_id else payment.funds
+        account = RESERVED if moved.refund_id else payment.balance_account
         entry = transfer_rules.shares_moved(payment.request.currency, amount=total, account=account)
         context.post(transit_id(payment.id, division_of(payment).movements), entry, moved.at)
 

@@ -75,7 +75,7 @@ def _cover_refunds(context: PaymentContext) -> None:
         return
     context.record(RefundsCovered(amount=change))
     entry = payment_rules.refund_covered(
-        payment.request.currency, amount=change, funds=payment.funds
+        payment.request.currency, amount=change, balance=payment.balance_account
     )
     context.post(context.source, entry)
     is_whole = covered == payment.refunded

@@ -197,7 +197,7 @@ def _reverse_movement(
                 claimed.provider,
                 dispute.latest.currency,
                 amount=moved.amount,
-                funds=SUSPENSE if moved.surplus else context.payment.funds,
+                balance=SUSPENSE if moved.surplus else context.payment.balance_account,
             )
             facts = moved.model_dump(include=set(DisputeMovementReversed.model_fields))
             outstanding = sum(each.amount for each in dispute.movements) - moved.amount

@@ -336,6 +336,6 @@ def _entry(share: Share, change: ShareChanged) -> Entry:
         share.currency,
         amount=step.amount,
         fee=change.fee or 0,
-        funds=AVAILABLE if share.settled else PENDING,
+        balance=AVAILABLE if share.settled else PENDING,
         from_available=change.from_available or 0,
     )

@@ -30,7 +30,7 @@ from domain.payouts.proposals import CountTowardsThreshold
 from finance.payouts import status_reports
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.service import PayoutService, Signatory
-from finance.payouts.status_reports import Verdict
+from finance.payouts.status_reports import PayoutStatus
 from finance.payouts.withholding import each_of
 from infra.security.beneficiaries import BankDetails, BeneficiaryStore
 from orchestration.ports import Clock
@@ -111,15 +111,15 @@ class _Run:
             return
         texts = (text for status in statuses for text in status_reports.texts_of(status))
         mentions = await self._parts.own.mentioned_in(texts)
-        verdicts = status_reports.verdicts(statuses, mentions)
-        rejected = [each for each in verdicts.values() if each.meaning == "rejected"]
+        reported = status_reports.by_payout(statuses, mentions)
+        rejected = [each for each in reported.values() if each.meaning == "rejected"]
         applied = await self._give_back(list(map(self._rejection, rejected)))
-        for (payout, _), _, _ in (x for x in verdicts.values() if x.meaning == "unclear"):
+        for (payout, _), _, _ in (x for x in reported.values() if x.meaning == "unclear"):
             question = answers.QueryRejection(payout_id=payout.id, **self._common)
             applied[payout.id] = self._keep(await self._submit(question))
         of_batch = {
-            number: await self._answer_batch(number, verdicts.values())
-            for number in sorted({each.filed.batch.number for each in verdicts.values()})
+            number: await self._answer_batch(number, reported.values())
+            for number in sorted({each.filed.batch.number for each in reported.values()})
         }
         strangers = []
         for status in statuses:
@@ -139,8 +139,8 @@ class _Run:
         else:
             await self._note(statuses[0])
 
-    def _rejection(self, verdict: Verdict) -> _Said:
-        filed, _, status = verdict
+    def _rejection(self, rejected: PayoutStatus) -> _Said:
+        filed, _, status = rejected
         # At a higher level, a reason such as a closed account is about our own.
         reasons = status.reasons if status.level == "transaction" else ()
         code = next(filter(bank_outcomes.blames_the_account, reasons), None)
@@ -149,8 +149,8 @@ class _Run:
             "failed", at, f"report {_quoted(status.report_id)}", account, code
         )
 
-    async def _answer_batch(self, number: int, verdicts: Iterable[Verdict]) -> Applied:
-        own = [each for each in verdicts if each.filed.batch.number == number]
+    async def _answer_batch(self, number: int, reported: Iterable[PayoutStatus]) -> Applied:
+        own = [each for each in reported if each.filed.batch.number == number]
         meanings = [each.meaning for each in own]
         status: BankStatus = "accepted" if "accepted" in meanings else "pending"
         if rejected := meanings.count("rejected"):

@@ -10,7 +10,7 @@ from reconciliation.own_payouts import FiledPayout, Mentions
 Meaning = Literal["accepted", "pending", "rejected", "duplicate", "unclear"]
 
 
-class Verdict(NamedTuple):
+class PayoutStatus(NamedTuple):
     filed: FiledPayout
     meaning: Meaning
     status: PaymentStatus
@@ -59,13 +59,13 @@ def _meaning(status: PaymentStatus) -> Meaning:
     return "unclear" if status.itemized and not status.reasons else "rejected"
 
 
-def verdicts(statuses: Sequence[PaymentStatus], mentions: Mentions) -> dict[str, Verdict]:
+def by_payout(statuses: Sequence[PaymentStatus], mentions: Mentions) -> dict[str, PayoutStatus]:
     """A lower level overrides a higher one, except that whatever is in a duplicate stays one."""
-    found: dict[str, Verdict] = {}
+    found: dict[str, PayoutStatus] = {}
     for status in statuses:
         meaning = _meaning(status)
         for filed in payouts_under(status, mentions):
             earlier = found.get(filed.payout.id)
             if earlier is None or earlier.meaning != "duplicate":
-                found[filed.payout.id] = Verdict(filed, meaning, status)
+                found[filed.payout.id] = PayoutStatus(filed, meaning, status)
     return found

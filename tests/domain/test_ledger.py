@@ -49,15 +49,17 @@ def quoted(cell):
 
 def payment_entries():
     rules, amount = payment_rules, {"currency": "USD", "amount": 100}
-    yield rules.capture("P", **amount, fee=3, funds="FUNDS")
+    yield rules.capture("P", **amount, fee=3, balance="BALANCE")
     yield rules.imported_capture("P", **amount, pending=97)
-    yield rules.refund_requested(**amount, fee_share=3, funds="FUNDS", from_available=10)
+    yield rules.refund_requested(**amount, fee_share=3, balance="BALANCE", from_available=10)
     yield rules.refund("P", **amount, fee_share=3)
-    yield rules.refund_released(**amount, fee_share=3, fee_kept=3, funds="FUNDS", to_available=10)
-    yield rules.refund_fee_reversed(**amount, funds="FUNDS")
-    yield rules.refund_covered(**amount, funds="FUNDS")
-    yield rules.chargeback("P", **amount, funds="FUNDS")
-    yield rules.chargeback("P", "USD", amount=-100, funds="FUNDS")
+    yield rules.refund_released(
+        **amount, fee_share=3, fee_kept=3, balance="BALANCE", to_available=10
+    )
+    yield rules.refund_fee_reversed(**amount, balance="BALANCE")
+    yield rules.refund_covered(**amount, balance="BALANCE")
+    yield rules.chargeback("P", **amount, balance="BALANCE")
+    yield rules.chargeback("P", "USD", amount=-100, balance="BALANCE")
     yield rules.dispute_fee(**amount)
     yield rules.surplus_charge("P", **amount)
     yield rules.surplus_refund("P", **amount)
@@ -81,7 +83,7 @@ def reserve_and_manual_entries():
 def transfer_entries():
     rules, amount = transfer_rules, {"currency": "USD", "amount": 100}
     for sign in (1, -1):
-        for account in ("FUNDS", "merchant_reserved"):
+        for account in ("BALANCE", "merchant_reserved"):
             yield rules.shares_moved("USD", amount=sign * 100, account=account)
     for kind, (gain, fee, drawn) in {
         "share": (100, 3, 0),
@@ -92,13 +94,13 @@ def transfer_entries():
         "share_chargeback_reversed": (100, 0, 0),
     }.items():
         yield rules.share_changed(
-            kind, "USD", amount=gain, fee=fee, funds="FUNDS", from_available=drawn
+            kind, "USD", amount=gain, fee=fee, balance="BALANCE", from_available=drawn
         )
     yield rules.share_voided(move(100, "USD", debit="DEBITED", credit="CREDITED"))
     for sign in (1, -1):
-        yield rules.held_for_sellers("USD", amount=sign * 100, funds="FUNDS")
-    yield rules.refund_divided(**amount, funds="FUNDS")
-    yield rules.fee_corrected(**amount, funds="FUNDS")
+        yield rules.held_for_sellers("USD", amount=sign * 100, balance="BALANCE")
+    yield rules.refund_divided(**amount, balance="BALANCE")
+    yield rules.fee_corrected(**amount, balance="BALANCE")
     yield rules.transfer_sent(**amount)
     yield rules.transfer_received(**amount)
     yield rules.platform_credit(**amount)

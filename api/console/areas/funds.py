@@ -8,7 +8,7 @@ from api.console import charts
 from api.console.request import ConsoleRequest
 from api.console.routing import Area, View
 from api.http.downloads import report_slot
-from domain.bank.funds import Funds, Proof
+from domain.bank.funds import CurrencyProof, Proof
 from domain.core.ids import HOUSE
 from domain.core.money import format_money, major_units
 from domain.core.refusals import invalid
@@ -67,7 +67,7 @@ async def funds_page(request: ConsoleRequest) -> View:
 def _charts(days: Sequence[date], proofs: Sequence[Proof], currency: str) -> dict[str, Any]:
     history = [next((x for x in each.funds if x.currency == currency), None) for each in proofs]
 
-    def chart(**figures: Callable[[Funds], int]) -> charts.Chart:
+    def chart(**figures: Callable[[CurrencyProof], int]) -> charts.Chart:
         return charts.amount_lines(
             [f"{day.day} {day:%b}" for day in days],
             {name: [of(x) if x else 0 for x in history] for name, of in figures.items()},

@@ -142,7 +142,7 @@ async def cancel(request: ConsoleRequest) -> Done | Preview:
     return _summary(request, follows, "Given up.")
 
 
-async def _review(request: ConsoleRequest, outcome: fraud.Verdict) -> Done | Preview:
+async def _review(request: ConsoleRequest, outcome: fraud.ReviewOutcome) -> Done | Preview:
     service, payment_id = request.service, request.params["payment_id"]
     signed = {"actor": request.me.actor, "by": request.me.actor, "why": request.by.why}
     follows = await fraud.preview_review(service.bus, payment_id, outcome, **signed)

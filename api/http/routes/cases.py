@@ -217,9 +217,11 @@ def _worker(request: Request) -> CaseService:
     return case_service(service_of(request), caller_of(request).key_id)
 
 
-async def _propose(request: Request, case_id: str, remedy: Resolution, body: CaseDecision) -> Any:
+async def _propose(
+    request: Request, case_id: str, resolution: Resolution, body: CaseDecision
+) -> Any:
     worker = _worker(request)
-    return await worker.propose(case_id, remedy, by=body.by, why=body.why, dry_run=body.dry_run)
+    return await worker.propose(case_id, resolution, by=body.by, why=body.why, dry_run=body.dry_run)
 
 
 @reading.get("/v1/cases", response_model=Listing[Case])
@@ -286,8 +288,10 @@ async def record_missing_payment(request: Request, case_id: str, body: CaseDecis
 @working.post("/v1/cases/{case_id}/adjust", response_model=CaseDetail)
 async def adjust_case(request: Request, case_id: str, body: Adjustment) -> Any:
     """Books the case's amount to an account. A large one only makes a `proposal` to approve."""
-    remedy = Resolution(action="adjust", **body.model_dump(exclude={*CaseDecision.model_fields}))
-    return await _propose(request, case_id, remedy, body)
+    resolution = Resolution(
+        action="adjust", **body.model_dump(exclude={*CaseDecision.model_fields})
+    )
+    return await _propose(request, case_id, resolution, body)
 
 
 @working.post("/v1/cases/{case_id}/write_off", response_model=CaseDetail)
@@ -296,8 +300,8 @@ async def write_off_case(request: Request, case_id: str, body: WriteOff) -> Any:
 
     A large one only makes a `proposal` to approve.
     """
-    remedy = Resolution(action="write_off", amount=body.amount)
-    return await _propose(request, case_id, remedy, body)
+    resolution = Resolution(action="write_off", amount=body.amount)
+    return await _propose(request, case_id, resolution, body)
 
 
 @working.post("/v1/cases/{case_id}/split", response_model=CaseDetail)
