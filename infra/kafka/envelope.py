@@ -1,6 +1,7 @@
 """Lossless conversion between a log row and a Kafka message, in CloudEvents' binary mode."""
 
 from datetime import datetime
+from functools import lru_cache
 
 from domain.core.values import Instant, rfc3339, to_instant
 from infra.event_store.rows import Row
@@ -13,6 +14,17 @@ class NotAnEventError(Exception):
     pass
 
 
+# The events of one commit share their time.
+@lru_cache(maxsize=16)
+def _time_text(at: Instant) -> str:
+    return rfc3339(at)
+
+
+@lru_cache(maxsize=16)
+def _instant(text: str) -> Instant:
+    return to_instant(datetime.fromisoformat(text))
+
+
 def cloud_headers(*, event_id: str, source: str, topic: str, at: Instant) -> dict[str, str]:
     return {
         "content-type": "application/json",
@@ -20,7 +32,7 @@ def cloud_headers(*, event_id: str, source: str, topic: str, at: Instant) -> dic
         "ce_id": event_id,
         "ce_source": source,
         "ce_type": topic,
-        "ce_time": rfc3339(at),
+        "ce_time": _time_text(at),
     }
 
 
@@ -53,7 +65,7 @@ def to_row(message: Message) -> Row:
             book=message.key.decode(),
             sequence=int(headers["ce_booksequence"]),
             epoch=int(headers["ce_epoch"]),
-            recorded_at=to_instant(datetime.fromisoformat(headers["ce_time"])),
+            recorded_at=_instant(headers["ce_time"]),
             stream=headers["ce_subject"],
             version=int(headers["ce_subjectversion"]),
             topic=headers["ce_type"],

@@ -16,7 +16,9 @@ from infra.kafka.cluster import MAX_MESSAGE_BYTES, PARTITION, Cluster, has_topic
 from infra.kafka.ports import Message, StreamDownError
 from infra.settings.base import SettingsError
 
-_DEFAULTS = {"linger.ms": 1, "compression.type": "lz4"}
+# Only five requests can be in flight. With a shorter wait, a large batch would be cut into more,
+# which costs a second round trip, during which librdkafka's thread spins.
+_DEFAULTS = {"linger.ms": 3, "compression.type": "lz4"}
 _GUARANTEES = {
     "enable.idempotence": True,
     "acks": "all",
