@@ -17,12 +17,13 @@ from domain.payments.worker_commands import RecordResponse
 from orchestration.checkout_details import CheckoutDetails, LoadDetails
 from orchestration.ports import Clock, CommandBus, Sealer, UnavailableError
 from orchestration.providers import Call, Provider
+from orchestration.retrying import with_retries
 from orchestration.traffic import TrafficControl
 
 log = structlog.get_logger()
 
-# A response that cannot be stored in this many tries is dropped. Recovery then asks again.
-_RECORDING_TRIES = 60
+# A response that cannot be stored in this time is dropped. Recovery then asks again.
+_RECORDING_SECONDS = 90.0
 
 _CALLS = Counter("counterfoil_provider_calls", "Sends and lookups", ["provider", "kind", "outcome"])
 _SECONDS = Histogram(
@@ -95,16 +96,12 @@ class Dispatcher:
             decided_at=call.decided_at,
             answer=response,
         )
-        for _ in range(_RECORDING_TRIES):
-            try:
-                return await self.bus.submit(command)
-            except UnavailableError:
-                await asyncio.sleep(0.5)
-            except Exception:
-                log.exception("answer_not_recorded", attempt=attempt.id)
-                return None
-        log.warning("answer_not_recorded", attempt=attempt.id)
-        return None
+        try:
+            await with_retries(lambda: self.bus.submit(command), _RECORDING_SECONDS)
+        except UnavailableError:
+            log.warning("answer_not_recorded", attempt=attempt.id)
+        except Exception:
+            log.exception("answer_not_recorded", attempt=attempt.id)
 
     async def _checkout(self, call: ProviderCall, details_id: str) -> CheckoutDetails | None:
         if self.load_details is None:

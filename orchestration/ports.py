@@ -14,6 +14,10 @@ class UnavailableError(Exception):
     """The outcome is unknown: a command may or may not have been stored. Repeat it."""
 
 
+class UnansweredError(UnavailableError):
+    """The writer did not answer in time, and may still have the command in its queue."""
+
+
 class CommandBus(Protocol):
     """Sends a command to its shard's writer, which decides and commits it."""
 

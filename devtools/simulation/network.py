@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from devtools.simulation.scheduler import Process, Scheduler, here
 from infra.event_store.forwarding import NotDeliveredError
-from orchestration.ports import UnavailableError
+from orchestration.ports import UnansweredError, UnavailableError
 
 Result = TypeVar("Result")
 Fate = Literal["applied", "lost", "late"]
@@ -99,7 +99,7 @@ class Network:
 
         self.outside.call_later(self.latency(), arrive)
         alarm = caller.call_later(
-            timeout_seconds, _settle, reply, None, UnavailableError("No answer.")
+            timeout_seconds, _settle, reply, None, UnansweredError("No answer.")
         )
         try:
             return await reply

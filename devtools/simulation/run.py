@@ -133,10 +133,7 @@ class Run:
             self.bank.pay_now_and_then(),
             self.losses.strike(),
         )
-        # On the slowest network, a writer without batches decides only a few commands a second.
-        is_slow = plan.batch_commands == 1 and plan.latency > 0.01
-        limit = plan.seconds + _CLIENTS_SECONDS * (2 if is_slow else 1)
-        if not (await asyncio.wait([work], timeout=limit))[0]:
+        if not (await asyncio.wait([work], timeout=plan.seconds + _CLIENTS_SECONDS))[0]:
             raise StalledError("The faults have stopped, and requests are still not answered.")
         work.result()
         await self.losses.recover()

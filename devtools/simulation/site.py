@@ -1,7 +1,7 @@
 """The installation of a run: its regions, their databases, and the processes that serve them."""
 
-import asyncio
 import itertools
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from devtools.simulation.scheduler import Process
 from devtools.simulation.settings import SWEEPS
 from infra.regions.promotion import Loss, Promotion
 from orchestration.ports import UnavailableError
+from orchestration.retrying import with_retries
 from orchestration.webhooks.sweeps import Progress
 
 Result = TypeVar("Result")
@@ -112,11 +113,7 @@ class Site(Infrastructure[Node]):
     async def insist(
         self, work: Callable[[Node], Awaitable[Result]], timeout_seconds: float = 3
     ) -> Result:
-        while True:
-            try:
-                return await self.serve(work, timeout_seconds)
-            except UnavailableError:
-                await asyncio.sleep(0.3)
+        return await with_retries(lambda: self.serve(work, timeout_seconds), math.inf)
 
     async def promote(self, process: Process, *, accept_loss: bool = False) -> None:
         """`counterfoil region promote`."""

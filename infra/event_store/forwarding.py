@@ -17,7 +17,7 @@ from domain.core.refusals import RefusalError
 from domain.core.values import SECOND, Duration
 from infra.security.keyring import Keyring
 from infra.security.request_signing import RequestSigner, SignatureError
-from orchestration.ports import UnavailableError
+from orchestration.ports import UnansweredError, UnavailableError
 from orchestration.tracing import ID_HEADER, TRACE, Trace, id_header, note_wait
 
 log = structlog.get_logger()
@@ -68,7 +68,9 @@ class Forwarder:
                 note_wait(float(response.headers.get(_WAITED_HEADER, 0)))
         except aiohttp.ClientConnectorError as error:
             raise NotDeliveredError("The writer cannot be reached.") from error
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except TimeoutError as error:
+            raise UnansweredError("The writer did not answer.") from error
+        except aiohttp.ClientError as error:
             raise UnavailableError("The writer did not answer.") from error
         if status == 200:
             return results.validate_json(body)

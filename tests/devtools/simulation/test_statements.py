@@ -99,7 +99,7 @@ async def transcript(stores, texts):
     ((now,),) = await run("SELECT clock_timestamp()", None)
     for seconds, term in ((1_000, 9), (1_000, 3), (300, 3), (600, 3)):
         ((before,),) = await run(_LEASE_END, None)
-        await note("UPDATE shard SET region_until", [seconds, now, seconds, term])
+        await note("UPDATE shard SET region_until", [seconds, now, seconds, 0, term])
         ((after,),) = await run(_LEASE_END, None)
         seen.append((before == -inf, after > before))
     await home.append([row(3, epoch=2)])
