@@ -45,8 +45,35 @@ ORDER BY found.version
 # A holder with no connection is taken to be dead, so nobody waits for its lease to expire. If that
 # is wrong, it only loses the lease: the fence checks the term.
 _HOLDER_IS_LIVE = """
-holder IS NOT NULL AND lease_until > clock_timestamp() AND (serving OR NOT %(serving)s)
+holder IS NOT NULL AND (serving OR NOT %(serving)s) AND (role = 'home' OR NOT %(by_force)s)
+AND lease_until + (grace_until > clock_timestamp())::int * grace > clock_timestamp()
 AND EXISTS (SELECT FROM pg_stat_activity WHERE application_name = shard.holder)
+"""
+
+# One statement judges the holder, ends its connection and takes the lease. So a holder that has
+# renewed since the taker last looked is spared, and one that is ended cannot take the lease back
+# first. Its connection must end, because its unfinished batch could lock our positions.
+#
+# A new holder is at its slowest, with nothing cached and a backlog. Under load it would lose the
+# lease as the last one did, without end. So when connected holders keep losing it, each gets twice
+# as long as the one before, up to eight leases, until a minute has passed without such a loss.
+_TAKE = f"""
+WITH last AS MATERIALIZED (
+    SELECT term, (
+        SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE application_name = shard.holder AND usename = current_user
+    ) > 0 AND lease_until < clock_timestamp() AS was_slow
+    FROM shard WHERE term = %(term)s AND (address = %(address)s OR NOT ({_HOLDER_IS_LIVE}))
+)
+UPDATE shard SET term = shard.term + 1, holder = %(holder)s, address = %(address)s,
+    serving = %(serving)s, lease = %(lease)s, lease_until = clock_timestamp() + %(lease)s,
+    grace = CASE WHEN NOT was_slow THEN grace
+                 WHEN grace_until < clock_timestamp() THEN '0'
+                 ELSE least(2 * grace + %(lease)s, 7 * %(lease)s) END,
+    grace_until = CASE WHEN was_slow THEN clock_timestamp() + greatest('1 min', 12 * %(lease)s)
+                       ELSE grace_until END
+FROM last WHERE shard.term = last.term
+RETURNING shard.term, epoch, position
 """
 
 
@@ -77,15 +104,15 @@ class PostgresLeases:
     async def take(
         self, address: str, *, serving: bool, by_force: bool = False
     ) -> "PostgresLease | HeldElsewhere":
-        query = f"SELECT term, holder, address, {_HOLDER_IS_LIVE} FROM shard"
+        """`by_force` is for a promotion. It never takes a live holder's lease at a home."""
+        query = f"SELECT term, address, {_HOLDER_IS_LIVE} FROM shard"
+        values: dict[str, object] = {"serving": serving, "by_force": by_force}
         loop = asyncio.get_running_loop()
         began_at = loop.time()
         while True:
-            ((term, last_holder, their_address, live),) = await self._database.fetch_all(
-                query, {"serving": serving}
-            )
+            ((term, their_address, live),) = await self._database.fetch_all(query, values)
             # If the address is ours, our last term ended with a commit whose outcome is unknown.
-            if live and their_address != address and not by_force:
+            if live and their_address != address:
                 return HeldElsewhere(their_address)
             if loop.time() >= began_at + self._takeover_delay():
                 break
@@ -94,22 +121,11 @@ class PostgresLeases:
         holder = f"counterfoil-writer-{secrets.token_hex(8)}"
         connection = await self._database.connect(holder)
         try:
+            values |= {"term": term, "holder": holder, "address": address, "lease": self._lease}
             with bounded(connection):
-                # End the last holder's connection: its unfinished batch could lock our positions.
-                await connection.execute(
-                    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-                    " WHERE application_name = %s AND usename = current_user",
-                    [last_holder],
-                )
-                cursor = await connection.execute(
-                    "UPDATE shard SET term = term + 1, holder = %s, address = %s, serving = %s,"
-                    " lease = %s, lease_until = clock_timestamp() + %s"
-                    " WHERE term = %s RETURNING term, epoch, position",
-                    [holder, address, serving, self._lease, self._lease, term],
-                )
-                taken = await cursor.fetchone()
+                taken = await (await connection.execute(_TAKE, values)).fetchone()
             if taken is None:
-                raise FencedError("Another process took the lease first.")
+                raise FencedError("Another process took or renewed the lease first.")
             lease = PostgresLease(connection, *taken)
             if self._high_water:
                 await lease.keep_high_water(self._high_water)

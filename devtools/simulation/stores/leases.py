@@ -32,7 +32,7 @@ class MemoryLeases:
     ) -> "MemoryLease | HeldElsewhere":
         database, log = self._database, self._database.log
         term, holder = await database.ask(lambda: (log.term, log.live_holder(serving=serving)))
-        if holder and holder.address != address and not by_force:
+        if holder and holder.address != address and (log.role == "home" or not by_force):
             return HeldElsewhere(holder.address)
         lease = MemoryLease(database, term + 1)
 
