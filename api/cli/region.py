@@ -24,7 +24,8 @@ from infra.clock import system_clock
 from infra.regions import comparison, pairing, rejoining
 from infra.regions import freeze as freezing
 from infra.regions.failback import promotion_for
-from infra.regions.promotion import Loss, one_at_a_time
+from infra.regions.promotion import Loss
+from infra.regions.role_changes import one_at_a_time
 from infra.regions.shard_state import read_shard_state
 from infra.regions.status import status as survey
 from infra.regions.tail import Tail, tails
@@ -128,7 +129,7 @@ async def promote(
                 print_json({"promoted": False, "loss": list(map(loss_document, losses))})
             fail(f"{otherwise} Bring the old home or Kafka back, or give --accept-loss.", 1)
 
-    async with paired_shards_in(folder) as shards, one_at_a_time(shards[0]):
+    async with paired_shards_in(folder) as shards, one_at_a_time(shards[0].database):
         promotion, losses = await promotion_for(shards, actor(), _print_progress), []
         if await promotion.prepare():
             await require_ready_to_take_over(shards)

@@ -40,21 +40,23 @@ class ExclusiveLock:
         except psycopg.errors.IdleSessionTimeout as error:
             raise UnavailableError("This process stood still, and lost its turn.") from error
 
-    async def keep(self) -> None:
+    async def keep(self, silence_seconds: float) -> None:
         with suppress(UnavailableError):
             while True:
-                await asyncio.sleep(SILENCE_SECONDS / 10)
+                await asyncio.sleep(silence_seconds / 10)
                 await self.confirm()
 
 
 @asynccontextmanager
-async def exclusive_lock(database: Database, work: str) -> AsyncIterator[ExclusiveLock]:
+async def exclusive_lock(
+    database: Database, work: str, silence_seconds: float | None = None
+) -> AsyncIterator[ExclusiveLock]:
     """Wait for the lock. The server takes it from a holder that stops sending heartbeats."""
-    name = f"{database.schema}_{work}"
+    name, seconds = f"{database.schema}_{work}", silence_seconds or SILENCE_SECONDS
     async with database.own_connection() as session:
         await session.execute(
             "SELECT set_config('idle_session_timeout', %s, false), pg_advisory_lock(hashtext(%s))",
-            [f"{SILENCE_SECONDS * 1000:.0f}", name],
+            [f"{seconds * 1000:.0f}", name],
         )
         await session.execute(
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE"
@@ -62,7 +64,7 @@ async def exclusive_lock(database: Database, work: str) -> AsyncIterator[Exclusi
             [name],
         )
         lock = ExclusiveLock(database, name, session)
-        keeping = asyncio.create_task(lock.keep())
+        keeping = asyncio.create_task(lock.keep(seconds))
         try:
             yield lock
         finally:

@@ -35,6 +35,7 @@ from infra.regions.paired_shard import PairedShard
 from infra.regions.promotion import OVERLAP, Loss, Promotion, read_witness, reopen_webhooks
 from infra.regions.replica import Replica
 from infra.regions.replication_batches import from_messages
+from infra.regions.role_changes import OvertakenError, changing_role, require_unchanged
 from infra.regions.shard_state import ShardState, depose, read_shard_state
 from infra.regions.tables import set_triggers
 from infra.settings.base import SettingsError
@@ -77,6 +78,7 @@ async def promotion_for(
             )
         else:
             is_current = mine.role == "standby" and mine.epoch > 0
+            is_current &= mine.promised <= mine.epoch + 1
             is_current &= record is None or next_epoch(record, shard.name) <= mine.epoch + 1
         if not is_current:
             return Failback(shards, actor, say)
@@ -109,6 +111,11 @@ class Failback(Promotion):
                 epochs.append(record.epoch)
             else:
                 epochs.append(max(next_epoch(record, shard.name), own.epoch + 1))
+        for shard in self._shards:
+            # An old role with a newer record would have a working home replace itself.
+            before, now = self._by_shard[shard.number], await read_shard_state(shard.database)
+            if now.epoch != before.epoch:
+                raise OvertakenError
         self._following = max(epochs) - 1
         self._waiting = [
             shard
@@ -196,13 +203,14 @@ class Failback(Promotion):
         return None
 
     async def _line_up(self, shard: PairedShard, last: Renewal) -> None:
+        own = await self._require_unfinished(shard)
         plan = await self._plan(shard, last)
         if isinstance(plan, Drained):
             self._settled[shard.number] = plan
         elif plan:
             self._say(f"Shard {shard.number} reads what epoch {last.epoch} wrote from Kafka.")
             self._began[shard.number] = plan
-            await _follow(shard, last.epoch, plan)
+            await _follow(shard, own, last.epoch, plan)
 
     async def _drain_shard(self, shard: PairedShard, replica: Replica) -> Drained:
         if shard.number in self._settled:
@@ -298,12 +306,13 @@ async def _beginning(shard: PairedShard, own: ShardState, epoch: int) -> EpochSt
     )
 
 
-async def _follow(shard: PairedShard, epoch: int, began: EpochStart) -> None:
+async def _follow(shard: PairedShard, own: ShardState, epoch: int, began: EpochStart) -> None:
     """Become a standby of that epoch, in one transaction so that a promotion can be repeated."""
-    database, own = shard.database, await read_shard_state(shard.database)
+    database = shard.database
     tail = tails.describe(shard, own, began.position, lossless=began.lossless)
     since = began.shared_until - OVERLAP
-    async with database.pooled(None) as connection, connection.transaction():
+    async with changing_role(database) as connection:
+        await require_unchanged(connection, own)
         await set_triggers(connection, database.schema, at_home=False)
         await tails.become_standby(connection, database, tail | {"unreported": True})
         await connection.execute(

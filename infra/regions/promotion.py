@@ -1,4 +1,4 @@
-"""Promotes a standby to be the home. Every step is safe to repeat.
+"""Promotes a standby to be the home. Every step is safe to repeat, and to take late.
 
 It fences the old home at the witness, waits for it to step down or for its lease to expire, and
 reads what Kafka still holds. Only then does it take the new epoch.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from psycopg import AsyncConnection
 
-from domain.core.refusals import conflict
+from domain.core.refusals import RefusalError, conflict
 from domain.core.values import MINUTE, SECOND, Duration, Instant
 from domain.recovery.regions import (
     Drained,
@@ -31,6 +31,7 @@ from infra.event_store.store import FencedError
 from infra.kafka.ports import StreamDownError
 from infra.regions.paired_shard import PairedShard
 from infra.regions.replica import Replica, is_missing_from_stream, stream_ends_before
+from infra.regions.role_changes import OvertakenError, changing_role
 from infra.regions.shard_state import NEW_TERM, ShardState, elapsed, read_shard_state
 from infra.regions.tables import continue_sequences, set_triggers
 from infra.tasks import end_tasks
@@ -106,6 +107,14 @@ class Promotion:
 
     async def carry_out(self, accept: Callable[[list[Loss]], None]) -> list[Loss]:
         """Promote. `accept` raises to refuse a loss, and the old home then stays fenced."""
+        try:
+            return await self._carry_out(accept)
+        except (UnavailableError, RefusalError):
+            # A run that was frozen fails on its ended connections, which is not the real cause.
+            await self._require_unfinished(self._waiting[-1])
+            raise
+
+    async def _carry_out(self, accept: Callable[[list[Loss]], None]) -> list[Loss]:
         fenced = await asyncio.gather(*map(self._fence, self._waiting))
         lease_ends_at = elapsed() + fencing_wait(max(lease for _, lease in fenced)) / SECOND
         was_served = await self._is_served()
@@ -115,13 +124,14 @@ class Promotion:
         for shard, (last, _) in zip(self._waiting, fenced, strict=True):
             await self._line_up(shard, last)
         async with AsyncExitStack() as stack:
-            held = [await stack.enter_async_context(_seized(shard)) for shard in self._waiting]
+            held = [await stack.enter_async_context(self._seized(shard)) for shard in self._waiting]
             drained = await self._drain([replica for _, replica in held], finals, lease_ends_at)
             losses = [
                 await self._loss(shard, last, found)
                 for shard, (last, _), found in zip(self._waiting, fenced, drained, strict=True)
             ]
             if any(losses):
+                await self._require_unfinished(self._waiting[-1])
                 accept([loss for loss in losses if loss])
                 await self._reopen_webhooks(min(loss.since for loss in losses if loss) - OVERLAP)
             for shard, (lease, _), loss in zip(self._waiting, held, losses, strict=True):
@@ -129,6 +139,32 @@ class Promotion:
         if was_served:
             await self._wait_for_service()
         return [loss for loss in losses if loss]
+
+    async def _require_unfinished(self, shard: PairedShard) -> ShardState:
+        own = await read_shard_state(shard.database)
+        if (own.role == "home" and own.epoch >= self.epoch) or own.promised > self.epoch:
+            raise OvertakenError
+        return own
+
+    @asynccontextmanager
+    async def _seized(self, shard: PairedShard) -> AsyncIterator[tuple[PostgresLease, Replica]]:
+        """Take the shard's lease from the standby's server, which takes it back afterwards."""
+        leases = PostgresLeases(shard.database, _TERM)
+        lease = None
+        while not isinstance(lease, PostgresLease):
+            await self._require_unfinished(shard)
+            with suppress(FencedError):
+                lease = await leases.take("http://127.0.0.1:0", serving=True, by_force=True)
+        replica = Replica(lease, shard)
+        keeping = asyncio.create_task(replica.keep_term())
+        try:
+            # From here the term protects the shard, because any change of role ends it.
+            await self._require_unfinished(shard)
+            await replica.begin()
+            yield lease, replica
+        finally:
+            await end_tasks([keeping])
+            await replica.end()
 
     async def _predict_loss(self, shard: PairedShard, home_is_off: bool) -> Loss | None:
         record = await read_witness(shard)
@@ -238,7 +274,7 @@ class Promotion:
     async def _become_home(self, shard: PairedShard, term: int, loss: Loss | None) -> None:
         values = {"epoch": self.epoch, "term": term, "actor": self._actor, "now": system_clock()}
         schema = shard.database.schema
-        async with shard.database.pooled(None) as connection, connection.transaction():
+        async with changing_role(shard.database) as connection:
             cursor = await connection.execute(
                 f"UPDATE shard SET role = 'home', epoch = %(epoch)s, {NEW_TERM}"
                 " WHERE term = %(term)s AND role <> 'home'",
@@ -308,30 +344,3 @@ async def reopen_webhooks(connection: AsyncConnection, since: Instant) -> None:
         " WHERE received_at < %s ORDER BY number DESC LIMIT 1), 0)",
         [system_clock(), since],
     )
-
-
-@asynccontextmanager
-async def _seized(shard: PairedShard) -> AsyncIterator[tuple[PostgresLease, Replica]]:
-    """Take the shard's lease from the standby's server, which takes it back afterwards."""
-    leases = PostgresLeases(shard.database, _TERM)
-    lease = None
-    while not isinstance(lease, PostgresLease):
-        with suppress(FencedError):
-            lease = await leases.take("http://127.0.0.1:0", serving=True, by_force=True)
-    replica = Replica(lease, shard)
-    keeping = asyncio.create_task(replica.keep_term())
-    try:
-        await replica.begin()
-        yield lease, replica
-    finally:
-        await end_tasks([keeping])
-        await replica.end()
-
-
-@asynccontextmanager
-async def one_at_a_time(shard: PairedShard) -> AsyncIterator[None]:
-    """Serialize changes of role. This only avoids errors: safety comes from the term."""
-    async with shard.database.own_connection() as connection:
-        name = f"{shard.database.schema}_role"
-        await connection.execute("SELECT pg_advisory_lock(hashtext(%s))", [name])
-        yield

@@ -4,12 +4,20 @@ The cut is the position at which the new home took over. The change is one trans
 shard's own tables stay in place throughout.
 """
 
+from contextlib import suppress
+from functools import partial
+
 from infra.event_store.feed import read_rows
 from infra.regions import tail as tails
 from infra.regions.paired_shard import PairedShard
 from infra.regions.peer import BULK_SECONDS
-from infra.regions.promotion import one_at_a_time
-from infra.regions.shard_state import depose, read_shard_state
+from infra.regions.role_changes import (
+    OvertakenError,
+    changing_role,
+    one_at_a_time,
+    require_unchanged,
+)
+from infra.regions.shard_state import ShardState, depose, read_shard_state
 from orchestration.ports import UnavailableError
 
 _WEBHOOKS_AT_ONCE = 20
@@ -18,33 +26,41 @@ _WEBHOOKS_AT_ONCE = 20
 async def rejoin(shard: PairedShard) -> None:
     """Does nothing unless this shard has been replaced as the home."""
     database = shard.database
-
-    async def note(tail_report: tails.TailReport) -> None:
-        await shard.peer.call("tail", BULK_SECONDS, **tail_report._asdict())
-
-    async def revoke(lost: tails.Revocations) -> None:
-        await shard.peer.call("revocations", BULK_SECONDS, **lost._asdict())
-
-    async with one_at_a_time(shard):
+    async with one_at_a_time(database):
         if (await read_shard_state(database)).role == "home":
             await depose(database, (await shard.peer.state()).shards[shard.number].promised)
         own = await read_shard_state(database)
-        if own.role != "deposed":
-            return
-        async with database.pooled(None) as connection:
-            # Only a home erases shoppers' details, and no home would ever see these rows.
-            await connection.execute("DELETE FROM fraud_checks; DELETE FROM inbox_kept")
-        cut = await shard.peer.call("cut", shard=shard.number, epoch=own.epoch)
-        if cut is None:
-            raise UnavailableError("The other region's promotion is not finished.")
-        position, lossless = cut
-        shared = await _last_shared(shard, min(position, own.position))
-        tail = tails.describe(shard, own, shared, lossless=lossless)
-        await tails.report(shard, tail, database.schema, note, revoke)
-        if not lossless and shard.number == 0:
-            await _hand_over_webhooks(shard)
-        async with database.pooled(None) as connection, connection.transaction():
-            await tails.become_standby(connection, database, tail)
+        if own.role == "deposed":
+            with suppress(OvertakenError):
+                await _rejoin(shard, own)
+
+
+async def _rejoin(shard: PairedShard, own: ShardState) -> None:
+    database = shard.database
+
+    async def tell(name: str, found: tails.TailReport | tails.Revocations) -> None:
+        # Once another run has moved the tail, its positions hold the home's events, which count.
+        await database.query(require_unchanged, own)
+        await shard.peer.call(name, BULK_SECONDS, **found._asdict())
+
+    async with changing_role(database) as connection:
+        await require_unchanged(connection, own)
+        # Only a home erases shoppers' details, and no home would ever see these rows.
+        await connection.execute("DELETE FROM fraud_checks; DELETE FROM inbox_kept")
+    cut = await shard.peer.call("cut", shard=shard.number, epoch=own.epoch)
+    if cut is None:
+        raise UnavailableError("The other region's promotion is not finished.")
+    position, lossless = cut
+    shared = await _last_shared(shard, min(position, own.position))
+    tail = tails.describe(shard, own, shared, lossless=lossless)
+    await tails.report(
+        shard, tail, database.schema, partial(tell, "tail"), partial(tell, "revocations")
+    )
+    if not lossless and shard.number == 0:
+        await _hand_over_webhooks(shard)
+    async with changing_role(database) as connection:
+        await require_unchanged(connection, own)
+        await tails.become_standby(connection, database, tail)
 
 
 async def _last_shared(shard: PairedShard, cut: int) -> int:
@@ -56,10 +72,12 @@ async def _last_shared(shard: PairedShard, cut: int) -> int:
 
     async def logs_agree_at(position: int) -> bool:
         theirs = await shard.peer.events(shard.number, position - 1)
-        (ours,) = await shard.database.query(read_rows, position - 1, 1)
+        ours = await shard.database.query(read_rows, position - 1, 1)
+        if not ours:
+            raise OvertakenError
         if not theirs:
             raise UnavailableError(f"The home's log ends before {position:,}.")
-        return theirs[0].hash == ours.hash
+        return theirs[0].hash == ours[0].hash
 
     if not cut or await logs_agree_at(cut):
         return cut

@@ -35,6 +35,11 @@ class ShardState(NamedTuple):
     current_at: Instant | None
 
     @property
+    def stage(self) -> tuple[Role, int, int]:
+        """Every change of role changes this, and no later one changes it back."""
+        return self.role, self.epoch, self.promised
+
+    @property
     def mark(self) -> ShardPosition:
         return ShardPosition(self.position, -1 if self.batch is None else self.batch)
 

@@ -35,6 +35,10 @@ WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %s) AND relki
 ORDER BY relname
 """
 
+_UNLESS_ROLE = """
+DO $$ BEGIN PERFORM FROM shard WHERE role <> {} FOR SHARE; IF FOUND THEN {} END IF; END $$
+"""
+
 
 class Table(NamedTuple):
     name: sql.Identifier
@@ -53,20 +57,26 @@ async def replicated_tables(connection: AsyncConnection, schema: str) -> Tables:
 
 
 async def set_triggers(connection: AsyncConnection, schema: str, *, at_home: bool) -> Tables:
-    """Enable the triggers at the home. Disable them at a standby, which copies rows verbatim."""
-    tables = await replicated_tables(connection, schema)
+    """Enable the triggers at the home. Disable them at a standby, which copies rows verbatim.
+
+    Nothing changes if the shard has the opposite role by now, as it may for a process that paused.
+    """
+    tables, changes = await replicated_tables(connection, schema), []
     for table in tables.values():
         if at_home and not table.noted:
             create = sql.SQL(
                 "CREATE OR REPLACE TRIGGER carried AFTER INSERT OR UPDATE OR DELETE ON {}"
-                " FOR EACH ROW EXECUTE FUNCTION note_change({})"
+                " FOR EACH ROW EXECUTE FUNCTION note_change({});"
             )
-            await connection.execute(create.format(table.name, sql.SQL(",").join(table.key)))
+            changes.append(create.format(table.name, sql.SQL(",").join(table.key)))
         if (not at_home) in table.triggers_on:
             switch = sql.SQL("ENABLE" if at_home else "DISABLE")
-            await connection.execute(
-                sql.SQL("ALTER TABLE {} {} TRIGGER USER").format(table.name, switch)
-            )
+            changes.append(sql.SQL("ALTER TABLE {} {} TRIGGER USER;").format(table.name, switch))
+    for change in changes:
+        # One table at a time, because locking several could deadlock with their writers.
+        await connection.execute(
+            sql.SQL(_UNLESS_ROLE).format("standby" if at_home else "home", change)
+        )
     return tables
 
 

@@ -6,13 +6,13 @@ share one `Load` too, since the model takes any other charge in the sandbox for 
 
 import asyncio
 import signal
+from contextlib import ExitStack
 
 import psycopg
 import pytest
 
 from tests.infra.regions.load import Load
 from tests.infra.regions.pair import soon
-from tests.launcher import launch
 from tests.site import checked, payment_body
 
 
@@ -91,28 +91,32 @@ async def test_a_home_that_is_cut_off_stops_by_itself_though_clients_reach_it(pa
     assert pair.settle() == (standby, home)
 
 
-async def test_a_promotion_that_is_killed_half_way_is_finished_by_repeating_it(pair, load):
+async def test_a_promotion_that_freezes_half_way_is_finished_by_another_and_then_stops(pair, load):
     home, standby = pair.settle()
     epoch = epoch_of(home)
+    waiting = "SELECT pid FROM pg_locks WHERE relation = 'cuts'::regclass AND NOT granted"
     async with load.running():
         home.server.kill()
-        command = ["api.cli", "region", "promote", "--dir", standby.folder]
-        # The first shard goes last, and cannot while its table of cuts is held.
-        with standby.connect() as holding, holding.transaction():
-            holding.execute("LOCK cuts IN EXCLUSIVE MODE")
-            promotion = launch(*command)
-            try:
-                await soon(lambda: standby.shards("role") == [("standby",), ("home",)])
-            finally:
-                promotion.kill()
-                promotion.wait()
-        assert standby.client(load.shop.key).post("/v1/payments", payment_body()).status_code == 503
+        with ExitStack() as stack:
+            # The first shard goes last, and stays in its transaction while `cuts` is locked.
+            with standby.connect() as holding, holding.transaction():
+                holding.execute("LOCK cuts IN EXCLUSIVE MODE")
+                frozen = stack.enter_context(standby.launch_command("region", "promote"))
+                stack.callback(frozen.kill)
+                await soon(lambda: standby.sql(waiting))
+                frozen.send_signal(signal.SIGSTOP)
+            assert standby.shards("role") == [("standby",), ("home",)]
+            refused = standby.client(load.shop.key).post("/v1/payments", payment_body())
+            assert refused.status_code == 503
 
-        assert await asyncio.to_thread(standby.promote) == {"epoch": epoch + 1}
-        load.site = standby
+            assert await asyncio.to_thread(standby.promote) == {"epoch": epoch + 1}
+            load.site = standby
+            frozen.send_signal(signal.SIGCONT)
+            assert await asyncio.to_thread(frozen.wait, 60) == 2
         await asyncio.to_thread(home.start)
 
     assert pair.settle() == (standby, home)
+    assert epoch_of(standby) == epoch + 1
 
 
 async def test_the_first_home_recovers_from_the_stream_all_that_its_lost_successor_did(pair, load):
