@@ -1,6 +1,5 @@
 """Routes each command to the shard that holds its book, and retries during a change of writer."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +7,8 @@ from domain.core.decision import Command, Result
 from domain.core.ids import shard_number
 from domain.core.values import Duration
 from domain.payments.commands import PaymentCommand, Reply
-from orchestration.ports import CommandBus, UnavailableError
+from orchestration.ports import CommandBus
+from orchestration.retrying import with_retries
 
 Item = TypeVar("Item")
 
@@ -58,19 +58,9 @@ class RetryingCommandBus:
         self._bus = bus
 
     async def submit(self, command: Command[Result]) -> Result:
-        return await _with_retries(lambda: self._bus.submit(command))
+        return await with_retries(lambda: self._bus.submit(command), _RETRY_SECONDS)
 
     async def submit_and_wait(self, command: PaymentCommand, max_wait: Duration) -> Reply:
-        return await _with_retries(lambda: self._bus.submit_and_wait(command, max_wait))
-
-
-async def _with_retries(attempt: Callable[[], Awaitable[Result]]) -> Result:
-    loop = asyncio.get_running_loop()
-    give_up_at = loop.time() + _RETRY_SECONDS
-    while True:
-        try:
-            return await attempt()
-        except UnavailableError:
-            if loop.time() > give_up_at:
-                raise
-            await asyncio.sleep(0.2)
+        return await with_retries(
+            lambda: self._bus.submit_and_wait(command, max_wait), _RETRY_SECONDS
+        )
