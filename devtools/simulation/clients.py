@@ -20,7 +20,7 @@ from domain.merchants.merchant import CreateMerchant, MerchantProfile
 from domain.merchants.pricing import Pricing
 from domain.payouts.beneficiaries import ChangeBeneficiary
 from domain.payouts.commands import CancelPayout
-from orchestration.ports import UnavailableError
+from orchestration.ports import UnansweredError, UnavailableError
 
 _PRICES = ((29_000, 30), (15_000, 0), (0, 0), (33_333, 7))
 _CARDS = {
@@ -218,13 +218,17 @@ class Clients:
         return call._replace(body={**call.body, "amount": call.body.get("amount", 0) + 7})
 
     async def _until_answered(self, request: Call) -> Call:
+        slowdown = 1
         while True:
             invoked = next(self._order)
             status: int | None
             try:
                 status, answer = await self._site.serve(partial(http_api.answer, call=request))
-            except UnavailableError:
+            except UnavailableError as error:
                 status, answer = None, {}
+                # Retries that never slow down would keep the slowest writer's queue full for good.
+                if isinstance(error, UnansweredError) and not self._site.scene.stormy:
+                    slowdown = min(4 * slowdown, 16)
             call = request._replace(
                 invoked=invoked, returned=next(self._order), status=status, answer=answer
             )
@@ -234,7 +238,7 @@ class Clients:
             self._site.scene.tally.note(f"client {call.kind} {call.key} {about}: {status} {shown}")
             if status not in (None, 503):
                 return call
-            await asyncio.sleep(self._random.uniform(0.1, 0.9))
+            await asyncio.sleep(slowdown * self._random.uniform(0.1, 0.9))
 
     async def _operate(self, command: Any) -> None:
         """Refusals are expected: the command is a repeat, or a fault has lost its subject."""
