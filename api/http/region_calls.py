@@ -66,11 +66,11 @@ class RegionCalls:
     async def on_renew(self, shard: PairedShard, renewal: object) -> Grant:
         asked = _RENEWAL.validate_python(renewal)
         async with shard.database.pooled() as connection:
-            # Store the lease's length before reading, so that a later promotion waits for it to
-            # expire.
+            # Store the renewal before reading, so that a later promotion waits for it to expire.
             await connection.execute(
-                "UPDATE region SET longest_lease = %(lease)s WHERE longest_lease < %(lease)s",
-                {"lease": asked.lease},
+                "UPDATE region SET renewals = renewals + 1,"
+                " longest_lease = greatest(longest_lease, %s)",
+                [asked.lease],
             )
             own = await shard_state_in(connection)
         return Grant(own.role == "standby" and standby_renews(own.epoch, own.promised, asked), own)

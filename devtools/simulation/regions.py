@@ -100,6 +100,7 @@ class SimulatedPeer:
             async with shard.database.pooled() as connection:
                 row = shard.database.region_row
                 row.longest_lease = max(row.longest_lease, renewal.lease)
+                row.renewals += 1
                 own = await shard_state_in(connection)
             renews = standby_renews(own.epoch, own.promised, renewal)
             return Grant(own.role == "standby" and renews, own)

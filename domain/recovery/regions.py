@@ -2,7 +2,8 @@
 
 A home that is cut off cannot be told that it has been replaced, so it has to stop by itself. It
 writes only under a lease, which either the witness or the standby renews. A promotion makes both
-stop renewing, and then waits for the lease to expire.
+stop renewing, and then waits for the lease to expire. Each renewal leaves a trace at its grantor,
+so the time for which the standby has seen the same traces counts towards that wait.
 
 A batch is released once Kafka has it, so the standby can get everything that was acknowledged. A
 home that cannot reach Kafka must first have the witness record that it is exposed, meaning that a
@@ -65,6 +66,10 @@ class WitnessRecord(NamedTuple):
     def is_of(self, renewal: Renewal) -> bool:
         return (self.epoch, self.home) == (renewal.epoch, renewal.home)
 
+    def has_recorded(self, renewal: Renewal) -> bool:
+        """Only such a renewal extends the lease, or a promotion could take the home for silent."""
+        return self.is_of(renewal) and self.report_of(self.epoch).stamp == renewal.stamp
+
     def report_of(self, epoch: int) -> Renewal:
         if self.report and self.report.epoch == epoch:
             return self.report
@@ -72,7 +77,7 @@ class WitnessRecord(NamedTuple):
 
 
 def renew_at_witness(record: WitnessRecord, renewal: Renewal) -> WitnessRecord:
-    """The lease is granted if the returned record names the requesting home and its epoch."""
+    """The lease is granted if the returned record has recorded this renewal."""
     if not record.is_of(renewal):
         return record
     last = record.report_of(record.epoch)
@@ -122,6 +127,22 @@ def fencing_wait(lease: Duration) -> Duration:
     return lease + max(lease // 10, SECOND // 10)
 
 
+def last_renewals(record: WitnessRecord, asked_of_standby: int) -> str:
+    """Changes with every renewal by the witness or the standby, and never changes back."""
+    report = record.report or Renewal(0, "", 0)
+    return " ".join(map(str, (report.epoch, *report.stamp, asked_of_standby)))
+
+
+class Silence(NamedTuple):
+    """How long the standby has watched `last_renewals` stay the same."""
+
+    since: str | None = None
+    length: Duration = 0
+
+    def proven(self, renewals_now: str) -> Duration:
+        return self.length if self.since == renewals_now else 0
+
+
 class Exposure(NamedTuple):
     """The home's own record of what it has released that Kafka may not have."""
 
@@ -144,7 +165,7 @@ class Exposure(NamedTuple):
 
     def answered(self, renewal: Renewal, record: WitnessRecord) -> "Exposure":
         """Only one report may be under way at a time."""
-        recorded = record.is_of(renewal) and record.report_of(record.epoch).stamp == renewal.stamp
+        recorded = record.has_recorded(renewal)
         return self._replace(alone=True) if recorded and renewal.exposed else self
 
     def waiting_again(self) -> "Exposure":

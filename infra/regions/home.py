@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 from eventsourcing.persistence import StoredEvent
@@ -32,7 +32,8 @@ from orchestration.ports import UnavailableError
 log = structlog.get_logger()
 
 _RENEWALS_PER_LEASE = 5
-_LONGEST_REST_SECONDS = 1.0
+_LONGEST_REST_SECONDS = 0.5
+_CATCH_UP_SECONDS = 1.0
 _SECOND_OPINION_SECONDS = 0.3
 # When one of its tasks crashes the term ends, and the next term starts them all again.
 _WORKER = "region_home"
@@ -40,6 +41,15 @@ _WORKER = "region_home"
 _EXPOSED = Gauge(
     "counterfoil_region_exposed", "Whether the home releases what Kafka does not have", ["shard"]
 )
+
+
+class _Answer(NamedTuple):
+    position: int
+    """The end of the log, as far as the grantor knows."""
+    renews: bool = True
+
+
+_Ask = Callable[[], Awaitable[_Answer]]
 
 
 class HomeLease:
@@ -181,27 +191,28 @@ class HomeLease:
                     self._exposure = self._exposure.waiting_again()
                 log.info("stream_caught_up")
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LONGEST_REST_SECONDS):
+                    async with asyncio.timeout(_CATCH_UP_SECONDS):
                         await self._relay.reached(self._exposure.owed.position)
                         await self._batches.reached(self._exposure.owed.batch)
                 await self._ask("witness", self._report)
 
-    def _grantors(self) -> dict[str, Callable[[], Awaitable[int]]]:
+    def _grantors(self) -> dict[str, _Ask]:
         return {"witness": self._report, "standby": self._ask_standby}
 
-    async def _keep_asking(self, name: str, ask: Callable[[], Awaitable[int]]) -> None:
+    async def _keep_asking(self, name: str, ask: _Ask) -> None:
         rest = min(self._settings.lease_seconds / _RENEWALS_PER_LEASE, _LONGEST_REST_SECONDS)
         while True:
             await asyncio.sleep(rest)
             await self._ask(name, ask)
 
-    async def _ask(self, name: str, ask: Callable[[], Awaitable[int]]) -> int | None:
-        """If the lease is renewed, return the log position that the grantor knows of."""
+    async def _ask(self, name: str, ask: _Ask) -> int | None:
+        """Renew the lease. Returns the log position that the grantor knows of, if it answers."""
         try:
             asked_at = elapsed()
             (asked_at_database,) = await self._inner.query_under_lease("SELECT clock_timestamp()")
-            known = await ask()
-            await self._extend_lease(asked_at, asked_at_database)
+            known, renews = await ask()
+            if renews:
+                await self._extend_lease(asked_at, asked_at_database)
         except UnavailableError as error:
             if name not in self._troubles and self._granted:
                 log.warning("lease_not_renewed", by=name, why=str(error))
@@ -215,7 +226,7 @@ class HomeLease:
         lease, stamp = duration(self._settings.lease_seconds), (self._inner.term, next(self._count))
         return Renewal(self.epoch, self._shard.name, lease, stamp, self._released)
 
-    async def _report(self, needed: ShardPosition | None = None) -> int:
+    async def _report(self, needed: ShardPosition | None = None) -> _Answer:
         async with self._reporting:
             stuck = needed is not None and not self._streamed.covers(needed)
             alone = stuck or self._settings.mode == "async"
@@ -232,15 +243,15 @@ class HomeLease:
             self._exposure = self._exposure.answered(renewal, record)
             recorded = record.report_of(self.epoch)
             _EXPOSED.labels(self._shard.number).set(bool(recorded.exposed))
-            return recorded.released.position
+            return _Answer(recorded.released.position, record.has_recorded(renewal))
 
-    async def _ask_standby(self) -> int:
+    async def _ask_standby(self) -> _Answer:
         granted, shard_state = await self._shard.peer.renew(self._shard.number, self._renewal())
         if not granted:
             await self._yield_to(shard_state.promised)
             raise UnavailableError(f"The other region does not follow epoch {self.epoch}.")
         self._batches.delivered = shard_state.batch or 0
-        return shard_state.position
+        return _Answer(shard_state.position)
 
     async def _yield_to(self, epoch: int) -> None:
         if epoch > self.epoch:

@@ -16,6 +16,7 @@ from infra.regions.comparison import keep_comparing
 from infra.regions.copiers import Copier, DivergedError, EventCopier, TableCopier
 from infra.regions.paired_shard import PairedShard
 from infra.regions.shard_state import ShardState, shard_state_in
+from infra.regions.silence import keep_timing_silence
 from infra.regions.tables import set_triggers
 from infra.tasks import run_together
 from orchestration.ports import UnavailableError
@@ -164,6 +165,7 @@ class Replica:
         work = [self.keep_term(), self._keep_announcing(on_position)]
         if self._copying:
             work += [self._keep_current(), keep_comparing(self._shard)]
+            work += [keep_timing_silence(self._shard)]
             work += [self._keep_reading(each, on_position) for each in self._readers if self._epoch]
         await run_together(*work)
 

@@ -14,6 +14,7 @@ from infra.regions.peer import BULK_SECONDS, PeerRefusedError
 from infra.regions.promotion import Loss, read_witness
 from infra.regions.readiness import readiness
 from infra.regions.shard_state import elapsed
+from infra.regions.silence import has_lapsed
 from orchestration.ports import UnavailableError
 
 # Each is several times the interval at which the other side gives a sign of life.
@@ -35,6 +36,9 @@ async def require_ready_to_take_over(shards: Sequence[PairedShard]) -> None:
     Once the home is lost there is nothing to protect, and any region may be promoted.
     """
     first, refused = shards[0], None
+    # A lost home may never answer, and calling it would only take time.
+    if await has_lapsed(first):
+        return
     served = asyncio.create_task(_is_served(shards))
     try:
         other = None

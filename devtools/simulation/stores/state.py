@@ -25,6 +25,8 @@ class RegionRow:
     events_offset: int = 0
     parcels_offset: int = 0
     current_at: Instant | None = None
+    renewals: int = 0
+    silence: tuple[str | None, Duration] = (None, 0)
 
 
 @dataclass

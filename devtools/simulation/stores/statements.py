@@ -158,6 +158,16 @@ def _epochs(database: DatabaseState, _: Any) -> Rows:
     return [(database.region_row.epoch, rows[-1].epoch if rows else None)]
 
 
+@_means("SELECT renewals, silent_since, silent_for")
+def _silence(database: DatabaseState, _: Any) -> Rows:
+    return [(database.region_row.renewals, *database.region_row.silence)]
+
+
+@_means("UPDATE region SET silent_since = %s, silent_for = %s")
+def _note_silence(database: DatabaseState, values: Any) -> None:
+    database.region_row.silence = tuple(values)
+
+
 # A promotion.
 
 

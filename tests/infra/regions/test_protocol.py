@@ -20,7 +20,14 @@ from hypothesis.stateful import (
 from domain.core.refusals import RefusalError
 from domain.core.values import SECOND
 from domain.recovery import regions
-from domain.recovery.regions import Drained, Exposure, Renewal, ShardPosition, WitnessRecord
+from domain.recovery.regions import (
+    Drained,
+    Exposure,
+    Renewal,
+    ShardPosition,
+    Silence,
+    WitnessRecord,
+)
 
 LEASE = 5 * SECOND
 SETTINGS = settings(max_examples=200, stateful_step_count=30)
@@ -44,11 +51,14 @@ class Domain(RuleBasedStateMachine):
         self.promised, self.granted, self.held = 1, 0, 0
         self.read = self.fenced_at = self.cut = None
         self.loss_reasons = []
+        self.renewals, self.watched, self.silence, self.credit = 0, (None, 0), Silence(), 0
         self.renew_at_witness(stuck=False, fate="answered")
 
     @rule(seconds=st.sampled_from([1, 2.55, 5.6]))
     def time_passes(self, seconds):
+        self._time_silence()
         self.now += int(seconds * SECOND)
+        self._time_silence()
 
     @rule(stream=st.booleans())
     def write(self, stream):
@@ -110,12 +120,13 @@ class Domain(RuleBasedStateMachine):
         self.read, self.fenced_at = self.record, None
         if steps == 2:
             self.promised, self.fenced_at = 2, self.now
+            self.credit = self.silence.proven(regions.last_renewals(self.read, self.renewals))
 
     @precondition(lambda self: self.fenced_at is not None and self.cut is None)
     @rule(stream_reached=st.sampled_from([True, True, False]))
     def finish_promotion(self, stream_reached):
         lease = max(self.read.lease, self.granted)
-        self.now = max(self.now, self.fenced_at + regions.fencing_wait(lease))
+        self.now = max(self.now, self.fenced_at + regions.fencing_wait(lease) - self.credit)
         gap = self.held < self.expired
         if stream_reached and not gap:
             self.held = self.streamed
@@ -134,6 +145,13 @@ class Domain(RuleBasedStateMachine):
         assert self.cut is None or self.loss_reasons or self.cut >= self.acknowledged, (
             "a silent loss"
         )
+
+    def _time_silence(self):
+        last = regions.last_renewals(self.record, self.renewals)
+        if last != self.watched[0]:
+            self.watched = last, self.now
+        else:
+            self.silence = Silence(last, self.now - self.watched[1])
 
     def _renewal(self, exposed):
         self.count += 1
@@ -155,12 +173,12 @@ class Domain(RuleBasedStateMachine):
         def answer():
             if renewal is self.awaited:
                 self.cover = self.cover.answered(renewal, record)
-            self._extend(record.is_of(renewal), asked_at)
+            self._extend(record.has_recorded(renewal), asked_at)
 
         return answer
 
     def _standby_hears(self, renewal, asked_at):
-        self.granted = max(self.granted, renewal.lease)
+        self.granted, self.renewals = max(self.granted, renewal.lease), self.renewals + 1
         return partial(self._extend, regions.standby_renews(1, self.promised, renewal), asked_at)
 
     def _extend(self, granted, asked_at):
@@ -177,6 +195,7 @@ def test_there_are_never_two_writers_and_nothing_is_lost_unannounced():
     [
         (regions, "fencing_wait", lambda lease: lease, "two writers"),
         (regions, "standby_renews", lambda *_: True, "two writers"),
+        (Silence, "proven", lambda silence, _: silence.length, "two writers"),
         (Exposure, "may_release", lambda *_: True, "a silent loss"),
         (Exposure, "answered", lambda cover, *_: cover._replace(alone=True), "a silent loss"),
     ],
@@ -197,6 +216,15 @@ def test_a_late_report_cannot_clear_an_exposure_that_came_after_it():
         regions.renew_at_witness(WitnessRecord(1, "a"), exposed), cleared
     )
     assert regions.loss_reasons(record.report_of(1), Drained(ShardPosition())) == ["exposed"]
+
+
+def test_a_renewal_that_leaves_no_trace_at_the_witness_extends_no_lease():
+    record = regions.renew_at_witness(WitnessRecord(1, "a"), Renewal(1, "a", LEASE, (2, 9)))
+    for stamp in ((1, 12), (2, 8), (2, 10), (3, 1)):
+        renewal = Renewal(1, "a", LEASE, stamp)
+        after = regions.renew_at_witness(record, renewal)
+        is_seen = regions.last_renewals(after, 0) != regions.last_renewals(record, 0)
+        assert after.has_recorded(renewal) == is_seen == (stamp > (2, 9))
 
 
 @pytest.mark.parametrize(
