@@ -6,7 +6,7 @@ shown as zero.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
-from typing import Any, get_args
+from typing import Any, Protocol, get_args
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -20,7 +20,6 @@ from domain.core.money import major_units
 from domain.core.values import SECOND
 from domain.routing.platform import ProviderMode
 from domain.routing.traffic import BreakerState
-from infra.event_store.shard import Shard
 from infra.observability.disks import free_bytes
 from infra.settings.installation import Installation
 from operations.health import Backlog, HealthSnapshot, OpenWork, ShardHealth, total
@@ -54,11 +53,21 @@ def _summed(parts: Sequence[Mapping[Any, Backlog]], keys: Iterable[Any]) -> dict
     return {key: total(part[key] for part in parts if key in part) for key in every}
 
 
+class WriterState(Protocol):
+    """Whether this `serve` writes a shard, and how many commands wait for that."""
+
+    @property
+    def is_holder(self) -> bool: ...
+
+    @property
+    def backlog(self) -> int: ...
+
+
 class Gauges:
     """A Prometheus collector that renders one health snapshot."""
 
     def __init__(
-        self, installation: Installation, writers: Sequence[Shard], health: HealthSnapshot
+        self, installation: Installation, writers: Sequence[WriterState], health: HealthSnapshot
     ) -> None:
         self._installation = installation
         self._writers = writers

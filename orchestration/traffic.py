@@ -99,7 +99,8 @@ class _ProviderTraffic:
 
     def free_connections(self, reserve: float) -> int:
         """Count free connections. Without one, a call should go to a backup rather than wait."""
-        most = self.rules.max_connections
+        most = max(1, int(self.rules.max_connections * self._share()))
+        self.merchants.max_connections = most
         return most - int(most * reserve) - self.in_flight
 
     def count_failure(self, code: str, now: Instant) -> None:
@@ -130,7 +131,7 @@ class TrafficControl:
     def __init__(
         self, rules: Mapping[str, TrafficRules], share: Callable[[], float] = lambda: 1.0
     ) -> None:
-        """`share` says how much of each provider's rate limit is this process's just now."""
+        """`share` says how much of each provider's limits is this process's just now."""
         self._share = share
         self._providers: dict[str, _ProviderTraffic] = {}
         self._closed = False

@@ -1,5 +1,7 @@
 """Builds the parts of `operations` from a service, for HTTP, the console and the command line."""
 
+import asyncio
+
 from domain.routing.platform import ProviderMode, SetProviderMode
 from infra.event_store.routing import RetryingCommandBus
 from infra.inbox.controls import InboxControls, Operator
@@ -11,6 +13,7 @@ from operations.operators import OperatorAccounts
 from operations.status import StatusBoard
 from operations.unknowns import UnknownOutcomes
 from operations.waiting_work import switched_on
+from service.siblings import state_of_all
 from service.wiring import Service
 
 
@@ -62,4 +65,10 @@ async def read_health(service: Service) -> HealthSnapshot:
     reader = HealthReader(
         kafka, region, service.traffic, service.policy, service.clock, automatic, has_accounts
     )
-    return await reader.read(service.shards)
+    health, state = await asyncio.gather(reader.read(service.shards), state_of_all(service))
+    # Only a process that calls a provider can see that it is slow or refuses calls.
+    health.providers = [
+        own._replace(alerts=tuple(kind for name, kind in sorted(state.alerts) if name == own.name))
+        for own in health.providers
+    ]
+    return health

@@ -34,6 +34,7 @@ from infra.postgres.breakers import PostgresBreakers
 from infra.postgres.cluster import ClusterError
 from infra.postgres.database import Database
 from infra.projector.follower import Follower
+from infra.projector.hurrying import HurryProjector, hurry_at_the_holder, hurry_here
 from infra.projector.reads import Reads
 from infra.regions.freeze import PayoutsUnlessFrozen
 from infra.regions.home_only import HomeOnlyCommandBus
@@ -227,7 +228,8 @@ class Process:
 
     def _assemble(self, database: Database, mark: HighWaterFiles, policy: Policy) -> None:
         installation, region, number = self.installation, self.region, self.shard_count
-        leases = PostgresLeases(database, self._lease, self._balancer.takeover_delay, mark)
+        delay = partial(self._balancer.takeover_delay, number)
+        leases = PostgresLeases(database, self._lease, delay, mark)
         shard = Shard(
             RegionalLeases(leases, region.shards[number]) if region else leases,
             self._forwarder,
@@ -239,7 +241,8 @@ class Process:
         )
         follower, wait = Follower(database), installation.settings.database.read_wait_seconds
         wait = wait if self._serving else _COMMAND_LINE_READ_SECONDS
-        reads = Reads(database, follower, wait, lambda: len(self.service.shards))
+        hurry = partial(hurry_at_the_holder, shard, self._forwarder)
+        reads = Reads(database, follower, wait, lambda: len(self.service.shards), hurry)
         relay = None if region else events_relay(installation, database, number)
         shard.handle(Written, follower.offer)
         shard.watch(follower.released)
@@ -255,6 +258,8 @@ class Process:
 
     async def _listen(self, number: int) -> str:
         def decide(command: Command[Any], max_wait: Duration | None) -> Awaitable[Any]:
+            if type(command) is HurryProjector:
+                return hurry_here(self._parts[number].follower, command.position)
             return self._shards[number].decide_here(command, max_wait)
 
         settings = self.installation.settings.database

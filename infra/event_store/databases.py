@@ -8,6 +8,7 @@ from infra.event_store.shard_identity import is_served, recognize, registered_sh
 from infra.postgres.backups.holding import hold_if_behind
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate
+from infra.processes import PROCESSES
 from infra.settings.database import read_url
 from infra.settings.installation import Installation
 
@@ -18,9 +19,8 @@ async def open_database(installation: Installation, number: int = 0) -> AsyncIte
     pooled_url = settings.pooled_url_of(number)
     pooler = read_url(pooled_url, installation.folder) if pooled_url else None
     with installation.database(number) as conninfo:
-        database = Database(
-            conninfo, settings.schema_of(number), pool_size=settings.pool_size, pooler=pooler
-        )
+        size = min(settings.pool_size, PROCESSES.most_pooled)
+        database = Database(conninfo, settings.schema_of(number), pool_size=size, pooler=pooler)
         await migrate(database)
         async with database:
             yield database

@@ -14,11 +14,13 @@ from datetime import timedelta
 from infra.event_store.shard import Shard
 from infra.observability.workers import PROCESS_WORKERS
 from infra.postgres.database import Database
+from infra.processes import PROCESSES
 from orchestration.ports import UnavailableError
 
 _BEAT_SECONDS = 0.5
 # Longer than it takes any other process to notice a free lease.
 _TAKEOVER_DELAY_SECONDS = 0.75
+_SIBLING_DELAY_SECONDS = 2.0
 _SETTLING_SECONDS = 1.5
 
 _BEAT = """
@@ -49,8 +51,11 @@ class LeaseBalancer:
         """
         return len(self._held()) / len(self.shards)
 
-    def takeover_delay(self) -> float:
-        """For how many seconds this process should leave a free lease to others."""
+    def takeover_delay(self, shard: int) -> float:
+        """For how many seconds this process should leave a shard's free lease to others."""
+        if not self._others:
+            # The processes of one `serve` start together, so each has shards to take first.
+            return 0.0 if shard % PROCESSES.count == PROCESSES.number else _SIBLING_DELAY_SECONDS
         held = len(self._held())
         return _TAKEOVER_DELAY_SECONDS if any(leases < held for leases, _ in self._others) else 0.0
 
@@ -69,6 +74,7 @@ class LeaseBalancer:
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def leave(self) -> None:
+        self._others = []
         with suppress(UnavailableError):
             async with self._house.pooled(1.0) as connection:
                 await connection.execute("DELETE FROM processes WHERE id = %s", [self._id])

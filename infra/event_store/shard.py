@@ -95,6 +95,11 @@ class Shard:
         return self._writer is not None
 
     @property
+    def holder_elsewhere(self) -> str | None:
+        """The address of the other process that had the lease when this one last looked."""
+        return self._holder
+
+    @property
     def backlog(self) -> int:
         return self._writer.backlog if self._writer else 0
 

@@ -1,5 +1,6 @@
 """Logs are JSON lines on standard error. They hold ids and codes, never bodies or secrets."""
 
+import fcntl
 import io
 import json
 import logging
@@ -8,9 +9,10 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from datetime import UTC, datetime
 from select import select
+from typing import IO
 
 import structlog
 from prometheus_client import Counter
@@ -68,8 +70,10 @@ class ServiceLog(io.TextIOBase):
     A collector that stalls must not stop payments, so past a limit lines are dropped and counted.
     """
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, lock: IO[bytes] | None = None) -> None:
+        """Processes that share the descriptor lock one file, or a pipe would mix their lines."""
         self._descriptor = descriptor
+        self._lock = lock
         self._lines: deque[str] = deque()
         self._unfinished = ""
         self._urgent = threading.Event()
@@ -116,21 +120,31 @@ class ServiceLog(io.TextIOBase):
             self._urgent.wait(_WRITE_EVERY_SECONDS)
             self._urgent.clear()
             take = self._lines.popleft
-            rest = "".join([take() for _ in range(len(self._lines))]).encode()
-            while rest:
-                try:
-                    rest = rest[os.write(self._descriptor, rest) :]
-                except BlockingIOError:
-                    select([], [self._descriptor], [])
-                except OSError:
-                    _DROPPED.inc(rest.count(b"\n"))
-                    break
+            if lines := "".join([take() for _ in range(len(self._lines))]):
+                self._set_lock(fcntl.LOCK_EX)
+                self._write_all(lines.encode())
+                self._set_lock(fcntl.LOCK_UN)
+
+    def _set_lock(self, operation: int) -> None:
+        if self._lock:
+            with suppress(OSError):
+                fcntl.lockf(self._lock, operation)
+
+    def _write_all(self, rest: bytes) -> None:
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                select([], [self._descriptor], [])
+            except OSError:
+                _DROPPED.inc(rest.count(b"\n"))
+                break
 
 
 @contextmanager
-def service_log() -> Iterator[ServiceLog]:
+def service_log(lock: IO[bytes] | None = None) -> Iterator[ServiceLog]:
     """Enter it before `configure_logs`."""
-    log = ServiceLog(sys.stderr.fileno())
+    log = ServiceLog(sys.stderr.fileno(), lock)
     try:
         with redirect_stderr(log):
             yield log

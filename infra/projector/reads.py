@@ -42,8 +42,13 @@ class Reads:
         follower: Follower,
         timeout_seconds: float,
         known_shards: Callable[[], int] = lambda: 1,
+        hurry_elsewhere: Callable[[int], Awaitable[bool]] | None = None,
     ) -> None:
-        """Every read fails once the installation has more shards than this process knows of."""
+        """Every read fails once the installation has more shards than this process knows of.
+
+        `hurry_elsewhere` returns true once a projector in another process has reached a position.
+        """
+        self._hurry_elsewhere = hurry_elsewhere
         self._known_shards = known_shards
         self._database = database
         self._follower = follower
@@ -84,6 +89,10 @@ class Reads:
                 raise UnavailableError("The read models are catching up with the log.")
             if in_a_hurry:
                 self._follower.hurry()
+                if self._hurry_elsewhere and await self._hurry_elsewhere(needed):
+                    _, projected = await self.positions()
+                    if projected >= needed:
+                        return
             before = self._follower.position
             await self._follower.progress(_POLL_SECONDS_AT_THE_HOLDER if before else _POLL_SECONDS)
             projected = self._follower.position

@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from domain.bank.cash_book import THE_BANK, accounts_for, allowed_account
 from domain.core.policy import Policy
+from infra.processes import MAX_PROCESSES
 from infra.settings.bank import BankSettings
 from infra.settings.bank_accounts import BankAccounts, receiving_account
 from infra.settings.base import Secret, in_domain_units
@@ -40,6 +41,8 @@ class Settings(BaseSettings):
     installation: str = Field(pattern=r"^[a-z0-9-]{1,40}$")
     secret: Secret
     sandbox_url: str | None = None
+    processes: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
+    """How many `serve` runs. If unset, that follows from its cores and the shards."""
     database: DatabaseSettings = DatabaseSettings()
     providers: Providers = {}
     bank_accounts: BankAccounts = {}

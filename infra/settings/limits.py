@@ -1,4 +1,4 @@
-"""`[limits]`: rate and concurrency limits for each merchant, in each process."""
+"""`[limits]`: rate and concurrency limits for each merchant, in each `serve`."""
 
 from typing import Annotated
 

@@ -1,5 +1,6 @@
 """Protects calls to the fraud vendor with a rate limit, a concurrency limit and breakers."""
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,7 @@ from orchestration.risk.ports import NoScore, Purchase, Vendor
 Purpose = Literal["checkout", "rescoring"]
 
 _BURST = SECOND // 4
+_LEVEL, _FILLED_AT = range(2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,14 @@ class GateRules:
 
 
 class VendorGate:
-    def __init__(self, vendor: Vendor, rules: GateRules, clock: Clock) -> None:
+    def __init__(
+        self,
+        vendor: Vendor,
+        rules: GateRules,
+        clock: Clock,
+        bucket: MutableSequence[float] | None = None,
+    ) -> None:
+        """Gates that are given the same `bucket`, of two numbers, share one rate limit."""
         self.rules = rules
         self._vendor = vendor
         self._clock = clock
@@ -45,8 +54,9 @@ class VendorGate:
         }
         self._in_flight: dict[Purpose, int] = {"checkout": 0, "rescoring": 0}
         # A token bucket, in millionths of a call. Rescoring never takes from its lower half.
-        self._level = self._capacity = max(2 * SECOND, rules.calls_per_second * _BURST)
-        self._filled_at = self._pushed_back_until = 0
+        self._capacity = max(2 * SECOND, rules.calls_per_second * _BURST)
+        self._bucket = bucket or [self._capacity, 0]
+        self._pushed_back_until = 0
 
     def breaker(self, purpose: Purpose) -> BreakerState:
         return self._breakers[purpose].state(self._clock())
@@ -70,7 +80,7 @@ class VendorGate:
         reserved = self._capacity // 2 if purpose == "rescoring" else 0
         if self._fill(now) - SECOND < reserved:
             return "rate_limit"
-        self._level -= SECOND
+        self._bucket[_LEVEL] -= SECOND
         self._in_flight[purpose] += 1
         breaker.take_permit(now, resend=False)
         return None
@@ -98,9 +108,10 @@ class VendorGate:
         return result
 
     def _fill(self, now: Instant) -> int:
-        gained = max(0, now - self._filled_at) * self.rules.calls_per_second
-        self._level, self._filled_at = min(self._capacity, self._level + gained), now
-        return self._level
+        level, filled_at = self._bucket
+        level = min(self._capacity, level + max(0, now - filled_at) * self.rules.calls_per_second)
+        self._bucket[_FILLED_AT], self._bucket[_LEVEL] = now, level
+        return int(level)
 
 
 _INTERRUPTED = NoScore("interrupted", "busy")

@@ -7,11 +7,14 @@ from pydantic import BaseModel, Field
 
 from api.http.guard import service_of
 from api.http.problems import documented
-from infra.observability.workers import PROCESS_WORKERS
+from infra.processes import SharedNumbers
 from orchestration.ports import UnavailableError
+from service.processes import is_leaving
+from service.siblings import ShardState, state_of_all
 from service.wiring import Service
 
 _READY_WITHIN_SECONDS = 3
+_WAS_READY = SharedNumbers(1)
 
 public = APIRouter(tags=["Health"])
 routers = [public]
@@ -39,19 +42,22 @@ async def check_ready(request: Request) -> Readiness:
     If only some shards fail later, it answers `degraded`, so that a load balancer keeps it in
     service for the merchants of the others.
     """
-    state, shards = request.app.state, service_of(request).shards
-    if hasattr(state, "leaving"):
+    service = service_of(request)
+    if hasattr(request.app.state, "leaving") or is_leaving():
         raise UnavailableError("This process is shutting down.")
-    if reason := _failing(PROCESS_WORKERS.failing):
+    state, shards = await state_of_all(service), service.shards
+    if not state.is_complete:
+        raise UnavailableError("One of the service's processes does not answer.")
+    if reason := _failing(state.failing):
         raise UnavailableError(reason)
-    shard_problems = await asyncio.gather(*map(_shard_problem, shards))
+    shard_problems = await asyncio.gather(*map(_shard_problem, shards, state.shards))
     down = [number for number, reason in enumerate(shard_problems) if reason]
     if not down:
-        state.was_ready = True
+        _WAS_READY.cells[0] = 1
         return Readiness()
-    if len(down) == len(shards) or not hasattr(state, "was_ready"):
+    if len(down) == len(shards) or not _WAS_READY.cells[0]:
         raise UnavailableError(str(shard_problems[down[0]]))
-    failing = sorted({name for each in shards for name in each.shard.workers.failing})
+    failing = sorted({name for each in state.shards for name in each.failing})
     return Readiness(status="degraded", shards_down=down, workers_failing=failing or None)
 
 
@@ -61,10 +67,10 @@ def _failing(workers: set[str]) -> str | None:
     return f"Workers keep failing ({names})." if workers else None
 
 
-async def _shard_problem(service: Service) -> str | None:
-    if reason := _failing(service.shard.workers.failing):
+async def _shard_problem(service: Service, state: ShardState) -> str | None:
+    if reason := _failing(state.failing):
         return reason
-    if not service.shard.is_reachable:
+    if not state.is_reachable:
         return "No writer can be reached."
     try:
         # The task is not cancelled at the time-out: cancelling a query also waits for a hung

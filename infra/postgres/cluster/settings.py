@@ -36,6 +36,7 @@ if sys.platform == "darwin":
 # Written to postgresql.conf once, so that an operator can change them.
 TUNING = """
 # Counterfoil: an append-heavy ledger on a small machine.
+max_connections = 600                # each process has a pool for each shard
 shared_buffers = 256MB
 work_mem = 16MB
 wal_buffers = 16MB

@@ -116,7 +116,8 @@ class Intent(Listed):
     currency: Currency
     amount_capturable: Count
     amount_received: Count
-    latest_charge: Charge | Id | None = None
+    # Otherwise the whole charge is also tried as an id, which doubles the time to read an intent.
+    latest_charge: Charge | Id | None = Field(default=None, union_mode="left_to_right")
     last_payment_error: Failure | None = None
     cancellation_reason: MaybeCode = None
     next_action: NextAction | None = None
