@@ -33,6 +33,7 @@ from infra.regions.paired_shard import PairedShard
 from infra.regions.replica import Replica, is_missing_from_stream, stream_ends_before
 from infra.regions.role_changes import OvertakenError, changing_role
 from infra.regions.shard_state import NEW_TERM, ShardState, elapsed, read_shard_state
+from infra.regions.silence import silent_for
 from infra.regions.tables import continue_sequences, set_triggers
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
@@ -116,7 +117,7 @@ class Promotion:
 
     async def _carry_out(self, accept: Callable[[list[Loss]], None]) -> list[Loss]:
         fenced = await asyncio.gather(*map(self._fence, self._waiting))
-        lease_ends_at = elapsed() + fencing_wait(max(lease for _, lease in fenced)) / SECOND
+        lease_ends_at = elapsed() + max(wait for _, wait in fenced) / SECOND
         was_served = await self._is_served()
         finals = await self._ask_to_step_down()
         if finals is None:
@@ -209,7 +210,7 @@ class Promotion:
     async def _fence(self, shard: PairedShard) -> tuple[Renewal, Duration]:
         """Stop the witness and this region from renewing the old home's lease.
 
-        Returns the old home's last report, and the longest lease that it was granted.
+        Returns the old home's last report, and how much longer its lease may last.
         """
         async with aclosing(shard.witness()) as witness:
             raising = partial(self._raised, shard)
@@ -225,7 +226,8 @@ class Promotion:
             "UPDATE region SET promised = greatest(promised, %s) RETURNING longest_lease",
             [self.epoch],
         )
-        return await self._last_report(shard, record), max(record.lease, granted)
+        wait = fencing_wait(max(record.lease, granted)) - await silent_for(shard, record)
+        return await self._last_report(shard, record), wait
 
     def _is_old_home(self, theirs: ShardState) -> bool:
         return theirs.role in ("home", "deposed") and theirs.epoch == self._following
@@ -239,9 +241,9 @@ class Promotion:
         return None
 
     async def _wait_out(self, lease_ends_at: float) -> None:
-        left = max(lease_ends_at - elapsed(), 0)
-        self._say(f"Waiting {left:.1f} s for the old home's lease to end.")
-        await asyncio.sleep(left)
+        if (left := lease_ends_at - elapsed()) > 0:
+            self._say(f"Waiting {left:.1f} s for the old home's lease to end.")
+            await asyncio.sleep(left)
 
     async def _drain(
         self, replicas: list[Replica], finals: list[ShardPosition] | None, lease_ends_at: float

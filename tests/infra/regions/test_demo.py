@@ -51,6 +51,7 @@ async def test_a_home_killed_with_its_database_loses_nothing_and_its_lease_is_wa
 
     async with load.running():
         await load.goes_on(60)
+        ((lease_end,),) = home.sql("SELECT region_until FROM shard")
         os.killpg(demo["home"]["pid"], signal.SIGKILL)
         processes.send([*database.postmasters, *database.children], signal.SIGKILL)
         refused = at_standby.post("/v1/payments", payment_body())
@@ -65,6 +66,6 @@ async def test_a_home_killed_with_its_database_loses_nothing_and_its_lease_is_wa
     assert read.status_code == 200
     assert float(read.headers["Counterfoil-Lag-Seconds"]) > 0
     assert promoted == standby.promote() == {"epoch": 2}
-    assert standby.settings.region.lease_seconds < seconds
+    assert standby.sql("SELECT to_timestamp(at / 1e6) > %s FROM cuts", lease_end) == [(True,)]
     assert standby.json("audit", "verify")["ok"]
     assert '"level": "error"' not in (standby.folder / "serve.log").read_text()
