@@ -122,7 +122,9 @@ def _left_in_transit(calendar: Calendar, ends_at: Instant, totals: Totals) -> Cl
 async def _unfinished(snapshot: LedgerSnapshot, period: Period) -> Closing:
     ends_at, shards = snapshot.calendar.end_of(period.last_day), await snapshot.connections()
     blockers, count = await periods.blockers(shards, ends_at, MAX_BLOCKERS_SHOWN)
-    imports = await settlement_queries.unfinished_imports(snapshot.house, period.last_day, ends_at)
+    imports = []
+    for shard in shards:
+        imports += await settlement_queries.unfinished_imports(shard, period.last_day, ends_at)
     oldest = sorted(blockers + imports, key=attrgetter("since"))[:MAX_BLOCKERS_SHOWN]
     return Closing(None, tuple(oldest), count + len(imports))
 

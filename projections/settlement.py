@@ -2,7 +2,7 @@
 
 Amounts are minor units, positive when they come to us. Times are microseconds.
 
-`settlement_lines` has one row for each line, however many files held it.
+`settlement_lines` has one row for each line that its shard has claimed, however many files held it.
 
     state         matched    posted in the book of `payment_id`
                   booked     posted in the house book, to `account`
@@ -10,7 +10,7 @@ Amounts are minor units, positive when they come to us. Times are microseconds.
                   claimed    on its way to the book of `payment_id`
                   earlier    from before the cut-over, and not posted
                   dismissed  found to be no real line, and not posted
-                  reversed   its import was taken back
+                  reversed   its import was taken back, or the first shard has taken it over
     kind, type    our word for it (`domain.settlement.lines.LineKind`), and the file's
     gross, fee, net, currency    as settled; the fee is positive when it is a cost
     date          the provider's own day for it; `effective_at` is what its entries carry
@@ -19,8 +19,9 @@ Amounts are minor units, positive when they come to us. Times are microseconds.
 
 A line's entries have its `id` as their source, followed by `/TURN` once it has been moved.
 
-`settlement_batches` sums the lines of each batch and currency. `remainder` is what has not been
-paid out: zero once the payout's own line, counted in `payouts`, is in and the batch is right.
+`settlement_batches` sums the lines of each batch and currency, and in the first shard those of all
+shards. `remainder` is what has not been paid out: zero once the payout's own line, counted in
+`payouts`, is in and the batch is right.
 
 `unsettled` has one row for each entry in a provider's receivable that no line has settled: `kind`
 and `source` are the entry's, and `amount` is in the payment's currency. A provider's rows sum to
@@ -36,6 +37,7 @@ from typing import Any
 from domain.ledger.chart import receivable
 from domain.ledger.journal import EntryPosted
 from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, ItemsSettled, Payment
+from domain.settlement.batch_parts import BatchPartCounted
 from domain.settlement.claims import (
     ClaimedLine,
     LineBatched,
@@ -46,9 +48,11 @@ from domain.settlement.claims import (
     LineReversed,
     LinesPosted,
     batch_id,
+    line_id_of,
 )
 from domain.settlement.files import FileReceived, FileReceivedAgain, ImportedFile
 from domain.settlement.gaps import RemainderCleared
+from domain.settlement.handover import HandoverStarted
 from domain.settlement.items import ITEM_KINDS
 from domain.settlement.unposting import SettlementReversed
 from projections.model import Batch, Logged, ReadModel, insert, upsert
@@ -132,7 +136,9 @@ CREATE TABLE dispute_refs (
 );
 """
 
-_LINE_EVENTS = (LineClaimed, LineClaimedAgain, LineMoved, LineBatched, LineFlagged, LineReversed)
+# After one of these, a line is no longer posted.
+_RESTARTS = (LineReversed, LineClaimedAgain, HandoverStarted)
+_LINE_EVENTS = (LineClaimed, LineMoved, LineBatched, LineFlagged, *_RESTARTS)
 _MOVABLE = [
     "effective_at",
     "file_id",
@@ -219,7 +225,7 @@ def _unsettled_again(batch: Batch) -> list[dict[str, Any]]:
 
 async def _project_lines(batch: Batch) -> None:
     # A posting counts only if it came after the line was last claimed.
-    restarts = {e.stream: e.position for e in batch.events(LineReversed, LineClaimedAgain)}
+    restarts = {line_id_of(e.stream): e.position for e in batch.events(*_RESTARTS)}
     if lines := batch.changed(ClaimedLine):
         first = {logged.stream: logged for logged in batch.events(LineClaimed, LineClaimedAgain)}
         new = {logged.stream for logged in batch.events(LineClaimed)}
@@ -227,7 +233,7 @@ async def _project_lines(batch: Batch) -> None:
             _line_row(claimed, *((e.position, e.recorded_at) if (e := first.get(key)) else (0, 0)))
             for key, claimed in lines.items()
         ]
-        earlier = await _rows_before(batch, [key for key in lines if key not in new])
+        earlier = await _rows_before(batch, [x.id for key, x in lines.items() if key not in new])
         if restarts:
             await batch.connection.execute(
                 "UPDATE settlement_lines SET state = 'reversed' WHERE id = ANY(%s)", [[*restarts]]
@@ -247,11 +253,29 @@ async def _project_lines(batch: Batch) -> None:
             " WHERE id = ANY(string_to_array(%s, ' ')) AND state NOT IN ('matched', 'reversed')",
             [" ".join(posted)],
         )
+    for counted in batch.events(BatchPartCounted):
+        await insert(batch, "settlement_batches", [_part_row(counted.event)], _ADD_UP)
     for logged in batch.events(RemainderCleared):
         await batch.connection.execute(
             "UPDATE settlement_batches SET remainder = remainder - %s WHERE id = %s",
             [logged.event.amount, logged.event.batch_id],
         )
+
+
+def _part_row(counted: BatchPartCounted) -> dict[str, Any]:
+    part = counted.part
+    return {
+        "id": part.batch_id,
+        "provider": part.provider,
+        "provider_account": part.account,
+        "batch": part.batch,
+        "currency": part.currency,
+        "lines": counted.added_lines,
+        "payouts": 0,
+        "remainder": str(counted.added_net),
+        "touched_at": part.touched_at,
+        "payout_date": part.payout_date,
+    }
 
 
 def _line_row(claimed: ClaimedLine, position: int, claimed_at: int) -> dict[str, Any]:
@@ -296,7 +320,7 @@ def _batch_changes(
 ) -> list[dict[str, Any]]:
     """A line keeps its batch and account until it is claimed again. Its currency may change."""
     events = batch.events(*_LINE_EVENTS)
-    touched = {logged.stream: logged.recorded_at for logged in events}
+    touched = {line_id_of(logged.stream): logged.recorded_at for logged in events}
     changes: dict[tuple[str, str | None, str, str], dict[str, Any]] = {}
 
     def change_of(row: Mapping[str, Any], touched_at: int) -> dict[str, Any]:
@@ -340,14 +364,15 @@ def _batches_left(
         return
     lines, rows = batch.changed(ClaimedLine), {key: dict(row) for key, row in earlier.items()}
     events: list[Logged[Any]] = batch.events(*_LINE_EVENTS)
-    for _, _, _, recorded_at, stream, _, event in events:
-        was = rows.get(stream)
+    for logged in events:
+        event, key = logged.event, line_id_of(logged.stream)
+        was = rows.get(key)
         if type(event) is LineBatched and was:
             was |= {"batch": event.batch, "payout_date": event.payout_date}
         elif line := getattr(event, "line", None):
-            rows[stream] = _line_row(lines[stream]._replace(line=line), 0, 0)
+            rows[key] = _line_row(lines[logged.stream]._replace(line=line), 0, 0)
             if was and was["batch"]:
-                yield was, recorded_at
+                yield was, logged.recorded_at
 
 
 async def _project_files(batch: Batch) -> None:

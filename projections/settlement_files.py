@@ -1,6 +1,7 @@
 """Queries for checking a settlement file's origin, reversing its import and closing its days."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -10,18 +11,9 @@ from psycopg.rows import dict_row
 from domain.core.values import Instant, rfc3339
 from domain.ledger.chart import receivable
 from domain.ledger.entries import Posting
-from domain.settlement.claims import BATCH_MISMATCH, FEE_MISMATCH
+from domain.settlement.claims import BATCH_MISMATCH, FEE_MISMATCH, batch_id
 from domain.settlement.items import CAPTURE_REVERSALS, CAPTURES, REFUND_REVERSALS, REFUNDS
 from domain.settlement.unposting import PostedEntry
-
-_FILE_BATCHES = """
-SELECT id, lines, remainder, lines = own AS only_its_lines FROM settlement_batches AS b JOIN (
-    SELECT provider, provider_account, batch, currency,
-           count(*) FILTER (WHERE state NOT IN ('dismissed', 'reversed')) AS own
-    FROM settlement_lines WHERE file_id = %(file_id)s AND batch IS NOT NULL GROUP BY 1, 2, 3, 4
-) AS l USING (provider, batch, currency)
-WHERE b.provider_account IS NOT DISTINCT FROM l.provider_account
-"""
 
 
 async def _rows(connection: AsyncConnection, query: str, **values: Any) -> list[Any]:
@@ -69,12 +61,10 @@ async def reach_past(
 
 
 async def overlapping(connection: AsyncConnection, file_id: str) -> list[dict[str, Any]]:
-    """Other files that cover the same days, and in which some lines were skipped as duplicates."""
+    """Other files that cover the same days."""
     rest = """JOIN settlement_files AS its ON its.id = %s AND its.provider = f.provider
         WHERE f.status = 'imported' AND f.id <> its.id
           AND coalesce(f.first_day <= its.last_day AND f.last_day >= its.first_day, true)
-          AND f.lines > (
-              SELECT count(*) FROM settlement_lines WHERE file_id = f.id AND state <> 'reversed')
         ORDER BY f.position"""
     return await _files(connection, rest, file_id)
 
@@ -89,16 +79,25 @@ class Size(NamedTuple):
     amounts: dict[str, int]
     """By currency: the larger of its credits and its debits."""
 
+    @classmethod
+    def of(cls, sums: Iterable[tuple[str, int, int, int]]) -> "Size":
+        lines, credits, debits = 0, Counter[str](), Counter[str]()
+        for currency, count, credit, debit in sums:
+            lines += count
+            credits[currency] += credit
+            debits[currency] += debit
+        return cls(lines, dict(sorted((credits | debits).items())))
 
-async def size(connection: AsyncConnection, file_id: str) -> Size:
-    """The count and value of the lines that this file was the first to import."""
+
+async def sums(connection: AsyncConnection, file_id: str) -> list[tuple[str, int, int, int]]:
+    """By currency: the count, credits and debits of the lines that this file first imported."""
     query = """
-        SELECT currency, count(*), greatest(sum(greatest(gross, net, 0)) FILTER (WHERE posted),
-                                            -sum(least(gross, net, 0)) FILTER (WHERE posted))
+        SELECT currency, count(*), sum(greatest(gross, net, 0)) FILTER (WHERE posted),
+               -sum(least(gross, net, 0)) FILTER (WHERE posted)
         FROM (SELECT *, state NOT IN ('earlier', 'dismissed') AS posted FROM settlement_lines
-              WHERE file_id = %(file_id)s AND state <> 'reversed') AS lines GROUP BY 1 ORDER BY 1"""
+              WHERE file_id = %(file_id)s AND state <> 'reversed') AS lines GROUP BY 1"""
     rows = await _rows(connection, query, file_id=file_id)
-    return Size(sum(row[1] for row in rows), {code: int(sum_) for code, _, sum_ in rows if sum_})
+    return [(code, count, int(credit or 0), int(debit or 0)) for code, count, credit, debit in rows]
 
 
 async def unreversed_lines(
@@ -156,11 +155,18 @@ async def resolution_entries(
     return _entries(await _rows(connection, query, ids=[*case_ids])) if case_ids else []
 
 
-async def batches(connection: AsyncConnection, file_id: str) -> list[str]:
-    return [row[0] for row in await _rows(connection, _FILE_BATCHES, file_id=file_id)]
+async def batches(connection: AsyncConnection, file_id: str) -> list[tuple[str, int]]:
+    """The batches of this file's lines, each with the number of them that still count."""
+    query = """SELECT provider, provider_account, batch, currency,
+               count(*) FILTER (WHERE state NOT IN ('dismissed', 'reversed'))
+        FROM settlement_lines WHERE file_id = %(file_id)s AND batch IS NOT NULL
+        GROUP BY 1, 2, 3, 4"""
+    return [(batch_id(*key), own) for *key, own in await _rows(connection, query, file_id=file_id)]
 
 
-async def house_cases(connection: AsyncConnection, file_id: str) -> list[tuple[str, str, int]]:
+async def house_cases(
+    connection: AsyncConnection, file_id: str, lines_by_batch: Mapping[str, int]
+) -> list[tuple[str, str, int]]:
     """Returns (id, kind, closings) for this file's cases that do not hold a line.
 
     They are the cases about its lines, and those about batches that contain only its lines.
@@ -171,6 +177,9 @@ async def house_cases(connection: AsyncConnection, file_id: str) -> list[tuple[s
         WHERE file_id = %(file_id)s
           AND (c.kind = '{FEE_MISMATCH}' OR (is_open AND subject <> l.id))
         UNION ALL
-        SELECT c.id, kind, closings FROM cases AS c JOIN ({_FILE_BATCHES}) AS b ON evidence = b.id
-        WHERE kind = '{BATCH_MISMATCH}' AND only_its_lines"""
-    return await _rows(connection, query, file_id=file_id)
+        SELECT c.id, kind, closings FROM cases AS c
+        JOIN unnest(%(batches)s::text[], %(own)s::bigint[]) AS its (id, lines) ON evidence = its.id
+        JOIN settlement_batches AS b ON b.id = its.id AND b.lines = its.lines
+        WHERE kind = '{BATCH_MISMATCH}'"""
+    batches, own = [*lines_by_batch], [*lines_by_batch.values()]
+    return await _rows(connection, query, file_id=file_id, batches=batches, own=own)

@@ -1,6 +1,7 @@
 """Queries for importing and sweeping settlement lines.
 
-Lines and batches are in the house book's shard, so no query joins them to a merchant's tables.
+A line need not be in its payment's shard, so no query joins lines to a merchant's tables. Files,
+whole batches and the lines that have a case are in the house book's shard.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ from psycopg import AsyncConnection
 
 from domain.core.values import Instant, rfc3339
 from domain.settlement.allocation import Target
+from domain.settlement.batch_parts import BatchPart
 from domain.settlement.claims import BATCH_MISMATCH, MISSING
 from domain.settlement.gaps import Gap
 from domain.settlement.items import CAPTURES
@@ -111,6 +113,12 @@ async def known_lines(connection: AsyncConnection, ids: Collection[str]) -> list
     query = f"""SELECT name FROM {_EACH} CROSS JOIN LATERAL (
         SELECT FROM settlement_lines WHERE id = name AND state <> 'reversed' LIMIT 1) AS found"""
     return [found for (found,) in await _rows(connection, query, names=_names(ids))]
+
+
+async def shard_history(connection: AsyncConnection) -> list[tuple[bool, bool]]:
+    """One row: whether the shard has lines, and whether it was ever promoted or restored."""
+    query = "SELECT EXISTS (SELECT FROM settlement_lines), epoch > 1 FROM shard"
+    return await _rows(connection, query)
 
 
 async def unfinished_imports(
@@ -239,6 +247,18 @@ async def unreconciled_batches(connection: AsyncConnection, provider: str) -> li
         WHERE batch.provider = %(provider)s AND (remainder <> 0 OR is_open)"""
     batches = map(BatchState._make, await _rows(connection, query, provider=provider))
     return [batch._replace(remainder=int(batch.remainder)) for batch in batches]
+
+
+async def batch_parts(
+    connection: AsyncConnection, provider: str, since: Instant, also: Collection[str]
+) -> list[BatchPart]:
+    """This shard's sums of the batches that have changed since then, and of those named."""
+    query = """SELECT provider, provider_account, batch, currency, lines, remainder,
+               payout_date::text, touched_at FROM settlement_batches
+        WHERE provider = %(provider)s AND (touched_at >= %(since)s OR id = ANY(%(also)s))
+        ORDER BY id"""
+    rows = await _rows(connection, query, provider=provider, since=since, also=[*also])
+    return [part._replace(net=int(part.net)) for part in map(BatchPart._make, rows)]
 
 
 async def case_amounts(

@@ -7,13 +7,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from api.console.rendering import instant, when
-from domain.core.ids import HOUSE
+from domain.core.ids import HOUSE, is_id
 from domain.core.money import format_money
 from domain.core.values import Instant
 from domain.operations.approvals import ACCOUNT
 from domain.operations.cases import case_id
 from domain.operations.wording import account_title
 from domain.payments.payment import ItemOverdue, ItemsSettled, LineRejected
+from domain.settlement.spreading import shards_of_line
 from domain.settlement.unposting import SettlementReversed
 from infra.inbox.controls import InboxControls
 from operations.payment_history import History, explain_history
@@ -69,8 +70,12 @@ async def timeline(service: Service, history: History) -> list[TimelineRow]:
         )
     names = [e.by.partition("/")[0] for e in history.events if isinstance(e, ItemsSettled)]
     names += [e.line_id for e in history.events if isinstance(e, LineRejected)]
-    async with service.reads.fresh() as connection:
-        lines = {row["id"]: row for row in await console_queries.lines(connection, names)}
+    names, lines = [name for name in names if is_id(name, "lin")], dict[str, Any]()
+    # The first shard's row stands, since it may have taken the line over.
+    shards = {shard for name in names for shard in shards_of_line(name, len(service.shards))}
+    for shard in sorted(shards, reverse=True):
+        found = await service.shards[shard].reads.query(console_queries.lines, names)
+        lines |= {row["id"]: row for row in found}
     timeline_rows = [
         *await _webhooks(service, history),
         *_steps(service, history),

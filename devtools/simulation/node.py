@@ -140,6 +140,9 @@ class Node:
     async def note_refused(self, provider: str, why: str) -> None:
         self.site.scene.tally.path("webhook_refused", provider)
 
+    async def count_shards(self) -> int:
+        return len(self.shards)
+
     def poster(self, provider: str) -> LinePoster:
         return line_poster_for(self.service, provider)
 
@@ -244,6 +247,7 @@ def _as_service(node: Node) -> Any:
             shard=node.shards[number],
             reads=node.reads[number],
             shards=shards,
+            usable_shards=node.count_shards,
             at=partial(for_shard_of, by_shard=shards),
             installation=SimpleNamespace(keyring=None),
             settings=node.site.settings,

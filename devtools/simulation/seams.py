@@ -48,7 +48,7 @@ from projections import (
     transfers,
 )
 from reconciliation.bank import importer as bank_importer
-from reconciliation.importing import gaps, importer
+from reconciliation.importing import gaps, importer, shards
 from service import finance
 from service.workers import bank as bank_workers
 from service.workers import webhooks
@@ -62,6 +62,7 @@ QUERIES: dict[Any, tuple[str, ...]] = {
     settlement_queries: (
         *("targets", "providers_knowing", "importers", "known_lines", "lines_in_state"),
         *("lines_with_cases", "payments_with_held_lines", "unreconciled_batches", "case_amounts"),
+        *("shard_history", "batch_parts"),
     ),
     settlement_queries.UnsettledItems: ("older", "passed_over", "around"),
     gaps: ("cases_on_evidence", "open_among"),
@@ -74,6 +75,7 @@ BANK_QUERIES = (
 )
 _OTHER_QUERIES = (
     (bank, bank_queries, BANK_QUERIES),
+    (queries, shards, ("read_streams",)),
     (queries, bank_importer, ("cases_by_id", "open_among")),
     (marketplace, merchants, ("merchant",)),
     (marketplace, transfers, ("transfer", "with_same_key", "arrival")),

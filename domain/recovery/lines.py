@@ -1,6 +1,7 @@
-"""Settlement lines that the house book has kept, after a loss has taken their merchant's side.
+"""Settlement lines whose claims are kept, after a loss has taken their merchant's side.
 
-Such a line is claimed again, and then goes the way of a line that has just been imported.
+Such a line is claimed again in the house book, and then goes the way of a line that has just been
+imported.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,13 @@ from domain.ledger.journal import balance_id
 from domain.payments.payment import Payment
 from domain.settlement.allocation import LineProblem, line_name, move_line
 from domain.settlement.batching import for_each
-from domain.settlement.claims import UNKNOWN_LINE, ClaimedLine, LineClaimedAgain, LineReversed
+from domain.settlement.claims import (
+    UNKNOWN_LINE,
+    Allocation,
+    ClaimedLine,
+    LineClaimedAgain,
+    LineReversed,
+)
 from domain.settlement.files import ImportedFile
 
 
@@ -23,6 +30,8 @@ class LostLine(NamedTuple):
     has_payment: bool
     is_unposted: bool = False
     """Its payment has reversed it, in a reversal that the house book may have lost."""
+    restored: Allocation | None = None
+    """Its allocation before its own shard reversed it, in a reversal that the house book lost."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +87,7 @@ def _claim_again(decision: Decision, lost: LostLine) -> bool:
         line=claimed.line,
         effective_at=claimed.effective_at,
         before_cut_over=claimed.before_cut_over,
-        place=claimed.allocation,
+        place=lost.restored or claimed.allocation,
     )
     claimed = decision.record(claimed.id, again)
     if not lost.has_payment:

@@ -1,9 +1,9 @@
-"""A settlement line as the house book records it: claimed once, with one allocation at a time."""
+"""A settlement line as it is recorded: claimed once, with one allocation at a time."""
 
 from typing import Literal, NamedTuple
 
 from domain.core.events import Change, Opening
-from domain.core.ids import HOUSE, derive_id
+from domain.core.ids import HOUSE, derive_id, new_merchant_id, shard_number
 from domain.core.values import Instant, Value
 from domain.ledger.chart import Account
 from domain.settlement.lines import Line, LineKind
@@ -78,6 +78,14 @@ class ClaimedLine(NamedTuple):
     file_id: str = ""
     """The file that claimed it, or that last corrected it."""
     reversals: int = 0
+    shard: int = 0
+    """The shard that this record of it is in. The first keeps it in the house book."""
+    handed_over: Allocation | None = None
+    """Its allocation when its shard began to hand it over to the house book."""
+
+    @property
+    def stream(self) -> str:
+        return claim_stream(self.id, self.shard)
 
     @property
     def posting_key(self) -> str:
@@ -97,6 +105,20 @@ def line_id(provider: str, key: str) -> str:
     return derive_id("lin", HOUSE, f"{provider}:{key}")
 
 
+def claims_book(shard: int) -> str:
+    """Return the book of a shard's claims. Beyond the first, its id is like a merchant's."""
+    return new_merchant_id(shard, "0" * 10) if shard else HOUSE
+
+
+def claim_stream(line_id: str, shard: int) -> str:
+    return f"lin_{shard:02x}{line_id[6:]}"
+
+
+def line_id_of(stream: str) -> str:
+    """A line has one id, which is its stream in the house book, wherever it is claimed."""
+    return claim_stream(stream, 0)
+
+
 def batch_id(provider: str, account: str | None, batch: str, currency: str) -> str:
     return derive_id("bat", HOUSE, f"{provider}\n{account or ''}\n{batch}\n{currency}")
 
@@ -113,7 +135,8 @@ class LineClaimed(Opening[ClaimedLine]):
 
     def open(self, stream: str) -> ClaimedLine:
         facts = self.provider, self.line, self.effective_at, self.before_cut_over, self.place
-        return ClaimedLine(stream, *facts, 1, self.place.case_id, (), self.file_id)
+        rest = self.place.case_id, (), self.file_id, 0, shard_number(stream)
+        return ClaimedLine(line_id_of(stream), *facts, 1, *rest)
 
 
 class LineReversed(Change[ClaimedLine]):

@@ -6,8 +6,9 @@ from domain.core.decision import Command, Decision
 from domain.ledger import settlement_rules
 from domain.ledger.entries import Posting
 from domain.operations.cases import CaseOpened
-from domain.settlement.allocation import Claim, ClaimLines, line_name
+from domain.settlement.allocation import line_name
 from domain.settlement.booking_summary import BookingSummary, summarize_step
+from domain.settlement.claiming import Claim, ClaimLines
 from domain.settlement.claims import ClaimedLine
 from domain.settlement.posting import MatchResult, PostLines
 from domain.settlement.results import fee_case
@@ -41,11 +42,12 @@ class PreviewPostings(Command[tuple[list[str], BookingSummary]]):
         results: dict[str, MatchResult] = {}
 
         def post_as_an_import_does(trial: Decision) -> None:
-            lines = self.posting.lines
-            for may_defer in (True, True, False):
+            lines, may_defer = self.posting.lines, True
+            while lines:
                 posting = replace(self.posting, lines=lines, may_defer=may_defer)
                 results.update((each.line_id, each) for each in posting.decide(trial))
-                lines = tuple(each for each in lines if results[each.id].outcome == "wait")
+                waiting = tuple(each for each in lines if results[each.id].outcome == "wait")
+                lines, may_defer = waiting if may_defer else (), len(waiting) < len(lines)
 
         booked = summarize_step(decision, post_as_an_import_does, dry_run=True)
         postings: list[Posting] = []

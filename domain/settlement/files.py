@@ -85,7 +85,7 @@ class ReversalStarted(Change[ImportedFile]):
     approved_by: str | None = None
 
     def apply(self, file: ImportedFile) -> ImportedFile:
-        return file._replace(proposal=None, reversal=self)
+        return file._replace(proposal=None, reversal=self, is_reversed=False)
 
 
 class FileReversed(Change[ImportedFile]):

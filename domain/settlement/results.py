@@ -1,4 +1,4 @@
-"""Recording in the house book what merchants' books did with their lines."""
+"""Recording, where lines are claimed, what merchants' books did with them."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from domain.settlement.claims import (
     LineFlagged,
     LinesPosted,
     Receipt,
+    claims_book,
 )
 from domain.settlement.posting import MatchResult
 
@@ -29,9 +30,12 @@ class RecordLineResults(Command[None]):
     """The results that need more than being marked as posted."""
     revisions: tuple[int, ...] = ()
     """The posted lines' revisions. A line that was reversed is posted again in a later revision."""
+    shard: int = 0
+    """The shard that has the claims. Only the first takes exceptions."""
 
     def streams(self) -> list[str]:
-        receipt = derive_id("rcp", HOUSE, f"{''.join(self.posted)}{self.revisions}")
+        key = f"{''.join(self.posted)}{self.revisions}"
+        receipt = derive_id("rcp", claims_book(self.shard), key)
         return [receipt, balance_id(HOUSE), *(result.line_id for result in self.exceptions)]
 
     def decide(self, decision: Decision) -> None:

@@ -1,4 +1,4 @@
-"""Reversing an import in the house book: its approval, its lines and its cases.
+"""Reversing an import: its approval, its lines and its cases.
 
 Once a reversal has started, no more of the file's lines can be claimed. Every later step is
 idempotent, so any process can finish an interrupted reversal.
@@ -114,46 +114,20 @@ class RejectReversal(ReadFile):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReversalStep:
-    """A step does nothing if its reversal has ended, since the file may be imported afresh."""
-
-    file_id: str
-    imports: int
-    dry_run: bool = False
-
-    def is_due(self, decision: Decision) -> bool:
-        file = decision.get(self.file_id, ImportedFile)
-        return self.dry_run or (file.status, file.imports) == ("reversing", self.imports)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadLinesToReverse(ReversalStep, Command[list[ClaimedLine] | None]):
-    line_ids: tuple[str, ...]
-
-    def streams(self) -> tuple[str, ...]:
-        return self.file_id, *self.line_ids
-
-    def decide(self, decision: Decision) -> list[ClaimedLine] | None:
-        if not self.is_due(decision):
-            return None
-        lines = (decision.get(stream, ClaimedLine) for stream in self.line_ids)
-        return [x for x in lines if x.file_id == self.file_id and x.allocation.state != "reversed"]
-
-
-@dataclass(frozen=True, kw_only=True)
 class ReverseLines(Command[BookingSummary]):
     """Reverse lines that merchants' books have unposted. Skips any that was reallocated since."""
 
     revisions: dict[str, int]
+    """By the lines' streams, in one shard."""
     dry_run: bool = False
 
     def streams(self) -> list[str]:
-        return [balance_id(HOUSE), *self.revisions]
+        return [*self.revisions, balance_id(HOUSE)]
 
     def decide(self, decision: Decision) -> BookingSummary:
         def reverse_line(decision: Decision, stream: str) -> None:
             claimed = decision.get(stream, ClaimedLine)
-            if claimed.revision == self.revisions[stream]:
+            if claimed.revision == self.revisions[stream] and not claimed.handed_over:
                 if entry := house_entry(claimed):
                     posted = PostedEntry(
                         "line", claimed.source, claimed.effective_at, entry.postings
@@ -215,11 +189,26 @@ def _end_case(decision: Decision, ending: CaseToEnd) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinishReversal(ReversalStep, Command[ImportedFile]):
-    def streams(self) -> tuple[str]:
-        return (self.file_id,)
+class ResumeReversal(ReadFile):
+    """Another shard has lost its part of a reversal that the house book has finished."""
+
+    imports: int
 
     def decide(self, decision: Decision) -> ImportedFile:
-        if self.is_due(decision):
-            return decision.record(self.file_id, FileReversed())
-        return decision.get(self.file_id, ImportedFile)
+        file = self.file(decision)
+        if file.reversal and file.is_reversed and file.imports == self.imports:
+            return decision.record(file.id, file.reversal)
+        return file
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishReversal(ReadFile):
+    """It does nothing if its reversal has ended, since the file may be imported afresh."""
+
+    imports: int
+
+    def decide(self, decision: Decision) -> ImportedFile:
+        file = self.file(decision)
+        if (file.status, file.imports) == ("reversing", self.imports):
+            return decision.record(file.id, FileReversed())
+        return file

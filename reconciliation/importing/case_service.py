@@ -15,7 +15,7 @@ from domain.core.refusals import conflict, invalid, not_found
 from domain.operations.approvals import person, signer
 from domain.operations.cases import Case, CaseClosed, Resolution
 from domain.operations.consequences import Consequences
-from domain.settlement.allocation import ReadLines, Target
+from domain.settlement.allocation import Target
 from domain.settlement.cases import (
     ApproveResolution,
     CaseCommand,
@@ -164,7 +164,10 @@ class CaseService:
         if case.closed:
             return self._repeated(case_id, by, case.closed)
         if case.opened.kind == MISSING and line_key:
-            claimed = await self._line(line_id(case.opened.provider or "", line_key))
+            provider = case.opened.provider or ""
+            claimed = await self.line_poster_for(provider).find(line_id(provider, line_key))
+            if claimed is None:
+                raise not_found("line")
             payment_id = case.opened.payment_id
         if claimed is None or not can_be_rematched(claimed):
             detail = "Only a line that is a case, or was booked to an account, can be matched."
@@ -316,9 +319,3 @@ class CaseService:
         if not await self.shards.rows(query):
             raise not_found("payment")
         return Target(payment_id)
-
-    async def _line(self, stream: str) -> ClaimedLine:
-        found = await self.bus.submit(ReadLines(line_ids=(stream,)))
-        if not found:
-            raise not_found("line")
-        return found[0]

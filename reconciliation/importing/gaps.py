@@ -7,6 +7,7 @@ from functools import partial
 
 from domain.core.ids import book_of
 from domain.core.values import DAY, Instant
+from domain.settlement.batch_parts import CountBatchParts
 from domain.settlement.claims import MISSING
 from domain.settlement.gaps import CheckBatch, Gap, ReportMissing, explain
 from domain.settlement.items import CAPTURES, REFUNDS
@@ -18,6 +19,8 @@ from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster
 _CANDIDATES = 200
 # A file that skips more than one capture for every so many that it lists is a partial export.
 _CAPTURES_PER_HOLE = 4
+# A part that changes so often is being imported, and that import counts it at its end.
+_COUNTS_OF_A_PART = 3
 
 
 @dataclass
@@ -89,6 +92,22 @@ async def report_holes(poster: LinePoster, file_id: str, spans: Mapping[str, Spa
             await _report(poster, (item.gap for item in holes), why, file_id, own=True)
 
 
+async def count_batch_parts(poster: LinePoster, since: Instant, also: Collection[str] = ()) -> None:
+    """Give the house book the other shards' sums of the batches that have changed since then."""
+    for shard in range(1, len(poster.shards)):
+        # These sums may have replaced newer ones from another process, so they are read again.
+        for _ in range(_COUNTS_OF_A_PART):
+            async with poster.shards.one(shard) as connection:
+                parts = await queries.batch_parts(connection, poster.provider, since, also)
+            has_changed = False
+            for start in range(0, len(parts), LINES_PER_COMMAND):
+                some = tuple(parts[start : start + LINES_PER_COMMAND])
+                counting = CountBatchParts(actor=poster.actor, shard=shard, parts=some)
+                has_changed |= await poster.bus.submit(counting)
+            if not has_changed:
+                break
+
+
 async def check_batches(
     poster: LinePoster,
     *,
@@ -97,6 +116,7 @@ async def check_batches(
     spans: Mapping[str, Span] | None = None,
 ) -> None:
     """A batch is checked against all of its lines, whichever files they came from."""
+    await count_batch_parts(poster, poster.clock() - DAY, only or ())
     async with poster.shards.house() as connection:
         batches = await queries.unreconciled_batches(connection, poster.provider)
     # Adyen closes every batch with a payout or a transfer. Most of Stripe's reports show neither.

@@ -2,9 +2,8 @@
 
 import asyncio
 from array import array
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from contextlib import aclosing, closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -16,8 +15,9 @@ from zoneinfo import ZoneInfo
 from domain.core.ids import HOUSE
 from domain.core.values import Instant
 from domain.operations.cases import case_id
-from domain.settlement.allocation import ClaimLines, ImportedLine, Target
-from domain.settlement.claims import ABOUT_A_PAYMENT, FEE_MISMATCH, batch_id
+from domain.settlement.allocation import Target
+from domain.settlement.claiming import ClaimLines, ImportedLine
+from domain.settlement.claims import ABOUT_A_PAYMENT, FEE_MISMATCH, ClaimedLine, batch_id
 from domain.settlement.files import FileReceived, RecordFile, file_id
 from domain.settlement.lines import Line
 from domain.settlement.posting import MatchResult
@@ -28,16 +28,16 @@ from projections import settlement_queries as queries
 from projections.cases import ORDER, case_document, cases_by_id, cases_on_evidence, open_among
 from reconciliation import readers
 from reconciliation.bank.matcher import BankMatcher
+from reconciliation.importing.claim_router import ClaimRouter
 from reconciliation.importing.gaps import Span, check_batches, report_holes, report_overdue
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, end_of_day
+from reconciliation.importing.pipeline import stage
 from reconciliation.importing.preview import MAX_CASES_LISTED, DryRun
 from reconciliation.importing.wrong_provider import wrong_provider_reason
 from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
 from reconciliation.readers.tables import file_version
 
 _NAME_LENGTH = 200
-# The next chunk is read and looked up while the writer works on the previous one.
-_COMMANDS_UNDER_WAY = 2
 _COMMANDS_BETWEEN_WAITS = 20
 # How long an import waits for the provider to answer the voids and refunds that it triggered.
 _UNDO_WAITS, _UNDO_WAIT_SECONDS = 30, 0.1
@@ -109,7 +109,9 @@ def _chunks(file: CheckedFile) -> Generator[list[Line], None, None]:
         yield chunk
 
 
-async def _claims(poster: LinePoster, file: CheckedFile, stream: str) -> AsyncIterator[ClaimLines]:
+async def _claims(
+    poster: LinePoster, file: CheckedFile, stream: str
+) -> AsyncGenerator[ClaimLines, None]:
     summary, zone = file.summary, poster.settings.finance.time_zone
     unclosed = {(b.account, b.batch) for b in summary.batch_remainders if not b.has_payout}
     account, available = None, dict[str, Instant]()
@@ -185,31 +187,29 @@ class _Import:
         )
         others = poster.other_providers
         record = RecordFile(actor=poster.actor, received=received, other_providers=others)
+        # This comes first, so that a reversal which `record` does not see will stop the import.
+        router = await ClaimRouter.for_import(poster)
         stream = (await poster.bus.submit(record)).id
         self.spans.setdefault(stream, {})
         # Where lines wait until they are available, captures do not settle in order.
         if summary.protocol == "stripe" and not poster.settings.providers[poster.provider].fetch:
             self.without_sums.add(stream)
+        claimed = stage(_claims(poster, file, stream), partial(self._claim, router, stream))
         count = 0
-        under_way: deque[asyncio.Task[None]] = deque()
-        try:
-            async for claiming in _claims(poster, file, stream):
-                under_way.append(asyncio.create_task(self._import_lines(stream, claiming)))
-                if len(under_way) == _COMMANDS_UNDER_WAY:
-                    await under_way.popleft()
+        async with aclosing(
+            stage(stage(claimed, self._post), lambda x: self._record(stream, *x))
+        ) as done:
+            async for _ in done:
                 if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
                     # Other requests wait for the read models, so do not let those fall far behind.
                     await poster.shards.catch_up()
-            await asyncio.gather(*under_way)
-        finally:
-            for task in under_way:
-                task.cancel()
-            await asyncio.gather(*under_way, return_exceptions=True)
         await poster.bus.submit(RecordFile(actor=poster.actor, received=received, is_claimed=True))
 
-    async def _import_lines(self, stream: str, claiming: ClaimLines) -> None:
+    async def _claim(
+        self, router: ClaimRouter, stream: str, claiming: ClaimLines
+    ) -> list[ClaimedLine]:
         poster, lines = self.poster, [imported.line for imported in claiming.lines]
-        claims = await poster.bus.submit(claiming)
+        claims = await router.claim(claiming)
         for claim, imported in zip(claims, claiming.lines, strict=True):
             (self.new if claim.is_new else self.seen).append(_fingerprint(claim.line_id))
             if claim.is_new and imported.line.date:
@@ -219,7 +219,15 @@ class _Import:
         self.batches.update(batch_id(poster.provider, *batch) for batch in batches)
         if any(line.kind == "payout" and line.batch for line in lines):
             self.without_sums.discard(stream)
-        results = await poster.post((c.to_post for c in claims if c.to_post), may_defer=True)
+        return [claim.to_post for claim in claims if claim.to_post]
+
+    async def _post(self, lines: list[ClaimedLine]) -> tuple[list[ClaimedLine], list[MatchResult]]:
+        return lines, await self.poster.submit_to_merchants(lines, may_defer=True)
+
+    async def _record(
+        self, stream: str, lines: list[ClaimedLine], results: list[MatchResult]
+    ) -> None:
+        await self.poster.record(lines, results)
         for currency, asked_at in (result.capture for result in results if result.capture):
             spans = self.spans[stream]
             if currency not in spans:
@@ -341,9 +349,10 @@ async def preview_files(
     """What importing them would book, and which of their lines would be cases."""
     total, run = sum(file.summary.lines for file in files), DryRun(poster)
     await _refuse_others_files(poster, files)
+    router = await ClaimRouter.for_dry_run(poster)
     for file in files:
         async for claiming in _claims(poster, file, ""):
-            await run.take(claiming)
+            await run.take(router, claiming)
             progress(run.lines, total)
     await run.post()
     shown = ("kind", "summary", "payment_id", "amount", "currency")

@@ -1,15 +1,15 @@
-"""Carrying one provider's lines between the house book and merchants' books."""
+"""Carrying one provider's lines between their claims and merchants' books."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, starmap
 from zoneinfo import ZoneInfo
 
-from domain.core.ids import HOUSE, book_of, is_id
+from domain.core.ids import HOUSE, book_of, is_id, shard_number
 from domain.core.values import Instant, to_instant
 from domain.operations.cases import case_id
 from domain.settlement.allocation import ReadLines, Retry, RetryLines, Target
@@ -20,10 +20,14 @@ from domain.settlement.claims import (
     UNKNOWN_LINE,
     Allocation,
     ClaimedLine,
+    claim_stream,
 )
+from domain.settlement.handover import FinishHandover, StartHandover, TakeOverLines
 from domain.settlement.lines import Line
 from domain.settlement.posting import MatchResult, PostLines
+from domain.settlement.provider_accounts import our_payment_id
 from domain.settlement.results import RecordLineResults
+from domain.settlement.spreading import shards_of_line
 from infra.settings import Settings
 from orchestration.ports import Clock, CommandBus
 from projections import settlement_queries as queries
@@ -68,13 +72,29 @@ class LinePoster:
         This does not wait for the read models. A line that is missed as a result is retried later.
         """
         names = [line.approval_ref or line.key for line in lines]
-        found = await self.look_up(names, thorough=False)
+        found = await self._look_up_as_named(names, lines) if len(self.shards) > 1 else {}
+        found |= await self.look_up([name for name in names if name not in found], thorough=False)
         others = [() if n in found else _names(x) for n, x in zip(names, lines, strict=True)]
         more = await self.look_up(set(chain.from_iterable(others)), thorough=True)
         return [
             found.get(name) or next((more[each] for each in rest if each in more), None)
             for name, rest in zip(names, others, strict=True)
         ]
+
+    async def _look_up_as_named(self, names: list[str], lines: Sequence[Line]) -> dict[str, Target]:
+        """Our reference tells which shard to ask first, so that most lines ask only one."""
+        by_shard = defaultdict(list)
+        for name, line in zip(names, lines, strict=True):
+            if payment_id := our_payment_id(line):
+                by_shard[shard_number(payment_id)].append(name)
+        found: dict[str, Target] = {}
+        for shard in sorted(by_shard.keys() & range(len(self.shards))):
+            async with self.shards.one(shard, fresh=False) as connection:
+                asked = by_shard[shard]
+                found.update(
+                    await queries.targets(connection, self.provider, asked, thorough=False)
+                )
+        return found
 
     async def look_up(self, names: Collection[str], *, thorough: bool) -> dict[str, Target]:
         query = partial(queries.targets, provider=self.provider, names=names, thorough=thorough)
@@ -83,21 +103,44 @@ class LinePoster:
     async def post(
         self, lines: Iterable[ClaimedLine], *, may_defer: bool = False
     ) -> list[MatchResult]:
+        lines = list(lines)
         results = await self.submit_to_merchants(lines, may_defer=may_defer)
-        posted = tuple([each.line_id for each in results if each.outcome == "posted"])
-        exceptions = tuple(
-            [each for each in results if not each.is_plain and each.outcome != "wait"]
-        )
-        if posted or exceptions:
-            revisions = tuple([each.revision for each in results if each.outcome == "posted"])
-            await self.bus.submit(
-                RecordLineResults(
-                    actor=self.actor, posted=posted, exceptions=exceptions, revisions=revisions
-                )
-            )
+        await self.record(lines, results)
+        return results
+
+    async def record(self, lines: Sequence[ClaimedLine], results: list[MatchResult]) -> None:
+        """Record each result with its claim. Only the house book can record an exception."""
+        shard_of = {each.id: each.shard for each in lines}
+        by_shard: dict[int, list[MatchResult]] = defaultdict(list)
+        for result in results:
+            if result.outcome != "wait":
+                by_shard[shard_of[result.line_id]].append(result)
+        in_house = by_shard.pop(0, [])
+        for moved in await asyncio.gather(*starmap(self._record_or_hand_over, by_shard.items())):
+            in_house += moved
+        await self._record(0, in_house)
         if self.on_posted:
             self.on_posted(results)
-        return results
+
+    async def _record_or_hand_over(
+        self, shard: int, results: list[MatchResult]
+    ) -> list[MatchResult]:
+        await self._record(shard, [each for each in results if each.is_plain])
+        revisions = {claim_stream(x.line_id, shard): x.revision for x in results if not x.is_plain}
+        moved = await hand_over(self.bus, revisions, self.actor)
+        return [each for each in results if each.line_id in moved]
+
+    async def _record(self, shard: int, results: list[MatchResult]) -> None:
+        posted = [each for each in results if each.outcome == "posted"]
+        command = RecordLineResults(
+            actor=self.actor,
+            shard=shard,
+            posted=tuple([each.line_id for each in posted]),
+            revisions=tuple([each.revision for each in posted]),
+            exceptions=tuple([each for each in results if not each.is_plain]),
+        )
+        if results:
+            await self.bus.submit(command)
 
     async def submit_to_merchants(
         self, lines: Iterable[ClaimedLine], *, may_defer: bool = False, dry_run: bool = False
@@ -120,19 +163,27 @@ class LinePoster:
 
     async def finish_claimed(self, before: Instant = _NO_LIMIT) -> None:
         """Post the lines that were deferred, or whose import was interrupted."""
-        for may_defer in (True, False):
-            await self.post_claimed(before, may_defer=may_defer)
+        # A line may wait for one in another shard, or for one that waits itself.
+        while (outcomes := await self.post_claimed(before, may_defer=True)) > {"wait"}:
+            continue
+        if outcomes == {"wait"}:
+            await self.post_claimed(before, may_defer=False)
 
-    async def post_claimed(self, before: Instant = _NO_LIMIT, *, may_defer: bool) -> None:
-        async for _, lines in self._lines("claimed", before=before):
-            await self.post(
-                (each for each in lines if each.allocation.state == "claimed"), may_defer=may_defer
-            )
+    async def post_claimed(self, before: Instant = _NO_LIMIT, *, may_defer: bool) -> set[str]:
+        """Returns the outcomes that the lines had."""
+        outcomes: set[str] = set()
+        # The house book comes last, to post what the others hand over.
+        for shard in reversed(range(len(self.shards))):
+            async for _, lines in self._lines(shard, "claimed", before=before):
+                await hand_over(self.bus, {x.stream: None for x in lines if x.handed_over})
+                own = (x for x in lines if x.allocation.state == "claimed" and not x.handed_over)
+                outcomes.update(x.outcome for x in await self.post(own, may_defer=may_defer))
+        return outcomes
 
     async def retry_cases(self, after: int = 0, most: int = _NO_LIMIT) -> int:
         """Match again the lines that are cases. Returns the position to resume from, or 0."""
         await self.shards.catch_up()
-        async for position, lines in self._lines("case", after=after):
+        async for position, lines in self._lines(0, "case", after=after):
             await self._retry([each for each in lines if each.allocation.state == "case"])
             most -= len(lines)
             if most <= 0:
@@ -158,10 +209,10 @@ class LinePoster:
             await self.post(await self.bus.submit(command))
 
     async def _lines(
-        self, state: str, *, after: int = 0, before: Instant = _NO_LIMIT
+        self, shard: int, state: str, *, after: int = 0, before: Instant = _NO_LIMIT
     ) -> AsyncIterator[tuple[int, list[ClaimedLine]]]:
         while True:
-            async with self.shards.house() as connection:
+            async with self.shards.one(shard) as connection:
                 found = await queries.lines_in_state(
                     connection,
                     self.provider,
@@ -173,7 +224,28 @@ class LinePoster:
             if not found:
                 return
             after = found[-1][0]
-            yield after, await self.bus.submit(ReadLines(line_ids=tuple(i for _, i in found)))
+            streams = tuple([claim_stream(line_id, shard) for _, line_id in found])
+            yield after, await self.bus.submit(ReadLines(line_ids=streams))
+
+    async def find(self, line_id: str) -> ClaimedLine | None:
+        """Return a line from whichever shard has it. The house book's record is the latest."""
+        for shard in shards_of_line(line_id, len(self.shards)):
+            for claimed in await self.bus.submit(
+                ReadLines(line_ids=(claim_stream(line_id, shard),))
+            ):
+                return claimed
+        return None
+
+
+async def hand_over(
+    bus: CommandBus, revisions: Mapping[str, int | None], actor: str = "system"
+) -> set[str]:
+    """Move one shard's lines, given by stream, to the house book. Returns the ids that moved."""
+    starting = StartHandover(actor=actor, revisions=dict(revisions))
+    if lines := tuple(await bus.submit(starting) if revisions else ()):
+        await bus.submit(TakeOverLines(actor=actor, lines=lines))
+        await bus.submit(FinishHandover(actor=actor, claims=tuple(x.stream for x in lines)))
+    return {each.id for each in lines}
 
 
 def _names(line: Line) -> list[str]:

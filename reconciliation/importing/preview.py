@@ -8,11 +8,12 @@ from typing import Any
 from domain.core.ids import book_of
 from domain.core.values import Instant
 from domain.operations.cases import CaseOpened
-from domain.settlement.allocation import ClaimLines
 from domain.settlement.booking_summary import BookingSummary
+from domain.settlement.claiming import Claim, ClaimLines
 from domain.settlement.claims import ClaimedLine
 from domain.settlement.dry_run import PreviewClaims, PreviewPostings
 from domain.settlement.posting import PostLines
+from reconciliation.importing.claim_router import ClaimRouter
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster
 
 MAX_CASES_LISTED = 10_000
@@ -63,19 +64,25 @@ class DryRun:
     _seen: set[str] = field(default_factory=set)
     _to_post: dict[str, list[ClaimedLine]] = field(default_factory=lambda: defaultdict(list))
 
-    async def take(self, claiming: ClaimLines) -> None:
+    async def take(self, router: ClaimRouter, claiming: ClaimLines) -> None:
         first = []
         for imported in claiming.lines:
             self.lines += 1
             if (key := hash(imported.line.key)) not in self._keys:
                 self._keys.add(key)
                 first.append(imported)
-        command = PreviewClaims(claiming=replace(claiming, lines=tuple(first)))
-        claims, booked = await self.poster.bus.submit(command)
-        self.totals.add(booked)
+        subjects: list[str] = []
+
+        async def try_it(claiming: ClaimLines) -> list[Claim]:
+            claims, booked = await self.poster.bus.submit(PreviewClaims(claiming=claiming))
+            self.totals.add(booked)
+            subjects.extend(case.subject for case in booked.cases_opened)
+            return claims
+
+        claims = await router.claim(replace(claiming, lines=tuple(first)), try_it)
         new = {claim.line_id for claim in claims if claim.is_new}
         self.new += len(new)
-        self.with_cases += len(new.intersection(case.subject for case in booked.cases_opened))
+        self.with_cases += len(new.intersection(subjects))
         self._seen.update(each.line_id for each in claims if each.to_post and not each.is_new)
         for claimed in filter(None, (claim.to_post for claim in claims)):
             self._to_post[claimed.allocation.payment_id or ""].append(claimed)

@@ -1,7 +1,7 @@
 """Reversing an import, complete or not. Any step may be interrupted or repeated."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,8 +10,9 @@ from typing import Any
 from domain.core.decision import Command
 from domain.core.ids import HOUSE, book_of
 from domain.ledger.chart import provider_settled
+from domain.settlement.allocation import ReadLines
 from domain.settlement.booking_summary import BookingSummary
-from domain.settlement.claims import BATCH_MISMATCH, ClaimedLine
+from domain.settlement.claims import BATCH_MISMATCH, ClaimedLine, claim_stream
 from domain.settlement.files import ImportedFile
 from domain.settlement.reversal import (
     ApproveReversal,
@@ -20,7 +21,6 @@ from domain.settlement.reversal import (
     FinishReversal,
     ProposeReversal,
     ReadFile,
-    ReadLinesToReverse,
     RejectReversal,
     ReverseLines,
 )
@@ -28,8 +28,9 @@ from domain.settlement.unposting import PostedEntry, UnpostLines
 from projections import settlement_files as queries
 from projections.cases import cases_on_evidence
 from reconciliation.bank.matcher import BankMatcher
-from reconciliation.importing.gaps import check_batches
-from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster
+from reconciliation.importing.claim_router import stop_imports
+from reconciliation.importing.gaps import check_batches, count_batch_parts
+from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, hand_over
 from reconciliation.importing.preview import Totals
 from reconciliation.readers import Progress
 
@@ -147,38 +148,63 @@ class SettlementReversal(Reversal):
     poster: LinePoster
 
     async def size(self) -> queries.Size:
-        async with self.poster.shards.house() as connection:
-            return await queries.size(connection, self.file.id)
+        return await self._size_of(self.file.id)
+
+    async def _size_of(self, file_id: str) -> queries.Size:
+        sums = []
+        # The house book comes last, or a line that is handed over meanwhile could be missed.
+        for shard in reversed(range(len(self.poster.shards))):
+            async with self.poster.shards.one(shard) as connection:
+                sums += await queries.sums(connection, file_id)
+        return queries.Size.of(sums)
 
     async def _overlapping(self) -> list[Document]:
+        """Other files of the same days, in which some lines were skipped as duplicates."""
         async with self.poster.shards.house() as connection:
-            return await queries.overlapping(connection, self.file.id)
+            files = await queries.overlapping(connection, self.file.id)
+        return [x for x in files if x["lines"] > (await self._size_of(x["id"])).lines]
+
+    async def finish(self) -> None:
+        if self.file.status == "reversing":
+            await stop_imports(self.poster, self.file.id)
+        await super().finish()
 
     async def _follow_up(self) -> None:
         await BankMatcher.beside(self.poster).follow_settlement()
 
     async def _reverse_lines(self, total: int) -> bool:
+        for shard in reversed(range(len(self.poster.shards))):
+            if not await self._reverse_lines_in(shard, total):
+                return False
+        return True
+
+    async def _reverse_lines_in(self, shard: int, total: int) -> bool:
         poster, file, position = self.poster, self.file, 0
         while True:
-            async with poster.shards.house() as connection:
+            async with poster.shards.one(shard) as connection:
                 found = await queries.unreversed_lines(
                     connection, file.id, after=position, most=LINES_PER_COMMAND
                 )
             if not found:
                 return True
             position = found[-1][0]
-            lines = await poster.bus.submit(
-                ReadLinesToReverse(
-                    file_id=file.id,
-                    imports=file.imports,
-                    dry_run=self._dry_run,
-                    line_ids=tuple(line_id for _, line_id in found),
-                )
-            )
-            if lines is None:
-                return False
+            streams = tuple(claim_stream(line_id, shard) for _, line_id in found)
+            lines = await poster.bus.submit(ReadLines(line_ids=streams))
+            if not self._dry_run:
+                # If the reversal has ended, the lines just read may be those of a new import.
+                now = await poster.bus.submit(ReadFile(file_id=file.id))
+                if (now.status, now.imports) != ("reversing", file.imports):
+                    return False
+                await hand_over(poster.bus, {x.stream: None for x in lines if x.handed_over})
+            lines = [
+                each
+                for each in lines
+                if each.file_id == file.id
+                and each.allocation.state != "reversed"
+                and not each.handed_over
+            ]
             await self._unpost([each for each in lines if each.allocation.state == "claimed"])
-            revisions = {each.id: each.revision for each in lines}
+            revisions = {each.stream: each.revision for each in lines}
             await self._do(
                 [ReverseLines(actor=poster.actor, revisions=revisions, dry_run=self._dry_run)]
             )
@@ -208,9 +234,14 @@ class SettlementReversal(Reversal):
 
     async def _end_cases(self) -> None:
         poster, file = self.poster, self.file
+        lines_by_batch = Counter[str]()
+        for batch, count in await poster.shards.rows(partial(queries.batches, file_id=file.id)):
+            lines_by_batch[batch] += count
+        batches = [*lines_by_batch]
+        if not self._dry_run:
+            await count_batch_parts(poster, poster.clock(), batches)
         async with poster.shards.house() as connection:
-            batches = await queries.batches(connection, file.id)
-            about_it = await queries.house_cases(connection, file.id)
+            about_it = await queries.house_cases(connection, file.id, lines_by_batch)
             resolutions = _by_source(
                 await queries.resolution_entries(connection, [c[0] for c in about_it])
             )

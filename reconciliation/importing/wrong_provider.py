@@ -82,5 +82,4 @@ async def _claimed_elsewhere(
 
 async def _claimed(poster: LinePoster, provider: str, keys: Sequence[str]) -> set[str]:
     by_id = {line_id(provider, key): key for key in keys}
-    async with poster.shards.house() as connection:
-        return {by_id[found] for found in await queries.known_lines(connection, by_id)}
+    return {by_id[x] for x in await poster.shards.rows(partial(queries.known_lines, ids=by_id))}

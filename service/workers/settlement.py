@@ -15,7 +15,7 @@ from reconciliation.bank.case_work import BankCases
 from reconciliation.bank.matcher import BankMatcher
 from reconciliation.bank.reversal import BankReversal
 from reconciliation.importing.case_service import CaseService
-from reconciliation.importing.gaps import check_batches, report_overdue
+from reconciliation.importing.gaps import check_batches, count_batch_parts, report_overdue
 from reconciliation.importing.line_poster import LinePoster
 from reconciliation.importing.reversal import Reversal, SettlementReversal
 from reconciliation.importing.shards import Shards
@@ -27,7 +27,7 @@ _RETRIES_PER_SWEEP = 2_000
 
 
 def shards_of(service: Service) -> Shards:
-    return Shards([(each.reads, each.database) for each in service.shards])
+    return Shards([(each.reads, each.database) for each in service.shards], service.usable_shards)
 
 
 def line_poster_for(service: Service, provider: str, actor: str = "system") -> LinePoster:
@@ -96,6 +96,9 @@ def first_shard_workers(service: Service) -> dict[str, Worker]:
 
     async def sweep() -> None:
         retried_up_to = dict.fromkeys(providers, 0)
+        for provider in providers:
+            # An import may have been interrupted long ago. Each sweep looks at the last day only.
+            await count_batch_parts(line_poster_for(service, provider), since=0)
         while True:
             # Anything newer than this may belong to an import that is still running.
             quiet_since = service.clock() - duration(settings.sweep_seconds)

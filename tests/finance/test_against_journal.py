@@ -11,7 +11,8 @@ from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import DisputeEvent, DisputeMovement
 from domain.payments.request import MethodChoice
 from domain.payouts.commands import ReportedOutcome
-from domain.settlement.allocation import ClaimLines, ImportedLine, Target
+from domain.settlement.allocation import Target
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from finance.reports import costs, statements
 from finance.reports.balances import trial_balance
 from finance.reports.calendar import Span, parse_span

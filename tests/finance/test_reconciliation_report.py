@@ -1,4 +1,5 @@
-from domain.settlement.allocation import ClaimLines, ImportedLine, Target
+from domain.settlement.allocation import Target
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from finance.reports.calendar import Span
 from finance.reports.settlement import reconciliation
 from service.workers.settlement import line_poster_for

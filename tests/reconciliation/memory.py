@@ -10,8 +10,9 @@ from domain.operations.cases import Case, Resolution
 from domain.payments.payment import Payment
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import DisputeEvent, DisputeMovement
-from domain.settlement.allocation import ClaimLines, ImportedLine, Target
+from domain.settlement.allocation import Target
 from domain.settlement.cases import ProposeResolution
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from domain.settlement.claims import ClaimedLine, line_id
 from domain.settlement.gaps import Gap, ReportMissing
 from domain.settlement.items import items_of, settlement_of

@@ -7,7 +7,8 @@ import pytest
 
 from domain.core.values import DAY
 from domain.merchants.pricing import Pricing
-from domain.settlement.allocation import ClaimLines, ImportedLine, Retry, RetryLines, Target
+from domain.settlement.allocation import Retry, RetryLines, Target
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from tests.memory import two_providers_and_one_without_lookup
 from tests.reconciliation.memory import SettlingBooks, line
 

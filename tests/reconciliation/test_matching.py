@@ -10,8 +10,9 @@ from domain.core.values import DAY
 from domain.ledger.chart import BANK, FX, SUSPENSE
 from domain.merchants.pricing import Pricing
 from domain.payments.context import PaymentContext
-from domain.settlement.allocation import ClaimLines, ImportedLine, Target
+from domain.settlement.allocation import Target
 from domain.settlement.applying import apply_line
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from domain.settlement.gaps import Gap, explain
 from domain.settlement.matching import match_line
 from tests.memory import two_providers_and_one_without_lookup

@@ -41,7 +41,13 @@ async def search_page(request: ConsoleRequest) -> View | Done:
     page, others = await find_payments(request, request.page(), text=text), []
     if not request.page().cursor:
         query = partial(search.others, term=search.Term.parse(text), limit=PAGE_SIZE)
-        others = [row | {"link": _link(row)} for row in await request.everywhere(query)]
+        found: dict[tuple[str, str], Any] = {}
+        for row in await request.everywhere(query):
+            # Several shards have lines of one provider payout. The first knows the most of it.
+            is_payout = row["kind"] == "provider_payout"
+            known = found.setdefault((row["kind"], row["title"] if is_payout else row["id"]), row)
+            if known is row or row["amount"] is not None:
+                others.append(row | {"link": _link(row)})
         if len(page.rows) == 1 and not others:
             return Done("", f"{HOME}/payments/{page.rows[0]['id']}")
         if len(others) == 1 and not page.rows and others[0]["kind"] in _OWN_PAGES:

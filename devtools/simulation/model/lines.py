@@ -58,7 +58,9 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
                 booked[account.partition(":")[2]][entry.source.partition("/")[0], currency] += (
                     amount
                 )
-    claims = Counter(claim["provider"] for _, claim in events(evidence.log, "line.claimed.v1"))
+    opened = events(evidence.log, "line.claimed.v1") + events(evidence.log, "line.taken_over.v1")
+    left = {row["stream"] for row, _ in events(evidence.log, "line.handover_finished.v1")}
+    claims = Counter(claim["provider"] for row, claim in opened if row["stream"] not in left)
     settled: set[str] = set()
     in_part: set[str] = set()
     for name, provider in evidence.providers.items():

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from devtools.simulation.stores.database import Database
-from devtools.simulation.stores.queries import batches_of
+from devtools.simulation.stores.queries import batch_sums
 from domain.bank.accounts import CashAccount
 from domain.bank.cash_book import REPORTED, RETURN, Confirmation, Match
 from domain.bank.chain import Link, RecordedStatement
@@ -103,14 +103,11 @@ def _without_a_line(database: Database) -> Iterator[Item]:
     """The provider payouts that reports name, and that no line pays out."""
     claims = database.models.all(ClaimedLine)
     paid = {(x.provider, x.line.provider_ref) for x in claims if x.line.kind in _PAYOUT_LINES}
-    for provider in sorted({each.provider for each in claims}):
-        for key, lines in batches_of(database, provider).items():
-            name, currency = lines[0].line.batch or "", lines[0].line.currency
-            if name.startswith("po_") and (provider, name) not in paid:
-                at = max(database.models.last[each.id].recorded_at for each in lines)
-                due = max(each.line.payout_date or "" for each in lines) or None
-                left, account = sum(each.line.net for each in lines), provider_settled(provider)
-                yield Item(key, account, currency, left, at, due or _day(at), provider, name, due)
+    for key, whole in batch_sums(database).items():
+        provider, _, name, currency, _, left, due, at = whole
+        if name.startswith("po_") and (provider, name) not in paid:
+            account = provider_settled(provider)
+            yield Item(key, account, currency, left, at, due or _day(at), provider, name, due)
 
 
 def _received(database: Database) -> list[Match]:

@@ -14,7 +14,8 @@ from domain.ledger.journal import EntryPosted
 from domain.payments.attempt import Attempt, AttemptDescribed, ResponseRecorded
 from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, ItemsSettled, Payment
 from domain.payments.state import PaymentState
-from domain.settlement.claims import LineClaimedAgain, LinesPosted
+from domain.settlement.claims import LineClaimedAgain, LinesPosted, line_id_of
+from domain.settlement.handover import HandoverFinished, HandoverStarted
 from domain.settlement.items import ITEM_KINDS
 from infra.event_store.mapper import decode
 from infra.event_store.rows import Row
@@ -64,8 +65,8 @@ class MemoryModels:
                 self._note_settlement(state, event)
             elif type(event) is LinesPosted:
                 self.posted_lines.update(event.line_ids)
-            elif type(event) is LineClaimedAgain:
-                self.posted_lines.discard(stream)
+            elif type(event) in (LineClaimedAgain, HandoverStarted, HandoverFinished):
+                self.posted_lines.discard(line_id_of(stream))
             elif type(state) is Confirmation:
                 self._note_confirmation(event)
         for payment_id in changed:

@@ -14,9 +14,11 @@ from domain.operations.cases import Case, case_id
 from domain.payments.attempt import Attempt
 from domain.payments.payment import Payment
 from domain.settlement.allocation import Target
-from domain.settlement.claims import BATCH_MISMATCH, MISSING, ClaimedLine, batch_id
+from domain.settlement.batch_parts import BatchPart
+from domain.settlement.claims import BATCH_MISMATCH, MISSING, ClaimedLine, batch_id, line_id_of
 from domain.settlement.files import ImportedFile
 from domain.settlement.items import CAPTURES
+from infra.event_store.rows import Row
 from projections.settlement_queries import BatchState, Unsettled, UnsettledItems
 
 
@@ -46,7 +48,16 @@ async def importers(database: Database, sha256: str) -> dict[str, bool]:
 
 
 async def known_lines(database: Database, ids: Collection[str]) -> list[str]:
-    return [line_id for line_id in ids if database.models.find(line_id, ClaimedLine)]
+    own = {x.id for x in database.models.all(ClaimedLine) if x.allocation.state != "reversed"}
+    return [line_id for line_id in ids if line_id in own]
+
+
+async def shard_history(database: Database) -> list[tuple[bool, bool]]:
+    return [(bool(database.models.all(ClaimedLine)), database.log.epoch > 1)]
+
+
+async def read_streams(database: Database, streams: Collection[str], until: int) -> list[Row]:
+    return [row for row in database.log.rows if row.stream in streams]
 
 
 def _lines(database: Database, provider: str, state: str | None = None) -> list[ClaimedLine]:
@@ -62,10 +73,9 @@ def _lines(database: Database, provider: str, state: str | None = None) -> list[
 async def lines_in_state(
     database: Database, provider: str, state: str, *, after: int, before: Instant, most: int
 ) -> list[tuple[int, str]]:
-    rows = (database.models.first[line.id] for line in _lines(database, provider, state))
-    return [(r.position, r.stream) for r in rows if r.position > after and r.recorded_at <= before][
-        :most
-    ]
+    rows = (database.models.first[line.stream] for line in _lines(database, provider, state))
+    due = (row for row in rows if row.position > after and row.recorded_at <= before)
+    return [(row.position, line_id_of(row.stream)) for row in due][:most]
 
 
 async def lines_with_cases(database: Database, provider: str) -> list[tuple[str, str]]:
@@ -126,22 +136,49 @@ def batches_of(database: Database, provider: str) -> dict[str, list[ClaimedLine]
     return batches
 
 
+def batch_sums(database: Database) -> dict[str, BatchPart]:
+    """As `settlement_batches` has them: this shard's lines, and the parts that it was given."""
+    models, sums = database.models, dict[str, BatchPart]()
+    parts = models.all(BatchPart)
+    for each in models.all(ClaimedLine):
+        line, count = each.line, int(each.allocation.state != "reversed")
+        names = each.provider, line.account, line.batch or "", line.currency
+        at = models.last[each.stream].recorded_at
+        parts.append(BatchPart(*names, count, count * line.net, line.payout_date, at))
+    for part in (each for each in parts if each.batch):
+        known = sums.get(part.batch_id, BatchPart(*part[:4]))
+        sums[part.batch_id] = part._replace(
+            lines=known.lines + part.lines,
+            net=known.net + part.net,
+            payout_date=max(known.payout_date or "", part.payout_date or "") or None,
+            touched_at=max(known.touched_at, part.touched_at),
+        )
+    return sums
+
+
+async def batch_parts(
+    database: Database, provider: str, since: Instant, also: Collection[str]
+) -> list[BatchPart]:
+    own = (each for each in sorted(batch_sums(database).items()) if each[1].provider == provider)
+    return [part for key, part in own if part.touched_at >= since or key in also]
+
+
 async def unreconciled_batches(database: Database, provider: str) -> list[BatchState]:
-    states = []
-    for key, lines in batches_of(database, provider).items():
-        case, first = database.models.find(case_id(HOUSE, BATCH_MISMATCH, key), Case), lines[0].line
+    states, lines = [], batches_of(database, provider)
+    for key, whole in batch_sums(database).items():
+        case = database.models.find(case_id(HOUSE, BATCH_MISMATCH, key), Case)
         state = BatchState(
             id=key,
-            account=first.account,
-            batch=first.batch or "",
-            currency=first.currency,
-            remainder=sum(each.line.net for each in lines),
-            has_payout=any(each.line.kind == "payout" for each in lines),
-            touched_at=max(database.models.last[each.id].recorded_at for each in lines),
+            account=whole.account,
+            batch=whole.batch,
+            currency=whole.currency,
+            remainder=whole.net,
+            has_payout=any(each.line.kind == "payout" for each in lines.get(key, ())),
+            touched_at=whole.touched_at,
             case_is_open=bool(case and case.is_open),
             closings=case.closings if case else 0,
         )
-        states.append(state)
+        states += [state] if whole.provider == provider else []
     return [state for state in states if state.remainder or state.case_is_open]
 
 
@@ -149,7 +186,7 @@ async def case_amounts(
     database: Database, provider: str, batch: BatchState
 ) -> list[tuple[str, int, int]]:
     found = []
-    for claimed in batches_of(database, provider)[batch.id]:
+    for claimed in batches_of(database, provider).get(batch.id, ()):
         if claimed.case_id:
             case, net = database.models.find(claimed.case_id, Case), claimed.line.net
             alike = case and case.opened.currency == claimed.line.currency

@@ -69,6 +69,7 @@ async def answers(connection, models, providers, *, real):
     await ask("providers_knowing", refs[:2])
     await ask("known_lines", ["lin_0", *(line.id for line in models.all(ClaimedLine)[::2])])
     await ask("cases_by_id", case_ids[::2])
+    await ask("shard_history")
     await ask("open_among", case_ids)
     await ask("cases_on_evidence", [case.opened.evidence or "" for case in models.all(Case)])
     for file in models.all(ImportedFile)[:2]:
@@ -79,6 +80,7 @@ async def answers(connection, models, providers, *, real):
         for state in ("claimed", "case"):
             await ask("lines_in_state", provider, state, after=0, before=_END, most=3)
         await ask("lines_with_cases", provider)
+        await ask("batch_parts", provider, 0, [])
         await ask("payments_with_held_lines", provider)
         for batch in sorted(await ask("unreconciled_batches", provider)):
             await ask("case_amounts", provider, batch)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from domain.operations.cases import Resolution
 from domain.payouts.files import payout_reference
-from domain.settlement.allocation import ClaimLines, ImportedLine
 from domain.settlement.cases import ApproveResolution
+from domain.settlement.claiming import ClaimLines, ImportedLine
 from finance.audit.shard import verify_shards
 from projections import bank_queries
 from projections.paging import PageRequest
