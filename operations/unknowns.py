@@ -28,6 +28,7 @@ from infra.projector.reads import ShardStorage
 from infra.providers.wire import token
 from orchestration.ports import CommandBus
 from orchestration.providers import Call, Provider
+from projections.provider_refs import holders
 
 # With these, a lookup by id says that the provider has no such object, or one of another amount.
 _NOT_THIS_ONE = ("resource_missing", "amount_mismatch")
@@ -117,11 +118,8 @@ class UnknownOutcomes:
             raise invalid("invalid_request", detail, "provider_ref")
         # At Stripe, a capture or void has the id of its authorization.
         own = (attempt.id, attempt.approval if attempt.action != "refund" else None)
-        query, ids = "SELECT attempt_id FROM provider_refs WHERE ref = %s", []
-        for shard in self.shards:
-            async with shard.reads.fresh() as connection:
-                ids += await (await connection.execute(query, [ref])).fetchall()
-        return [await self._attempt(holder) for (holder,) in ids if holder not in own]
+        found = [x for shard in self.shards for x in await shard.reads.query(holders, [ref])]
+        return [await self._attempt(holder) for _, holder in found if holder not in own]
 
     async def _look_up(
         self, attempt: Attempt, known: str | None, typed: str | None

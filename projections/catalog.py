@@ -22,6 +22,7 @@ from projections import (
     periods,
     proof_of_funds,
     provider_errors,
+    provider_refs,
     redactions,
     reserves,
     revocations,
@@ -31,6 +32,7 @@ from projections import (
     settlement,
     shares,
     transfers,
+    unsettled,
 )
 from projections.model import ReadModel
 
@@ -47,12 +49,14 @@ MODELS: tuple[ReadModel, ...] = (
     merchant_events.MODEL,
     operators.MODEL,
     payments.MODEL,
+    provider_refs.MODEL,
     disputes.MODEL,
     payouts.MODEL,
     periods.MODEL,
     revocations.MODEL,
     risk.MODEL,
     delayed_work.MODEL,
+    unsettled.MODEL,
     settlement.MODEL,
     running_totals.MODEL,
     provider_errors.MODEL,

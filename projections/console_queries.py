@@ -8,9 +8,11 @@ from psycopg.rows import dict_row
 
 from domain.core.values import Duration, Instant
 from projections.costs import QUARTER
+from projections.keys import key_of, key_range, keys_named_by, operation
 from projections.merchants import NAME
 from projections.paging import PageRequest, cursor_values, fetch_page
 from projections.payment_queries import Lookup
+from projections.provider_refs import keys_like
 from projections.search import HAS_ID, Term
 
 Row = dict[str, Any]
@@ -20,15 +22,16 @@ PAYMENT_ORDER = ("created_at", "sequence", "place")
 
 _BOOK_NUMBER = "('x' || substr(book, 5))::bit(48)::bigint"
 _COLUMNS = (
-    f"id, book, created_at, sequence, {_BOOK_NUMBER} AS place, amount, currency, status,"
-    " later_status"
+    f"payment_key, id, book, created_at, sequence, {_BOOK_NUMBER} AS place, amount, currency,"
+    " status, later_status"
 )
 _BEFORE = f"""(created_at, sequence) <= (%(created_at)s, %(sequence)s)
     AND (created_at, sequence, {_BOOK_NUMBER}) < (%(created_at)s, %(sequence)s, %(place)s)"""
 _WITH_PROVIDER = """
-SELECT *, (SELECT provider FROM attempts WHERE payment_id = found.id
+SELECT *, (SELECT provider FROM attempts WHERE payment_key = found.payment_key
            ORDER BY created_at + 0 DESC LIMIT 1) AS provider,
-       (SELECT document->'reference' FROM payments WHERE id = found.id) AS reference
+       (SELECT unusual->'reference' FROM payments
+        WHERE payment_key = found.payment_key) AS reference
 FROM (SELECT * FROM ({}) AS some_more
       ORDER BY created_at DESC, sequence DESC, place DESC LIMIT %(limit)s) AS found
 """
@@ -51,16 +54,20 @@ SELECT own.* FROM (
 
 _BY_ANY_ID = f"""
 SELECT own.* FROM (
-    SELECT id FROM payments WHERE {HAS_ID}
-    UNION SELECT id FROM payments WHERE customers && %(customers)s::text[]
-    UNION SELECT payment_id FROM attempts WHERE left(id, 4) <> 'pay_' AND {HAS_ID}
-    UNION SELECT payment_id FROM disputes WHERE {HAS_ID}
-    UNION SELECT payment_id FROM attempts WHERE id = ANY(ARRAY(
-        SELECT attempt_id FROM provider_refs WHERE lower(ref) = lower(%(text)s COLLATE "C")
-        UNION ALL
-        SELECT attempt_id FROM dispute_refs WHERE lower(ref) = lower(%(text)s COLLATE "C")))
+    SELECT payment_key FROM payments
+    WHERE payment_key BETWEEN %(first_key)s AND %(last_key)s AND id LIKE %(pattern)s
+    UNION SELECT payment_key FROM payments WHERE customers && %(customers)s::text[]
+    UNION SELECT payment_key FROM stored_attempts WHERE name >= '0'
+        AND right(name, 7) = right(%(digits)s, 7) AND name LIKE %(pattern)s
+    UNION SELECT {key_of("payment_id")} FROM disputes WHERE {HAS_ID}
+    UNION SELECT payment_key FROM provider_refs WHERE ref_key BETWEEN %(first_ref)s AND %(last_ref)s
+    UNION SELECT coalesce(
+        (SELECT payment_key FROM {operation("attempt_id")}), {key_of("attempt_id")}
+    ) FROM dispute_refs WHERE lower(ref) = lower(%(text)s COLLATE "C")
 ) AS named, LATERAL (
-    SELECT {_COLUMNS} FROM payments WHERE id = named.id AND {{where}} LIMIT 1
+    SELECT * FROM (
+        SELECT {_COLUMNS} FROM payments WHERE payment_key = named.payment_key LIMIT 1
+    ) AS found WHERE {{where}}
 ) AS own
 """
 
@@ -103,7 +110,7 @@ BACKLOG_ORDER = ("due_at", "place")
 _BACKLOG = f"""
 SELECT page.*, amount, currency, status, ARRAY(
     SELECT DISTINCT action FROM attempts
-    WHERE payment_id = page.id AND attempts.status IN ('queued', 'unknown', 'pending')
+    WHERE payment_key = own.payment_key AND (status IN ('queued', 'unknown', 'pending')) IS TRUE
 ) AS requests FROM (
     SELECT * FROM (
         SELECT *, {_PLACE} FROM (
@@ -114,7 +121,7 @@ SELECT page.*, amount, currency, status, ARRAY(
     ) AS placed
     WHERE (due_at, place) < (%(due_at)s, %(place)s)
     ORDER BY due_at DESC, place DESC LIMIT %(limit)s
-) AS page JOIN payments USING (id)
+) AS page, LATERAL (SELECT * FROM payments WHERE payment_key = {key_of("page.id")} LIMIT 1) AS own
 """
 
 
@@ -153,7 +160,10 @@ async def payments(
         named = {
             f"spelling{number}": each for number, each in enumerate([*spellings, lookup.folded])
         }
-        values |= Term.parse(text)._asdict() | named
+        term = Term.parse(text)
+        keys = key_range(term.digits[::-1]) if term.digits else (None, None)
+        ranges = ("first_key", "last_key", "first_ref", "last_ref")
+        values |= term._asdict() | named | dict(zip(ranges, keys + keys_like(text), strict=True))
         parts = [
             _LATEST.format(where=f"{where} AND lower({column}) = %({name})s", books=books)
             for column in ("reference", "order_id")
@@ -197,8 +207,8 @@ async def merchant_names(connection: AsyncConnection, ids: Collection[str]) -> l
 
 async def unsent_operations(connection: AsyncConnection, payment_ids: Collection[str]) -> list[Row]:
     query = """SELECT payment_id, action, provider, amount FROM attempts
-               WHERE payment_id = ANY(%(ids)s) AND status = 'queued'"""
-    return await _rows(connection, query, ids=list(payment_ids))
+               WHERE payment_key = ANY(%(keys)s::uuid[]) AND status = 'queued'"""
+    return await _rows(connection, query, keys=keys_named_by(payment_ids))
 
 
 async def lines(connection: AsyncConnection, ids: Collection[str]) -> list[Row]:

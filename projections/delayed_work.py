@@ -20,6 +20,7 @@ from domain.payments.attempt import (
 from domain.payments.payment import PaymentFailed, PaymentQueued
 from domain.routing.traffic import Priority
 from projections.costs import QUARTER
+from projections.keys import key_of, operation
 from projections.merchants import NAME
 from projections.model import Batch, ReadModel, insert
 
@@ -87,13 +88,15 @@ WITH subjects AS (
       AND left(id, 4) IN ('cap_', 'ref_')
 ), affected AS (
     SELECT book, 'payment' AS kind, status, currency, amount
-    FROM subjects JOIN payments ON id = subject
+    FROM subjects, LATERAL (
+        SELECT * FROM payments WHERE payment_key = {key_of("subject")} AND id = subject LIMIT 1
+    ) AS payment
     UNION ALL
-    SELECT 'mer_' || substr(id, 5, 12), action, CASE
+    SELECT 'mer_' || substr(name, 5, 12), action, CASE
         WHEN status = 'approved' THEN 'succeeded'
         WHEN status IN ('queued', 'sent', 'unknown', 'pending') THEN 'pending'
         ELSE 'failed' END, currency, amount
-    FROM subjects JOIN attempts ON id = subject
+    FROM subjects, LATERAL (SELECT * FROM {operation("subject")} LIMIT 1) AS asked_for
 )
 SELECT coalesce(parent_id, id), {NAME}, kind, status, currency, counted, amount
 FROM (
@@ -127,21 +130,21 @@ class Waiting(NamedTuple):
 
 
 # A dead letter, or a capture that a fraud check holds, has no work due at a provider.
-_WAITING = """
+_WAITING = f"""
 WITH due AS (
-    SELECT DISTINCT payment_id FROM unnest(%(providers)s::text[]) AS provider, LATERAL (
+    SELECT DISTINCT {key_of("payment_id")} AS key
+    FROM unnest(%(providers)s::text[]) AS provider, LATERAL (
         SELECT payment_id FROM due_work WHERE queue = provider AND priority = %(queued)s
         ORDER BY due_at LIMIT %(most)s
     ) AS oldest
 ), waiting AS (
     SELECT true AS is_payment, id, created_at FROM due, LATERAL (
-        SELECT id, created_at FROM payments WHERE id = payment_id AND status = 'pending' OFFSET 0
-    ) AS queued
+        SELECT id, created_at, status FROM payments WHERE payment_key = key OFFSET 0
+    ) AS queued WHERE status = 'pending'
     UNION
-    SELECT false, id, created_at FROM due, LATERAL (
-        SELECT id, created_at FROM attempts WHERE attempts.payment_id = due.payment_id
-        AND status = 'queued' AND left(id, 4) IN ('cap_', 'ref_') OFFSET 0
-    ) AS queued
+    SELECT false, name, created_at FROM due, LATERAL (
+        SELECT name, created_at, status FROM stored_attempts WHERE payment_key = key OFFSET 0
+    ) AS queued WHERE status = 'queued' AND left(name, 4) IN ('cap_', 'ref_')
     UNION (
         SELECT left(id, 4) NOT IN ('cap_', 'ref_'), id, created_at FROM attempts
         WHERE status = 'unknown' AND created_at BETWEEN %(since)s AND %(before)s LIMIT %(most)s
@@ -157,9 +160,9 @@ WITH due AS (
     SELECT true, id, least(created_at, %(before)s) FROM (
         SELECT subject FROM setbacks WHERE at >= %(lately)s ORDER BY at DESC LIMIT %(most)s
     ) AS latest, LATERAL (
-        SELECT id, created_at FROM payments WHERE id = subject AND status = 'failed'
-        AND document ->> 'reason' = 'provider_unavailable' OFFSET 0
+        SELECT * FROM payments WHERE payment_key = {key_of("subject")} OFFSET 0
     ) AS turned_away
+    WHERE id = subject AND status = 'failed' AND unusual ->> 'reason' = 'provider_unavailable'
 )
 SELECT is_payment, count(*) FILTER (WHERE created_at >= %(since)s),
        count(*) FILTER (WHERE created_at < %(since)s)

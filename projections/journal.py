@@ -20,6 +20,7 @@ from domain.ledger.chart import MERCHANT_ACCOUNTS
 from domain.ledger.journal import EntryPosted
 from domain.ledger.periods import Cut
 from projections.costs import QUARTER
+from projections.ledger import COLUMNS
 from projections.merchants import NAME
 from projections.model import Batch, ReadModel, upsert
 
@@ -56,7 +57,7 @@ class _Day:
 
 async def _project(batch: Batch) -> None:
     days: dict[tuple[str, int, int], _Day] = {}
-    for _, book, sequence, recorded_at, _, _, entry in batch.events(EntryPosted):
+    for _, book, sequence, recorded_at, _, _, entry, _ in batch.events(EntryPosted):
         key = (book, entry.effective_at // DAY * DAY, recorded_at // DAY)
         day = days.get(key) or days.setdefault(key, _Day(sequence))
         day.last = sequence
@@ -188,7 +189,7 @@ def _runs(book: str | None) -> str:
 
 
 _ENTRIES_OF_RUN = f"""LATERAL (
-    SELECT *, {_BOOKED_AT} AS booked_at FROM entries AS e
+    SELECT {COLUMNS}, payment_key, {_BOOKED_AT} AS booked_at FROM entries AS e
     WHERE book = runs.book AND sequence BETWEEN first AND last OFFSET 0
 ) AS e"""
 
@@ -201,9 +202,10 @@ def entries(
 ) -> AsyncIterator[dict[str, Any]]:
     """The entries booked from `since` and before `until`, in booking order."""
     query = f"""
-        SELECT e.*, m.name AS merchant_name, count(*) OVER () AS out_of,
-            (SELECT document->'reference' FROM payments
-             WHERE id = e.payment_id AND book = e.book AND reference IS NOT NULL) AS reference
+        SELECT e.{COLUMNS}, booked_at, m.name AS merchant_name, count(*) OVER () AS out_of, (
+            SELECT unusual->'reference' FROM payments WHERE payment_key = e.payment_key
+              AND (book = e.book AND reference IS NOT NULL) IS TRUE
+        ) AS reference
         FROM {_runs(book)}
         LEFT JOIN LATERAL (
             SELECT {NAME} AS name FROM merchants WHERE id = runs.book OFFSET 0

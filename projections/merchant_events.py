@@ -28,6 +28,7 @@ from domain.settlement import unposting
 from domain.transfers import transfer as transfers
 from domain.transfers.share import Share, ShareChanged, ShareOpened
 from projections.documents import text_of
+from projections.keys import PAYMENT_ID, payment_key
 from projections.model import Batch, Logged, ReadModel, insert, upsert
 from projections.paging import Page, PageRequest, bounded_by_sequence, fetch_page
 
@@ -71,16 +72,27 @@ MerchantEventType = Literal[
 TYPES: tuple[str, ...] = get_args(MerchantEventType)
 FILTERS = ("*", *dict.fromkeys(f"{each.partition('.')[0]}.*" for each in TYPES), *TYPES)
 
-_SCHEMA = """
-CREATE TABLE notices (
+_COMMONEST = "payment.captured"
+
+_SCHEMA = f"""
+CREATE TABLE stored_notices (
     sequence    bigint NOT NULL,
     recorded_at bigint NOT NULL,
+    amount      bigint,
+    payment_key uuid,
     book        text COLLATE "C" NOT NULL,
-    id          text COLLATE "C" NOT NULL,
-    type        text NOT NULL,
-    data        json NOT NULL,
+    currency    text,
+    type        text,  -- Null for the commonest.
+    data        json,  -- The other fields, if there are any.
     PRIMARY KEY (book, sequence)
 );
+
+-- The time in an id distinguishes its event from a lost one that had the same sequence number.
+CREATE VIEW notices AS
+SELECT sequence, recorded_at, book, 'evt_' || substr(book, 5) || lpad(to_hex(sequence), 12, '0')
+        || right(lpad(to_hex(recorded_at), 16, '0'), 8) AS id,
+    coalesce(type, '{_COMMONEST}') AS type, {PAYMENT_ID} AS payment_id, amount, currency, data
+FROM stored_notices;
 """
 
 _OF_PAYMENTS = (
@@ -223,15 +235,16 @@ async def _of_parking(batch: Batch, position: int, attempt: Attempt) -> EventDat
 
 
 def _row(logged: Logged[Any], kind: str, data: dict[str, Any]) -> dict[str, Any]:
-    book, sequence, at = logged.book, logged.sequence, logged.recorded_at
+    payment_id = data.pop("payment_id", None)
     return {
-        # The time distinguishes this from a lost event that had the same sequence number.
-        "id": f"evt_{book[4:]}{sequence:012x}{at & 0xFFFF_FFFF:08x}",
-        "book": book,
-        "sequence": sequence,
-        "recorded_at": at,
-        "type": kind,
-        "data": {name: value for name, value in data.items() if value is not None},
+        "book": logged.book,
+        "sequence": logged.sequence,
+        "recorded_at": logged.recorded_at,
+        "type": None if kind == _COMMONEST else kind,
+        "payment_key": payment_id and payment_key(payment_id),
+        "amount": data.pop("amount", None),
+        "currency": data.pop("currency", None),
+        "data": {name: value for name, value in data.items() if value is not None} or None,
     }
 
 
@@ -332,7 +345,7 @@ async def _project(batch: Batch) -> None:
     rows += [
         _payment_row(each, owners[payment_id], content) for each, payment_id, content in reportable
     ]
-    await insert(batch, "notices", rows)
+    await insert(batch, "stored_notices", rows)
     for redacted in batch.events(RedactionRequested):
         if payment_now := changed.get(redacted.event.subject):
             await _redact(batch, payment_now)
@@ -340,15 +353,15 @@ async def _project(batch: Batch) -> None:
 
 async def _redact(batch: Batch, payment: Payment) -> None:
     cursor = await batch.connection.cursor(row_factory=dict_row).execute(
-        "SELECT * FROM notices WHERE book = %s"
+        "SELECT * FROM stored_notices WHERE book = %s"
         " AND sequence = ANY(ARRAY(SELECT sequence FROM events WHERE stream = ANY(%s)))",
         [payment.book, [payment.id, *payment.attempts]],
     )
     rows = await cursor.fetchall()
     for row in rows:
-        for name in ("reference", "order_id"):
-            row["data"].pop(name, None)
-    await upsert(batch, "notices", rows, key=("book", "sequence"))
+        kept = (row["data"] or {}).items()
+        row["data"] = {x: y for x, y in kept if x not in ("reference", "order_id")} or None
+    await upsert(batch, "stored_notices", rows, key=("book", "sequence"))
 
 
 MODEL = ReadModel(_SCHEMA, _project)
@@ -356,13 +369,13 @@ MODEL = ReadModel(_SCHEMA, _project)
 
 def merchant_event_document(row: Mapping[str, Any]) -> dict[str, Any]:
     """The JSON of a merchant event, which is the same for polling and for webhooks."""
-    data = row["data"]
+    data = {name: row[name] for name in ("payment_id", "amount", "currency")} | (row["data"] or {})
     return {
         "id": row["id"],
         "type": row["type"],
         "timestamp": rfc3339(row["recorded_at"]),
         "merchant_id": row["book"],
-        "data": _BLANK | {"id": data.get("payment_id")} | data,
+        "data": _BLANK | {"id": row["payment_id"]} | data,
     }
 
 

@@ -27,6 +27,8 @@ class Logged(NamedTuple, Generic[Kind_co]):
     stream: str
     actor: str
     event: Kind_co
+    version: int
+    """Its place in its stream."""
 
 
 class Batch(Protocol):
@@ -37,6 +39,9 @@ class Batch(Protocol):
 
     def events(self, *kinds: type[Kind]) -> list[Logged[Kind]]:
         """The batch's events of these classes and their subclasses, in order."""
+
+    def only(self, kind: type[Event]) -> set[str]:
+        """The streams whose events in this batch are all of exactly this class."""
 
     def changed(self, kind: type[State]) -> Mapping[str, State]:
         """The final state of each aggregate of this kind that the batch changed, except

@@ -1,14 +1,18 @@
 """Queries on payments. Those that a merchant can run are restricted to its own book."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 from psycopg import AsyncConnection
+from psycopg.rows import dict_row
 
 from domain.core.values import Instant
 from orchestration.recovery import WorkQuery
+from projections import provider_refs
+from projections.keys import PAYMENT_ID, key_named_by, keys_named_by, operation
 from projections.paging import Page, PageRequest, fetch_page
+from projections.stored_documents import COLUMNS, document_of
 
 
 class Lookup(NamedTuple):
@@ -30,14 +34,24 @@ class PaymentFilter(NamedTuple):
     created_before: Instant | None = None
 
 
-async def documents(connection: AsyncConnection, payment_ids: list[str]) -> list[str | None]:
-    """Payments as JSON, in the order asked. The caller must check that it owns each id's book."""
-    cursor = await connection.execute(
-        "SELECT (SELECT document::text FROM payments WHERE id = wanted.id)"
-        " FROM unnest(%s::text[]) WITH ORDINALITY AS wanted (id, place) ORDER BY place",
-        [payment_ids],
+_DOCUMENTS = f"""
+SELECT found.* FROM unnest(%s::uuid[]) AS key,
+LATERAL (SELECT {COLUMNS} FROM payments WHERE payment_key = key LIMIT 1) AS found
+"""
+
+
+async def documents(
+    connection: AsyncConnection, payment_ids: list[str]
+) -> list[dict[str, Any] | None]:
+    """In the order asked. The caller must check that it owns each id's book."""
+    cursor = await connection.cursor(row_factory=dict_row).execute(
+        _DOCUMENTS, [keys_named_by(payment_ids)]
     )
-    return [document for (document,) in await cursor.fetchall()]
+    found: dict[str, list[dict[str, Any]]] = {}
+    # An id that is asked for twice has two rows, so that each caller may change its own document.
+    for row in await cursor.fetchall():
+        found.setdefault(row["id"], []).append(row)
+    return [document_of(found[each].pop()) if each in found else None for each in payment_ids]
 
 
 def _having(column: str, wanted: Lookup | None) -> dict[str, list[str]]:
@@ -47,7 +61,7 @@ def _having(column: str, wanted: Lookup | None) -> dict[str, list[str]]:
     lower = wanted.text.encode().lower().decode()
     return {
         f"{column} IS NOT NULL AND lower({column}) = ANY(%s)": [lower, wanted.folded],
-        f"coalesce(document->'{column}'->>'digest', {column}) = ANY(%s)": [*wanted[:2]],
+        f"coalesce(unusual->'{column}'->>'digest', {column}) = ANY(%s)": [*wanted[:2]],
     }
 
 
@@ -67,20 +81,48 @@ async def payments(
     connection: AsyncConnection, book: str, wanted: PaymentFilter, page: PageRequest
 ) -> Page:
     conditions = {"book = %s": book} | conditions_of(wanted)
-    select = "SELECT created_at, sequence, document FROM payments"
-    return await fetch_page(connection, select, conditions, ("created_at", "sequence"), page)
+    select = f"SELECT sequence, {COLUMNS} FROM payments"
+    found = await fetch_page(connection, select, conditions, ("created_at", "sequence"), page)
+    return found._replace(rows=with_documents(found.rows))
+
+
+def with_documents(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row | {"document": document_of(row)} for row in rows]
 
 
 async def attempts_by_ref(
     connection: AsyncConnection, provider: str, refs: Collection[str]
 ) -> dict[str, str]:
     """Maps the provider's ids to our attempts, and omits the ids that are unknown."""
-    cursor = await connection.execute(
-        "SELECT ref, attempt_id FROM provider_refs WHERE provider = %s"
-        " AND ref = ANY(ARRAY(SELECT json_array_elements_text(%s::json)))",
-        [provider, orjson.dumps(list(refs)).decode()],
-    )
-    return dict(await cursor.fetchall())
+    found = await provider_refs.owners(connection, provider, refs)
+    return {ref: attempt_id for ref, _, attempt_id in found}
+
+
+_NAMED = f"""
+SELECT wanted, found.* FROM json_each_text(%s::json) AS asked (wanted, key), LATERAL (
+    SELECT payment_id, id, provider FROM attempts WHERE payment_key = key::uuid AND id = wanted
+    UNION ALL
+    SELECT {PAYMENT_ID}, name, provider FROM {operation("wanted")}
+    UNION ALL
+    SELECT id, NULL, NULL FROM payments WHERE payment_key = key::uuid AND id = wanted
+    LIMIT 1
+) AS found
+"""
+
+
+class Named(NamedTuple):
+    payment_id: str
+    attempt_id: str | None
+    provider: str | None
+
+
+async def by_id(connection: AsyncConnection, texts: Collection[str]) -> dict[str, Named]:
+    """Those of the texts that are the id of an attempt or of a payment."""
+    if not texts:
+        return {}
+    asked = orjson.dumps({text: key_named_by(text) for text in texts}).decode()
+    cursor = await connection.execute(_NAMED, [asked])
+    return {text: Named(*found) for text, *found in await cursor.fetchall()}
 
 
 async def due_payments(

@@ -9,6 +9,7 @@ from psycopg.rows import dict_row
 
 from domain.core.values import Instant, rfc3339
 from domain.ledger.periods import BalancesFrozen, BooksCut, Close, PeriodClosed
+from projections.keys import key_of, keys_named_by
 from projections.model import Batch, ReadModel, insert
 
 _SCHEMA = """
@@ -126,7 +127,7 @@ WITH doubts AS (
     UNION ALL
     -- No index holds what is sent, but each such attempt has work due.
     SELECT a.* FROM (SELECT DISTINCT payment_id FROM due_work) AS due, LATERAL (
-        SELECT * FROM attempts WHERE payment_id = due.payment_id OFFSET 0
+        SELECT * FROM attempts WHERE payment_key = {key_of("due.payment_id")} OFFSET 0
     ) AS a WHERE status = 'sent' AND created_at < %(ends_at)s
 )
 SELECT kind, id, payment_id, detail, since, count(*) OVER () FROM (
@@ -157,9 +158,8 @@ async def blockers(
     in_cases = await _ids(
         shards, "SELECT payment_id FROM cases WHERE is_open AND NOT explained AND payment_id > ''"
     )
-    later = await _ids(
-        shards, "SELECT id FROM payments WHERE id = ANY(%s) AND created_at >= %s", in_cases, ends_at
-    )
+    query = "SELECT id FROM payments WHERE payment_key = ANY(%s::uuid[]) AND created_at + 0 >= %s"
+    later = await _ids(shards, query, keys_named_by(in_cases), ends_at)
     values = {"ends_at": ends_at, "later": later, "limit": limit}
     found, count = [], 0
     for shard in shards:

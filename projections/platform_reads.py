@@ -11,17 +11,18 @@ from psycopg.rows import dict_row
 
 from domain.core.refusals import invalid
 from projections.paging import Page, PageRequest, cursor_values
-from projections.payment_queries import PaymentFilter, conditions_of
+from projections.payment_queries import PaymentFilter, conditions_of, with_documents
+from projections.stored_documents import COLUMNS
 
 PAYMENT_ORDER = ("created_at", "number", "sequence")
 
 _POSITIONS_AT_ONCE = 100_000
 _CHECK_VALUES = 4096
 
-_PAYMENTS = """
+_PAYMENTS = f"""
 SELECT latest.* FROM merchants AS m, LATERAL (
-    SELECT created_at, m.number, sequence, book, document FROM payments
-    WHERE book = m.id AND {where} ORDER BY created_at DESC, sequence DESC LIMIT %s
+    SELECT m.number, sequence, book, {COLUMNS} FROM payments
+    WHERE book = m.id AND {{where}} ORDER BY created_at DESC, sequence DESC LIMIT %s
 ) AS latest ORDER BY created_at DESC, number DESC, sequence DESC LIMIT %s
 """
 _EVENTS = """
@@ -53,7 +54,7 @@ async def payments(connection: AsyncConnection, page: PageRequest, wanted: Payme
     cursor = await connection.cursor(row_factory=dict_row).execute(
         _PAYMENTS.format(where=" AND ".join(where)), [*values, *[page.limit] * 2], prepare=False
     )
-    return Page(await cursor.fetchall(), None)
+    return Page(with_documents(await cursor.fetchall()), None)
 
 
 async def events_before(connection: AsyncConnection, high: int, page: PageRequest) -> Stretch:

@@ -11,8 +11,9 @@ from domain.ledger import chart
 from domain.ledger.periods import Close, FundsFrozen
 from projections.journal import END_OF_TIME, booking_time, stream
 from projections.model import Batch, ReadModel, insert
+from projections.postings import has_account
 
-_HAS_UNMATCHED = f"""strpos(postings::text, '"{chart.unmatched.prefix}') > 0"""
+_HAS_UNMATCHED = has_account(chart.unmatched.prefix)
 
 _SCHEMA = f"""
 CREATE TABLE frozen_funds (
@@ -20,7 +21,7 @@ CREATE TABLE frozen_funds (
     ends_at bigint NOT NULL,
     proof   text NOT NULL
 );
-CREATE INDEX ON entries (book, sequence) WHERE {_HAS_UNMATCHED};
+CREATE INDEX ON stored_entries (book, sequence) WHERE {_HAS_UNMATCHED};
 """
 
 

@@ -19,15 +19,12 @@ SHORT_ID_LENGTH = 10
 
 # Seven characters are the most that fit in the smallest index entry.
 _SCHEMA = """
-CREATE INDEX ON payments (right(id, 7));
-CREATE INDEX ON attempts (right(id, 7)) WHERE left(id, 4) <> 'pay_';
 CREATE INDEX ON disputes (right(id, 7));
 CREATE INDEX ON cases (right(id, 7));
 CREATE INDEX ON payouts (right(id, 7));
 CREATE INDEX ON api_keys (right(id, 7));
 CREATE INDEX ON incidents (right(id, 7));
 CREATE INDEX ON settlement_files (right(id, 7));
-CREATE INDEX ON provider_refs USING hash (lower(ref));
 CREATE INDEX ON dispute_refs (lower(ref));
 CREATE INDEX ON settlement_batches (lower(batch COLLATE "C"));
 CREATE INDEX ON settlement_lines (batch) WHERE batch IS NOT NULL;

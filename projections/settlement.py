@@ -1,4 +1,4 @@
-"""Settlement lines, the batches that they make up, and what still waits for a line.
+"""Settlement lines, their files, and the batches that they make up.
 
 Amounts are minor units, positive when they come to us. Times are microseconds.
 
@@ -23,10 +23,6 @@ A line's entries have its `id` as their source, followed by `/TURN` once it has 
 shards. `remainder` is what has not been paid out: zero once the payout's own line, counted in
 `payouts`, is in and the batch is right.
 
-`unsettled` has one row for each entry in a provider's receivable that no line has settled: `kind`
-and `source` are the entry's, and `amount` is in the payment's currency. A provider's rows sum to
-its receivable.
-
 `settlement_files` has each imported file under its hash, and `dispute_refs` the ids by which a
 line may name a dispute.
 """
@@ -34,9 +30,7 @@ line may name a dispute.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from domain.ledger.chart import receivable
-from domain.ledger.journal import EntryPosted
-from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, ItemsSettled, Payment
+from domain.payments.payment import DisputeFundsMoved, DisputeUpdated, Payment
 from domain.settlement.batch_parts import BatchPartCounted
 from domain.settlement.claims import (
     ClaimedLine,
@@ -53,8 +47,6 @@ from domain.settlement.claims import (
 from domain.settlement.files import FileReceived, FileReceivedAgain, ImportedFile
 from domain.settlement.gaps import RemainderCleared
 from domain.settlement.handover import HandoverStarted
-from domain.settlement.items import ITEM_KINDS
-from domain.settlement.unposting import SettlementReversed
 from projections.model import Batch, Logged, ReadModel, insert, upsert
 
 _SCHEMA = """
@@ -97,18 +89,6 @@ CREATE TABLE settlement_batches (
     currency         text NOT NULL,
     remainder        numeric NOT NULL
 ) WITH (fillfactor = 50);
-
-CREATE TABLE unsettled (
-    recorded_at bigint NOT NULL,
-    amount      bigint NOT NULL,
-    source      text COLLATE "C" NOT NULL,
-    kind        text COLLATE "C" NOT NULL,
-    provider    text COLLATE "C" NOT NULL,
-    currency    text NOT NULL,
-    payment_id  text COLLATE "C" NOT NULL,
-    PRIMARY KEY (source, kind)
-);
-CREATE INDEX ON unsettled (provider, recorded_at);
 
 CREATE TABLE settlement_files (
     position    bigint NOT NULL,
@@ -173,54 +153,9 @@ _ADD_UP = """ON CONFLICT (id) DO UPDATE SET
 
 
 async def _project(batch: Batch) -> None:
-    await _project_unsettled(batch)
     await _project_lines(batch)
     await _project_files(batch)
     await insert(batch, "dispute_refs", list(_dispute_refs(batch)), "ON CONFLICT DO NOTHING")
-
-
-async def _project_unsettled(batch: Batch) -> None:
-    settled = {item for logged in batch.events(ItemsSettled) for item in logged.event.items}
-    rows = [
-        {
-            "source": entry.source,
-            "kind": entry.kind,
-            "recorded_at": recorded_at,
-            "provider": provider,
-            "currency": currency,
-            "amount": amount,
-            "payment_id": entry.payment_id,
-        }
-        for _, _, _, recorded_at, _, _, entry in batch.events(EntryPosted)
-        if entry.kind in ITEM_KINDS
-        for account, currency, amount in entry.postings
-        if (provider := receivable.name_in(account))
-    ]
-    await insert(batch, "unsettled", rows)
-    if settled:
-        await batch.connection.execute(
-            # The first condition finds the rows by index, however the second is planned.
-            "DELETE FROM unsettled WHERE source = ANY(string_to_array(%s, ' '))"
-            " AND (kind || ':' || source IN (SELECT string_to_table(%s, ' '))) IS TRUE",
-            [" ".join(item.partition(":")[2] for item in settled), " ".join(settled)],
-        )
-    if batch.events(SettlementReversed):
-        await insert(batch, "unsettled", _unsettled_again(batch))
-
-
-def _unsettled_again(batch: Batch) -> list[dict[str, Any]]:
-    """The items that a reversal made unsettled again, unless a later line has settled them."""
-    rows: dict[str, dict[str, Any]] = {}
-    events: list[Logged[Any]] = batch.events(ItemsSettled, SettlementReversed)
-    for logged in events:
-        if type(logged.event) is ItemsSettled:
-            for item_id in logged.event.items:
-                rows.pop(item_id, None)
-            continue
-        for item in logged.event.unsettled:
-            row = item._asdict() | {"recorded_at": item.booked_at, "payment_id": logged.stream}
-            rows[f"{item.kind}:{item.source}"] = row
-    return list(rows.values())
 
 
 async def _project_lines(batch: Batch) -> None:

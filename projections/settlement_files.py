@@ -14,6 +14,7 @@ from domain.ledger.entries import Posting
 from domain.settlement.claims import BATCH_MISMATCH, FEE_MISMATCH, batch_id
 from domain.settlement.items import CAPTURE_REVERSALS, CAPTURES, REFUND_REVERSALS, REFUNDS
 from domain.settlement.unposting import PostedEntry
+from projections.keys import keys_named_by
 
 
 async def _rows(connection: AsyncConnection, query: str, **values: Any) -> list[Any]:
@@ -119,8 +120,9 @@ async def posted_by_lines(
     connection: AsyncConnection, payment_ids: Collection[str], sources: Collection[str]
 ) -> list[PostedEntry]:
     query = """SELECT kind, source, effective_at, postings FROM entries
-        WHERE payment_id = ANY(%(payments)s) AND source = ANY(%(sources)s) ORDER BY sequence"""
-    return _entries(await _rows(connection, query, payments=[*payment_ids], sources=[*sources]))
+        WHERE payment_key = ANY(%(keys)s::uuid[]) AND source = ANY(%(sources)s) ORDER BY sequence"""
+    keys = keys_named_by(payment_ids)
+    return _entries(await _rows(connection, query, keys=keys, sources=[*sources]))
 
 
 async def booked_with_lines(
@@ -129,12 +131,13 @@ async def booked_with_lines(
     """The captures, refunds and failures that were booked in one commit with these lines."""
     query = """
         SELECT payment_id, kind, postings FROM entries AS e
-        WHERE payment_id = ANY(%(payments)s) AND kind = ANY(%(kinds)s) AND EXISTS (
-            SELECT FROM entries WHERE payment_id = e.payment_id AND recorded_at = e.recorded_at
+        WHERE payment_key = ANY(%(keys)s::uuid[]) AND kind = ANY(%(kinds)s) AND EXISTS (
+            SELECT FROM entries WHERE payment_key = e.payment_key AND recorded_at = e.recorded_at
               AND kind = 'settlement' AND source = ANY(%(sources)s))
         ORDER BY sequence"""
     kinds = [*CAPTURES, *CAPTURE_REVERSALS, *REFUNDS, *REFUND_REVERSALS]
-    rows = await _rows(connection, query, payments=[*payment_ids], sources=[*sources], kinds=kinds)
+    keys = keys_named_by(payment_ids)
+    rows = await _rows(connection, query, keys=keys, sources=[*sources], kinds=kinds)
     return [
         {"payment_id": payment_id, "kind": kind, "currency": currency, "amount": abs(amount)}
         for payment_id, kind, postings in rows

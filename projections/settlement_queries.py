@@ -17,32 +17,18 @@ from domain.settlement.batch_parts import BatchPart
 from domain.settlement.claims import BATCH_MISMATCH, MISSING
 from domain.settlement.gaps import Gap
 from domain.settlement.items import CAPTURES
+from projections import provider_refs
 from projections.paging import Page, PageRequest, fetch_page
+from projections.payment_queries import by_id
 from projections.periods import Blocker
 
 _EACH = "json_array_elements_text(%(names)s::json) AS wanted (name)"
 
 # LIMIT and OFFSET force an index lookup for each name, even if the planner's statistics are stale
 # because the table has just grown.
-_BY_REF = f"""
-SELECT name, found.payment_id, found.id FROM {_EACH} CROSS JOIN LATERAL (
-    SELECT payment_id, id FROM provider_refs JOIN attempts ON id = attempt_id
-    WHERE ref = name AND provider_refs.provider = %(provider)s LIMIT 1
-) AS found
-"""
-_BY_ANY_NAME = f"""
-SELECT name, found.payment_id, found.id FROM {_EACH} CROSS JOIN LATERAL (
-    SELECT payment_id, id FROM provider_refs JOIN attempts ON id = attempt_id
-    WHERE ref = name AND provider_refs.provider = %(provider)s
-    UNION ALL
-    SELECT payment_id, id FROM dispute_refs JOIN attempts ON id = attempt_id
-    WHERE ref = name AND provider = %(provider)s
-    UNION ALL
-    SELECT payment_id, id FROM attempts WHERE id = name
-    UNION ALL
-    SELECT id, NULL FROM payments WHERE id = name
-    LIMIT 1
-) AS found
+_DISPUTED = f"""
+SELECT name, attempt_id FROM {_EACH},
+LATERAL (SELECT attempt_id FROM dispute_refs WHERE ref = name OFFSET 0) AS found
 """
 _UNSETTLED = f"""
 SELECT payment_id, kind, source, amount, currency, recorded_at FROM unsettled
@@ -92,14 +78,21 @@ async def targets(
     """Finds payments by providers' ids of attempts or, if `thorough`, by any id on a line."""
     if not names:
         return []
-    query = _BY_ANY_NAME if thorough else _BY_REF
-    rows = await _rows(connection, query, provider=provider, names=_names(names))
-    return [(name, Target(payment_id, attempt_id)) for name, payment_id, attempt_id in rows]
+    owners = await provider_refs.owners(connection, provider, names)
+    found = {name: Target(payment_id, attempt_id) for name, payment_id, attempt_id in owners}
+    if thorough and (rest := [name for name in names if name not in found]):
+        disputed = await _rows(connection, _DISPUTED, names=_names(rest))
+        known = await by_id(connection, [*rest, *(attempt_id for _, attempt_id in disputed)])
+        for name, attempt_id in disputed:
+            if known[attempt_id].provider == provider:
+                found.setdefault(name, Target(known[attempt_id].payment_id, attempt_id))
+        for name in known.keys() & rest:
+            found.setdefault(name, Target(known[name].payment_id, known[name].attempt_id))
+    return list(found.items())
 
 
 async def providers_knowing(connection: AsyncConnection, refs: Collection[str]) -> list[str]:
-    query = "SELECT DISTINCT provider FROM provider_refs WHERE ref = ANY(%(refs)s)"
-    return [provider for (provider,) in await _rows(connection, query, refs=list(refs))]
+    return list({holder.provider for holder in await provider_refs.holders(connection, refs)})
 
 
 async def importers(connection: AsyncConnection, sha256: str) -> dict[str, bool]:
@@ -220,7 +213,8 @@ class UnsettledItems(NamedTuple):
         """Captures that were both requested and completed within this span of time."""
         query = f"""{_UNSETTLED} AND currency = %(currency)s AND kind = ANY(%(kinds)s)
             AND recorded_at > %(first)s AND recorded_at < %(last)s
-            AND (SELECT created_at FROM attempts WHERE id = source) > %(first)s
+            AND (SELECT created_at FROM attempts
+                 WHERE payment_key = unsettled.payment_key AND id = source) > %(first)s
             ORDER BY recorded_at LIMIT %(most)s"""
         values = {"first": span[0], "last": span[1], "kinds": list(CAPTURES), "most": most}
         return await self._find(connection, query, currency=currency, **values)

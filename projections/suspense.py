@@ -3,13 +3,15 @@
 from psycopg import AsyncConnection
 
 from domain.ledger.chart import SUSPENSE
+from projections.postings import has_account
 
-# The condition on `postings` matches a partial index on `entries`.
+HAS_SUSPENSE = has_account(SUSPENSE)
+
 POSTINGS = f"""
-    SELECT book, payment_id, kind, source,
+    SELECT book, payment_key, payment_id, kind, source,
            posting ->> 1 AS currency, -(posting ->> 2)::numeric AS held
     FROM entries, json_array_elements(postings) AS posting
-    WHERE strpos(postings::text, '"{SUSPENSE}"') > 0 AND posting ->> 0 = '{SUSPENSE}'
+    WHERE {HAS_SUSPENSE} AND posting ->> 0 = '{SUSPENSE}'
 """
 
 

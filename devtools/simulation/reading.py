@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequ
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
-import orjson
-
 from devtools.simulation.scheduler import clock, here
 from devtools.simulation.stores.database import Database
 from domain.core.ids import book_of
@@ -69,8 +67,7 @@ class SimulatedReads:
         models = self._database.models
         if query is ledger.holdings:
             return ledger.Holdings([ledger.Balance(**row) for row in models.balances(asked[0])], [])
-        payment = models.payment(book_of(asked), asked)
-        return payment and orjson.dumps(payment)
+        return models.payment(book_of(asked), asked)
 
     async def platform(self) -> Platform:
         models = self._database.models

@@ -132,13 +132,14 @@ async def compare_suspense_with_cases(connection: AsyncConnection) -> list[Probl
     cursor = await connection.execute(
         f"""
         SELECT book, payment_id, currency, held FROM (
-            SELECT book, payment_id, currency, sum(held) AS held,
+            SELECT book, payment_key, payment_id, currency, sum(held) AS held,
                    bool_or(kind = 'surplus_charge') AS is_surplus
             FROM ({suspense.POSTINGS}) AS postings
             -- A direct debit that a line has credited waits here until its outcome is known.
             WHERE NOT (kind = ANY(%(credited)s) AND EXISTS (
-                SELECT FROM attempts WHERE id = source AND status NOT IN ('approved', 'declined')))
-            GROUP BY 1, 2, 3
+                SELECT FROM attempts WHERE payment_key = postings.payment_key AND id = source
+                  AND status NOT IN ('approved', 'declined')))
+            GROUP BY 1, 2, 3, 4
         ) AS s CROSS JOIN LATERAL (
             SELECT coalesce(sum(amount) FILTER (WHERE kind = ANY(%(own)s)), 0) AS stated,
                    count(*) FILTER (WHERE kind = ANY(%(surplus)s)) AS surplus_cases
@@ -147,7 +148,7 @@ async def compare_suspense_with_cases(connection: AsyncConnection) -> list[Probl
         ) AS c
         WHERE held <> stated AND NOT (is_surplus AND (surplus_cases > 0 OR EXISTS (
             SELECT FROM attempts
-            WHERE payment_id = s.payment_id AND action = 'refund' AND (
+            WHERE payment_key = s.payment_key AND action = 'refund' AND (
                 status = ANY(%(open)s)
                 -- One that came back is under way until the wait for the provider's retry ends.
                 OR status = 'reversed' AND EXISTS (

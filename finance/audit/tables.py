@@ -21,20 +21,29 @@ _EXAMPLES = 20
 _SHOWN_CHARACTERS = 80
 # Every id names its book.
 _ID_COLUMNS = ("payment_id", "attempt_id", "id")
+# These tables' keys mean nothing to a person.
+_KNOWN_BY = {
+    "payments": ("id",),
+    "attempts": ("id",),
+    "unsettled": ("source", "kind"),
+    "provider_refs": ("payment_id",),
+}
 _WHOLE_ROW = sql.SQL("ROW(x.*)::text")
 _EVERY_ROW = sql.SQL("true")
 
+# A table that has a view is compared through that, since it is what queries read.
 _TABLES = """
-SELECT relname::text,
+SELECT shown.relname::text,
        ARRAY(SELECT attname::text FROM pg_attribute
-             WHERE attrelid = pg_class.oid AND attnum > 0 AND atttypid = 'text'::regtype),
+             WHERE attrelid = shown.oid AND attnum > 0 AND atttypid = 'text'::regtype),
        ARRAY(SELECT attname::text FROM pg_index, unnest(indkey) WITH ORDINALITY AS k (number, place)
-             JOIN pg_attribute ON attrelid = pg_class.oid AND attnum = number
-             WHERE indrelid = pg_class.oid AND indisprimary AND place <= indnkeyatts ORDER BY place)
-FROM pg_class
-WHERE relkind = 'r' AND relname <> 'checkpoint'
-  AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = %s::regclass)
-ORDER BY relname
+             JOIN pg_attribute ON attrelid = stored.oid AND attnum = number
+             WHERE indrelid = stored.oid AND indisprimary AND place <= indnkeyatts ORDER BY place)
+FROM pg_class AS stored JOIN pg_class AS shown ON shown.relnamespace = stored.relnamespace
+    AND shown.relname = regexp_replace(stored.relname, '^stored_', '')::name
+WHERE stored.relkind = 'r' AND stored.relname <> 'checkpoint'
+  AND stored.relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = %s::regclass)
+ORDER BY shown.relname
 """
 
 # Rows are compared as text, because `json` columns have no equality operator.
@@ -189,6 +198,8 @@ async def _explain(
     sides = (side.format(each, table.key_is("=", key)) for each in (live, table.identifier))
     cursor = await connection.execute(sql.SQL("SELECT {}, {}").format(*sides))
     ((theirs, ours),) = await cursor.fetchall()
+    if table.name in _KNOWN_BY:
+        key = [str((ours or theirs).get(column)) for column in _KNOWN_BY[table.name]]
     if theirs and ours:
         return RowDifference(key, _differing_fields(theirs, ours), _differing_fields(ours, theirs))
     return RowDifference(key, theirs, ours)

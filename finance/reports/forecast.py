@@ -13,6 +13,7 @@ from finance.reports.report import CURRENCY, PROVIDER, Column, Layout, Report, R
 from finance.reports.settlement import IS_PAYOUT, UNSETTLED, DailySums, by_day, daily_rows
 from finance.reports.snapshot import LedgerSnapshot
 from projections.journal import stream
+from projections.keys import keys_named_by
 
 
 def _agreeing(name: str, heading: str, meaning: str) -> Column:
@@ -84,7 +85,9 @@ _LINES_IN_CASES = """
 SELECT provider, payment_id, kind, gross FROM settlement_lines
 WHERE state = 'case' AND payment_id > '' ORDER BY position
 """
-_ITEMS_OF_PAYMENTS = "SELECT * FROM unsettled WHERE payment_id = ANY(%(payments)s) ORDER BY source"
+_ITEMS_OF_PAYMENTS = """
+SELECT * FROM unsettled WHERE payment_key = ANY(%(keys)s::uuid[]) ORDER BY source
+"""
 _ITEM_KINDS = {
     "capture": (*CAPTURES, "uncaptured_credited"),
     "capture_reversal": CAPTURE_REVERSALS,
@@ -118,7 +121,7 @@ async def _items_in_cases(snapshot: LedgerSnapshot) -> list[dict[str, Any]]:
     Each such line is paired with the most similar item, so that the money is not expected twice.
     """
     lines = [line async for line in stream(snapshot.house, _LINES_IN_CASES, {})]
-    values = {"payments": [line["payment_id"] for line in lines]}
+    values = {"keys": keys_named_by(line["payment_id"] for line in lines)}
     waiting = defaultdict(list)
     async for item in snapshot.rows(lambda shard: stream(shard, _ITEMS_OF_PAYMENTS, values)):
         waiting[item["provider"], item["payment_id"]].append(item)
@@ -134,8 +137,8 @@ async def _items_in_cases(snapshot: LedgerSnapshot) -> list[dict[str, Any]]:
 def _unsettled_of(method: MethodType) -> str:
     return f"""
         WITH unsettled AS (
-            SELECT item.* FROM unsettled AS item JOIN payments ON payments.id = item.payment_id
-            WHERE document->'payment_method'->>'type' = '{method}'
+            SELECT item.* FROM unsettled AS item JOIN payments USING (payment_key)
+            WHERE unusual->'payment_method'->>'type' = '{method}'
         ) {UNSETTLED}"""
 
 

@@ -4,6 +4,7 @@ from psycopg import AsyncConnection
 
 from domain.core.values import Instant
 from infra.event_store.rows import COLUMNS, Row
+from projections.keys import key_named_by
 
 
 async def payment_history(
@@ -18,7 +19,8 @@ async def payment_history(
     cursor = await connection.execute(
         f"""
         SELECT {COLUMNS} FROM events
-        WHERE stream = ANY(%(id)s::text || ARRAY(SELECT id FROM attempts WHERE payment_id = %(id)s))
+        WHERE stream = ANY(
+            %(id)s::text || ARRAY(SELECT id FROM attempts WHERE payment_key = %(key)s))
           AND position + 0 <= (SELECT position FROM checkpoint)
           AND (%(before)s::bigint IS NULL OR sequence + 0 < %(before)s)
           AND recorded_at BETWEEN coalesce(%(since)s::bigint, recorded_at)
@@ -27,6 +29,7 @@ async def payment_history(
         """,
         {
             "id": payment_id,
+            "key": key_named_by(payment_id),
             "before": before_sequence,
             "limit": limit,
             "since": since,

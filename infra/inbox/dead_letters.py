@@ -17,6 +17,7 @@ from infra.inbox.controls import WEBHOOK_ID_PREFIX, InboxControls, Operator
 from infra.projector.reads import Reads, page_of_all
 from orchestration.ports import CommandBus
 from projections.paging import Page, PageRequest, fetch_page
+from projections.stored_documents import document_of
 
 Kind = Literal["webhook", "payment"]
 
@@ -103,5 +104,5 @@ def _payment_document(row: dict[str, Any]) -> dict[str, Any]:
         "status": row["status"],
         "amount": row["amount"],
         "currency": row["currency"],
-        "reason": row["document"]["reason"] or "retries_exhausted",
+        "reason": document_of(row)["reason"] or "retries_exhausted",
     }

@@ -99,7 +99,7 @@ class AggregateCache:
                 position, book, sequence, _, at, stream, version, topic, actor, _, _, state, _ = row
                 event = read(row) if read else decode(topic, state)
                 events[type(event)].append(
-                    _logged((position, book, sequence, at, stream, actor, event))
+                    _logged((position, book, sequence, at, stream, actor, event, version))
                 )
                 if not stream.startswith(_NOT_FOLDED):
                     known = young.get(stream)
@@ -116,9 +116,9 @@ class AggregateCache:
         folded_batch = FoldedBatch(self, batches[-1].rows[-1].position)
         for rows, events, aggregates in batches:
             for row, event in zip(rows, events, strict=True):
-                position, book, sequence, _, at, stream, _, _, actor, _, _, _, _ = row
+                position, book, sequence, _, at, stream, version, _, actor, _, _, _, _ = row
                 folded_batch.events[type(event)].append(
-                    _logged((position, book, sequence, at, stream, actor, event))
+                    _logged((position, book, sequence, at, stream, actor, event, version))
                 )
             for stream, folded in aggregates.items():
                 if not stream.startswith(_NOT_FOLDED):
@@ -167,6 +167,13 @@ class FeedBatch(NamedTuple):
         if len(found) == 1:
             return found[0]
         return sorted((logged for each in found for logged in each), key=itemgetter(0))
+
+    def only(self, kind: type[Event]) -> set[str]:
+        events = self.folded_batch.events
+        streams = {logged.stream for logged in events.get(kind, ())}
+        for other in events.keys() - {kind} if streams else ():
+            streams.difference_update([logged.stream for logged in events[other]])
+        return streams
 
     def changed(self, kind: type[State]) -> Mapping[str, State]:
         return self.folded_batch.changed[kind]

@@ -164,7 +164,13 @@ async def new_schema(connection: AsyncConnection, schema: str) -> None:
 
 
 async def drop_schema(connection: AsyncConnection, schema: str) -> None:
-    """Drop one table at a time: locking several could deadlock with a read."""
+    """Drop one view or table at a time: locking several could deadlock with a read."""
+    cursor = await connection.execute(
+        "SELECT viewname FROM pg_views WHERE schemaname = %s", [schema]
+    )
+    for (view,) in await cursor.fetchall():
+        drop = sql.SQL("DROP VIEW IF EXISTS {} CASCADE")
+        await connection.execute(drop.format(sql.Identifier(schema, view)))
     for table in await _tables(connection, schema):
         await connection.execute(sql.SQL("DROP TABLE IF EXISTS {} CASCADE").format(table))
     await connection.execute(

@@ -20,6 +20,7 @@ from infra.event_store.routing import for_shard_of
 from infra.postgres.backups.confirmations import BANK_FILES, FOR_PAYOUTS, unconfirmed_for_payouts
 from infra.postgres.database import Database
 from orchestration.ports import CommandBus
+from projections.keys import key_of
 
 # A payout that looks unbatched may be at the bank, so it cannot be cancelled or withheld either.
 _STOPS_A_PAYOUT = frozenset({"CancelPayout", "HoldPayouts", "RemovePayouts"})
@@ -68,8 +69,8 @@ class InheritedWork:
             return ()
         if self._known[0] != loss[1]:
             cursor = await connection.execute(
-                "SELECT DISTINCT id FROM due_work JOIN payments ON id = payment_id"
-                " WHERE created_at <= %s",
+                "SELECT DISTINCT id FROM due_work"
+                f" JOIN payments ON payment_key = {key_of('payment_id')} WHERE created_at <= %s",
                 [loss[1]],
             )
             self._known = loss[1], [payment_id for (payment_id,) in await cursor.fetchall()]

@@ -7,21 +7,24 @@ from infra.postgres.database import Database
 from infra.projector.reads import Reads
 from infra.security.keyring import Keyring, KeyringSealer
 from orchestration.checkout_details import CheckoutDetails
+from projections.keys import key_of
 
 # A row is written before its payment, which may wait for a writer or be refused.
 _TAKEN_WITHIN = 10 * MINUTE
 # A payment waits for 3 days by default, and Adyen then takes a resend for 7.
 _KEPT_AT_MOST = 10 * DAY
+
 _PURPOSE = "checkout details"
 _ROWS_AT_ONCE = 5000
 
-_ERASE = """
+_ERASE = f"""
 DELETE FROM checkout_details WHERE id IN (
-    SELECT kept.id FROM checkout_details kept LEFT JOIN payments ON payments.id = kept.payment_id
+    SELECT kept.id FROM checkout_details kept
+    LEFT JOIN payments ON payment_key = {key_of("kept.payment_id")}
     WHERE stored_at < %(too_old)s OR CASE
         WHEN payments.id IS NULL THEN stored_at < %(never_taken)s
         ELSE payments.status IN ('authorized', 'captured', 'canceled', 'failed') AND NOT EXISTS (
-            SELECT FROM attempts WHERE attempts.payment_id = kept.payment_id
+            SELECT FROM attempts WHERE attempts.payment_key = payments.payment_key
             AND action = 'authorize' AND attempts.status IN ('sent', 'unknown')
         )
     END

@@ -133,8 +133,7 @@ async def _read(request: Request, payment_id: str) -> dict[str, Any]:
     document = await reads.together(payment_queries.documents, _own(request, payment_id))
     if document is None:
         raise not_found("payment")
-    payment: dict[str, Any] = orjson.loads(document)
-    return payment
+    return document
 
 
 _CREATES: dict[str, Any] = {"status_code": 201, "openapi_extra": IDEMPOTENCY_KEY}

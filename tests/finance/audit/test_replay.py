@@ -109,7 +109,7 @@ async def test_a_position_inside_a_commit_stops_before_that_commit(history, data
 
 
 async def test_one_merchants_differences_are_its_own(history, database, su):
-    su("UPDATE payments SET amount = 1 WHERE book = %s AND amount = 700", history.other)
+    su("UPDATE payments SET fee = 1 WHERE book = %s AND amount = 700", history.other)
     assert (
         await replay_temporarily([database], Scope(book=history.shop), diff=True)
     ).differences == []
@@ -117,7 +117,7 @@ async def test_one_merchants_differences_are_its_own(history, database, su):
         await replay_temporarily([database], Scope(book=history.other), diff=True)
     ).differences
     ((_, live, replayed),) = payments.examples
-    assert (payments.table, live, replayed) == ("payments", {"amount": 1}, {"amount": 700})
+    assert (payments.table, live, replayed) == ("payments", {"fee": 1}, {"fee": 0})
 
 
 @pytest.mark.parametrize("scope", [Scope(book="mer_nobody"), Scope(position=10**9)])

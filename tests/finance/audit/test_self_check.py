@@ -71,7 +71,7 @@ async def test_a_pass_goes_on_where_the_last_holder_left_it(history, holder, su)
 
 async def test_new_events_are_checked_without_waiting_for_a_pass(history, holder, su):
     su("UPDATE events SET actor = 'x' WHERE book = %s AND sequence = 15", history.other)
-    su("UPDATE entries SET postings = '[]' WHERE book = %s", history.shop)
+    su("UPDATE entries SET packed = packed || '0' WHERE book = %s", history.shop)
     su("UPDATE account_totals SET amount = amount + 1 WHERE book = %s", history.shop)
     with capture_logs() as lines:
         problems = await holder.finish()
@@ -109,7 +109,9 @@ async def test_a_pass_covers_every_read_model_and_only_a_clean_audit_clears_it(
     for table in filled:
         su(f"DELETE FROM {table} WHERE ctid = (SELECT max(ctid) FROM {table})")
     problems = await holder.whole_pass()
-    assert {problem.table for problem in problems if problem.table} == filled
+    assert {problem.table for problem in problems if problem.table} == {
+        x.removeprefix("stored_") for x in filled
+    }
 
     await verify_shards([database])
     await rebuild(database)

@@ -166,7 +166,7 @@ async def test_the_tables_around_the_events_are_checked(database, su, statement,
             "unreadable_tables",
         ),
         ("payments RENAME TO gone", "gone RENAME TO payments", "read_model_differs"),
-        ("payments RENAME id TO gone", "payments RENAME gone TO id", "read_model_differs"),
+        ("entries RENAME book TO gone", "entries RENAME gone TO book", "read_model_differs"),
         ("checkpoint RENAME TO gone", "gone RENAME TO checkpoint", "read_model_differs"),
         (
             "events ALTER state DROP NOT NULL; UPDATE events SET state = NULL WHERE position = 2",
@@ -187,22 +187,29 @@ def test_a_changed_schema_is_a_problem_and_not_a_crash(cli, su, statement, undo,
 async def test_a_row_lost_from_any_read_model_is_found(database, su, monkeypatch):
     monkeypatch.setattr(temporary_replay, "_SLICE_ROWS", 4)
     filled = {name for name, rows in su.contents().items() if rows} - {"checkpoint"}
-    assert {"payments", "entries", "api_keys", "disputes", "settlement_lines"} <= filled
-    for table in filled:
+    assert {"stored_payments", "api_keys", "disputes", "settlement_lines"} <= filled
+    # A payment's row may stand for its first attempt too.
+    assert su(
+        "DELETE FROM stored_payments WHERE ctid = (SELECT max(ctid) FROM stored_payments"
+        " WHERE provider IS NULL)"
+    )
+    for table in filled - {"stored_payments"}:
         su(f"DELETE FROM {table} WHERE ctid = (SELECT max(ctid) FROM {table})")
     problems = (await verify_shards([database])).problems
-    assert {problem.table for problem in problems} == filled
+    assert {problem.table for problem in problems} == {x.removeprefix("stored_") for x in filled}
     assert all(" in 1 of its rows" in problem.detail for problem in problems)
 
 
 async def test_changed_and_added_rows_are_shown(history, database, su, monkeypatch):
     monkeypatch.setattr(temporary_replay, "_SLICE_ROWS", 3)
-    su("UPDATE attempts SET amount = amount + 1")
+    su("UPDATE stored_attempts SET amount = amount + 1")
     su("INSERT INTO account_totals VALUES ('zzz', 'bank', 'USD', 5), ('', 'bank', 'USD', 5)")
     su("UPDATE api_keys SET role = 'admin' WHERE book = %s", history.shop)
     details = {p.table: p.detail for p in (await verify_shards([database])).problems}
     assert details.keys() == {"attempts", "account_totals", "api_keys"}
-    assert f" in {su.one('SELECT count(*) FROM attempts')} of its rows" in details["attempts"]
+    assert (
+        f" in {su.one('SELECT count(*) FROM stored_attempts')} of its rows" in details["attempts"]
+    )
     assert "2 of its rows ( bank USD is only in the live table)" in details["account_totals"]
     assert 'role is "admin", not "merchant"' in details["api_keys"]
 

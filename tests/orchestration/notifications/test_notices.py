@@ -17,8 +17,8 @@ class WholeLog:
     def __init__(self, books, connection):
         self.books, self.connection = books, connection
         self.log = [
-            Logged(n, book_of(fact.originator_id), n, 0, fact.originator_id, "test", fact.event)
-            for n, fact in enumerate(books.log, 1)
+            Logged(n, book_of(stream), n, 0, stream, "test", event, version)
+            for n, (stream, version, event) in enumerate(books.log, 1)
         ]
 
     def events(self, *kinds):

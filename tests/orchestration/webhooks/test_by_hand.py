@@ -2,6 +2,7 @@
 
 import pytest
 
+from projections.provider_refs import keys_like
 from tests.api.console.support import first_admin
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.reconciliation.support import position
@@ -105,8 +106,10 @@ def test_a_mistyped_id_is_corrected_and_what_waits_follows_it(site, shop):
     site.run("provider", "auto", "gamma", *WHY)
     shop.wait_for(payment, "captured")
     assert statuses(site, payment) == ["captured"]
-    refs = site.sql("SELECT ref FROM provider_refs WHERE attempt_id = %s", attempt)
-    assert (refs, site.json("audit", "verify")["problems"]) == ([(charge["id"],)], [])
+    query = "SELECT payment_id FROM provider_refs WHERE ref_key BETWEEN %s AND %s"
+    assert site.sql(query, *keys_like(charge["id"])) == [(attempt.partition("-")[0],)]
+    assert site.sql(query, *keys_like("MISTYPED")) == []
+    assert site.json("audit", "verify")["problems"] == []
 
 
 def capture_meeting(site, shop, mode):
