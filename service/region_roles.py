@@ -5,6 +5,7 @@ import asyncio
 import structlog
 
 from infra.observability.workers import PROCESS_WORKERS, RESTART_SECONDS
+from infra.postgres import serving_processes
 from infra.regions import shared_settings
 from infra.regions.failback import finish_failback
 from infra.regions.peer import OTHER_DOMAIN
@@ -13,6 +14,8 @@ from infra.regions.rejoining import rejoin
 from infra.regions.takeover import send_heartbeat
 from infra.security.sign_outs import pass_on_sign_outs
 from infra.settings.base import SettingsError
+from infra.settings.changes import changes, refusal_of
+from infra.settings.installation import Installation
 from infra.tasks import end_tasks, ends_this_task
 from orchestration.ports import UnavailableError
 from service.sandbox_link import ask_for_webhooks
@@ -41,8 +44,9 @@ class _RoleFollower:
         self._service = service
         self._region = region
         self._url = url
-        self._settings = shared_settings.shared_part(service.installation)
         self._announced = False
+        self._offered: str | None = None
+        self._last_adoption: object = None
         self._last_error: str | None = None
 
     async def follow(self) -> None:
@@ -73,8 +77,10 @@ class _RoleFollower:
         if not self._announced:
             await finish_failback(self._region.shards, self._service.bus)
             await ask_for_webhooks(self._service.installation, self._url)
-            await shared_settings.offer(self._service.database, self._settings)
-            self._announced = True
+            self._announced, self._offered = True, None
+        if (text := self._service.installation.text) != self._offered:
+            await shared_settings.offer(self._service.database, shared_settings.shared_in(text))
+            self._offered = text
         await pass_on_sign_outs(self._service.database, None)
 
     async def _as_replaced_home(self) -> None:
@@ -94,9 +100,24 @@ class _RoleFollower:
             raise refusal
         if not self._region.home_lost.done():
             await pass_on_sign_outs(self._service.database, self._region.peer)
-        offered = await shared_settings.offered(self._service.database)
-        if offered is None or offered == self._settings:
+        return await self._adopt_settings()
+
+    async def _adopt_settings(self) -> bool:
+        """Returns whether the home's settings take a restart. If not, the region reloads them."""
+        installation, house = self._service.installation, self._service.database
+        offered, served = await shared_settings.offered(house), installation.text
+        if offered is None or (offered, served) == self._last_adoption:
             return False
-        await shared_settings.adopt(self._service.installation, offered)
-        log.info("settings_adopted")
-        return True
+        if offered != shared_settings.shared_in(served):
+            try:
+                await shared_settings.adopt(installation, offered)
+            except SettingsError as error:
+                await serving_processes.note_refusal(house, str(error))
+                raise
+            log.info("settings_adopted")
+            adopted = Installation.load(installation.folder).settings
+            if refusal_of(changes(installation.settings, adopted)):
+                return True
+            await serving_processes.ask_to_reload(house)
+        self._last_adoption = offered, served
+        return False

@@ -39,6 +39,7 @@ COMMANDS = {
     "reconcile": "reconcile",
     "redact": "redact",
     "region": "region",
+    "reload": "reload",
     "replay": "replay",
     "report": "reports",
     "init": "running",

@@ -4,6 +4,7 @@ import asyncio
 import getpass
 import json
 import logging
+import os
 import signal
 import sys
 import time
@@ -118,12 +119,31 @@ async def _until_terminated(work: Coroutine[Any, Any, Outcome]) -> Outcome:
         raise RuntimeError("The command was cancelled, and not by a signal.") from error
 
 
-async def until_signalled() -> None:
+async def until_signalled(on_hangup: Callable[[], None] | None = None) -> None:
+    """With `on_hangup`, SIGHUP calls that instead, unless it comes from a terminal that closed."""
     received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(each) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(each, received.put_nowait, each)
-    log.info("signalled", signal=(await received.get()).name)
+    had_terminal = _has_terminal()
+    stopping = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    stopping = [each for each in stopping if signal.getsignal(each) != signal.SIG_IGN]
+    for each in {*stopping, *([signal.SIGHUP] if on_hangup else [])}:
+        asyncio.get_running_loop().add_signal_handler(each, received.put_nowait, each)
+    while True:
+        which = await received.get()
+        if on_hangup and which == signal.SIGHUP and had_terminal == _has_terminal():
+            on_hangup()
+        elif which in stopping:
+            log.info("signalled", signal=which.name)
+            return
+        else:
+            had_terminal = False
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 @asynccontextmanager

@@ -33,7 +33,7 @@ READING = frozenset(
 LOCAL = frozenset(
     {
         *("audit public-key", "audit verify", "backup", "demo", "doctor", "init"),
-        *("provider check", "replay", "restore", "restored hold", "serve", "vault"),
+        *("provider check", "reload", "replay", "restore", "restored hold", "serve", "vault"),
         *("region compare", "region pair", "region promote", "region rejoin", "region status"),
         # Without the secret it cannot ask the other region, so it checks this one's role itself.
         "secret accept-loss",

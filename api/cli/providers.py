@@ -135,7 +135,7 @@ def add(
     print("\n".join(f"  {each}" for each in added["webhook_types"]))
     if not added["webhook_secrets"]:
         print(f"\nThen run `counterfoil provider add {name} --update --webhook-secret-file FILE`.")
-    print(f"\nTry it with `counterfoil provider check {name}`, and restart `counterfoil serve`.")
+    print(f"\nTry it with `counterfoil provider check {name}`, and run `counterfoil reload`.")
     if added["environment"] == "test":
         print(f"Then prove each flow and webhook with `counterfoil provider certify {name}`.")
 

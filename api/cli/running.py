@@ -24,6 +24,7 @@ from infra.regions.other_domains import require_tls_in_public
 from infra.settings.installation import Installation
 from service.install import install
 from service.region_roles import serve_until
+from service.reloading import hang_up
 
 log = structlog.get_logger()
 
@@ -118,7 +119,7 @@ async def _serve(
                 installation, listener.dup(), notice_seconds=notice_seconds, log_request=log_request
             ) as service:
                 log.info("serving", url=url)
-                signalled = signalled or asyncio.create_task(until_signalled())
+                signalled = signalled or asyncio.create_task(until_signalled(hang_up))
                 await unless_held(service, serve_until(signalled, service, url))
             if signalled.done():
                 return

@@ -27,6 +27,7 @@ from infra.settings.installation import Installation
 from infra.tasks import end_tasks, run_together
 from operations.status import status_document
 from orchestration.ports import UnavailableError
+from service.reloading import hang_up
 from service.wiring import Service
 
 log = structlog.get_logger()
@@ -45,7 +46,7 @@ async def wait_while_held(
         found = await restoration_of(databases)
         if found is None:
             return signalled
-        signalled = signalled or asyncio.create_task(until_signalled())
+        signalled = signalled or asyncio.create_task(until_signalled(hang_up))
         runner = web.ServerRunner(web.Server(_answer, access_log=None), shutdown_timeout=1)
         await runner.setup()
         released = asyncio.create_task(_until(databases, held=False))
@@ -70,9 +71,9 @@ async def unless_held(service: Service, serving: Coroutine[Any, Any, None]) -> N
 
 async def _watch_high_water(service: Service) -> None:
     """Detect a database that is rolled back under a running service, whose writers refuse it."""
-    databases = [shard.database for shard in service.shards]
     while True:
         await asyncio.sleep(_POLL_SECONDS)
+        databases = [shard.database for shard in service.newest().shards]
         # An empty or unreadable database cannot be held. The writer logs why it refuses it.
         with suppress(UnavailableError, SettingsError, psycopg.Error):
             await hold_if_behind(databases, service.installation.high_water, service.clock())

@@ -4,11 +4,13 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import structlog
 import uvicorn
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
 
 from api.http.app import create_app, layered, route_templates
 from api.http.connection import limited_to
@@ -18,8 +20,10 @@ from infra.open_files import room_for_clients
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from reconciliation.importing.watched_folder import create_watched_folders
+from service.process import Process
+from service.reloading import reloading
 from service.sandbox_link import link_to_sandbox
-from service.wiring import Service, open_service
+from service.wiring import Service, open_process
 from service.workers.catalog import workers_of
 
 log = structlog.get_logger()
@@ -38,6 +42,25 @@ class _Server(uvicorn.Server):
         """Exit if the HTTP server has crashed, so that another process takes over the leases."""
         if not self.should_exit:
             signal.raise_signal(signal.SIGTERM)
+
+
+class _Reloadable:
+    """Gives each request to the service as of the last reload."""
+
+    def __init__(
+        self, app: FastAPI, process: Process, log_request: Callable[[str], None] | None
+    ) -> None:
+        self._app, self._log_request = app, log_request
+        self._use(process.service)
+        process.on_reload.append(self._use)
+
+    def _use(self, service: Service) -> None:
+        self._app.state.service = service
+        layers = layered(self._app, service)
+        self._observer = Observer(layers, route_templates(), service.providers, self._log_request)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._observer(scope, receive, send)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -66,10 +89,15 @@ async def serving(
     await link_to_sandbox(installation, url_of(listener))
     create_watched_folders(installation)
     most = installation.limiter.connections = room_for_clients(installation.settings)
-    async with open_service(installation, serving=True, workers_of=workers_of) as service:
+    async with (
+        open_process(installation, serving=True, workers_of=workers_of) as process,
+        reloading(process, url_of(listener)),
+    ):
+        service = process.service
         app = create_app(service)
         config = uvicorn.Config(
-            Observer(layered(app, service), route_templates(), service.providers, log_request),
+            _Reloadable(app, process, log_request),
+            interface="asgi3",
             http=limited_to(most),
             ws="none",
             lifespan="off",

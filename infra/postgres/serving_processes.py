@@ -48,7 +48,7 @@ _BEAT = f"""
 UPDATE serving_processes AS own SET seen_at = now()
 FROM shard_identity, {WITHOUT_WAITING_FOR_DISK} WHERE id = %s
 RETURNING asked, shard_identity.shards,
-          (SELECT max(shards) FROM serving_processes WHERE {_ANSWERS})
+          (SELECT coalesce(max(shards), 0) FROM serving_processes WHERE {_ANSWERS})
 """
 
 
@@ -87,7 +87,7 @@ class Beat(NamedTuple):
     asked: int
     """How many reloads this process has been asked for."""
     registered_shards: int
-    most_shards: int | None
+    most_shards: int
     """The most that any process has."""
 
 

@@ -13,7 +13,7 @@ from orchestration.ports import UnavailableError
 
 
 async def pair(shards: Sequence[PairedShard]) -> int:
-    """Returns the epoch. It is also run after replacing the witness or adding a shard."""
+    """Returns the epoch. It is also run for a new witness, or a shard added while stopped."""
     first = await read_shard_state(shards[0].database)
     if first.role in ("standby", "deposed") or not first.position:
         detail = "Only the home is paired. A standby needs nothing but `counterfoil serve`."
@@ -37,11 +37,11 @@ async def pair(shards: Sequence[PairedShard]) -> int:
             record = await witness.create(WitnessRecord(epoch, shard.name, report=unknown))
         if record is None or (record.epoch, record.home) != (epoch, shard.name):
             raise conflict("not_the_home", "The witness has another home or epoch for this domain.")
-        await _make_home(shard, epoch)
+        await make_home(shard, epoch)
     return epoch
 
 
-async def _make_home(shard: PairedShard, epoch: int) -> None:
+async def make_home(shard: PairedShard, epoch: int) -> None:
     async with shard.database.pooled(None) as connection, connection.transaction():
         cursor = await connection.execute(
             f"UPDATE shard SET role = 'home', epoch = %s, {NEW_TERM}"

@@ -41,6 +41,12 @@ class PeerState(NamedTuple):
     def is_home(self) -> bool:
         return self.shards[0].role == "home"
 
+    def of_shard(self, number: int) -> ShardState:
+        """A standby adds a shard first. Until the home has it too, it counts as empty there."""
+        if number < len(self.shards):
+            return self.shards[number]
+        return self.shards[0]._replace(position=0, batch=0)
+
 
 class Grant(NamedTuple):
     """The standby's reply to a request to renew the home's lease."""

@@ -255,11 +255,14 @@ class Replica:
     async def _ask_home(self) -> ShardState:
         held, shard = self.held, self._shard
         state = await shard.peer.state()
-        if len(state.shards) != shard.installation.settings.database.shard_count:
-            raise DivergedError(f"the home has {len(state.shards)} shards, and this region has not")
+        count, is_ahead = len(state.shards), shard.number >= len(state.shards)
+        if count > shard.installation.settings.database.shard_count or (
+            is_ahead and not self._epoch
+        ):
+            raise DivergedError(f"the home has {count} shards, and this region has not")
         if state.name == shard.name:
             raise DivergedError(f"both regions are named {shard.name!r}")
-        home = state.shards[shard.number]
+        home = state.of_shard(shard.number)
         if home.role not in ("home", "deposed") or home.epoch < self._epoch:
             raise UnavailableError("The other region is not the home.")
         if home.epoch > self._epoch:

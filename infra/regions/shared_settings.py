@@ -12,8 +12,11 @@ _OWN = frozenset({"database", "installation", "kafka", "region", "secret", "vaul
 
 
 def shared_part(installation: Installation) -> dict[str, Any]:
-    document = tomllib.loads((installation.folder / SETTINGS_FILE).read_text("utf-8-sig"))
-    return {name: value for name, value in document.items() if name not in _OWN}
+    return shared_in((installation.folder / SETTINGS_FILE).read_text("utf-8-sig"))
+
+
+def shared_in(text: str) -> dict[str, Any]:
+    return {name: value for name, value in tomllib.loads(text).items() if name not in _OWN}
 
 
 async def offer(database: Database, shared: dict[str, Any]) -> None:

@@ -148,9 +148,9 @@ async def _shown(request: Request, merchant: domain.Merchant) -> dict[str, Any]:
     return document
 
 
-def _new_book(service: Service, shard: int | None, beside: list[str]) -> str:
+async def _new_book(service: Service, shard: int | None, beside: list[str]) -> str:
     """Choose an id on the named shard, or else on one with the fewest of the `beside` books."""
-    count = len(service.shards)
+    count = await service.usable_shards()
     if shard is None:
         held = Counter(map(shard_number, beside))
         fewest = min(held[number] for number in range(count))
@@ -191,7 +191,7 @@ async def create_merchant(request: Request, body: NewMerchant) -> Any:
     # A bad schedule must be refused before the Idempotency-Key is used up.
     schedule = body.model_dump(include={"payout_schedule"}, exclude_unset=True)
     domain.patched(body.profile(body.name), schedule, service.clock())
-    book = _new_book(service, body.shard, [])
+    book = await _new_book(service, body.shard, [])
     key = await plan_key(request, body, "merchant", book, body.digests(service.texts))
     command = domain.CreateMerchant(
         actor=key.maker,
@@ -240,7 +240,7 @@ async def add_sub_account(
     """Gives a merchant a sub-account, with the same pricing and settings. Safe to repeat."""
     service, actor = service_of(request), caller_of(request).key_id
     parent, shard = await known_merchant(request, merchant_id), body.shard if body else None
-    book = _new_book(service, shard, [parent.id, *parent.sub_accounts.values()])
+    book = await _new_book(service, shard, [parent.id, *parent.sub_accounts.values()])
     parent = await service.bus.submit(
         AddSubAccount(actor=actor, parent_id=parent.id, name=name, account_id=book)
     )

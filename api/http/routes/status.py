@@ -48,8 +48,9 @@ class Status(BaseModel):
 
 async def _status(request: Request) -> Document:
     state = request.app.state
-    if not hasattr(state, "status_board"):
-        state.status_board, state.status_page = status_board(service_of(request)), (None, b"")
+    if getattr(state, "status_of", None) is not state.service:
+        state.status_of, state.status_page = state.service, (None, b"")
+        state.status_board = status_board(state.service)
     status: Document = await state.status_board.read()
     return status
 

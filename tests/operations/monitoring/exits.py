@@ -1,8 +1,13 @@
 """`serve`, with `WORK:SIGNAL` from the command line in place of the service."""
 
 import asyncio
+import fcntl
+import os
 import signal
 import sys
+import termios
+
+import structlog
 
 from api.cli import build_app, running
 from api.cli.common import until_signalled
@@ -16,6 +21,19 @@ async def starting(name):
 async def serving(name):
     asyncio.get_running_loop().call_soon(signal.raise_signal, signal.Signals[name])
     await until_signalled()
+
+
+async def losing_its_terminal(_):
+    os.setsid()
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+    def reload():
+        structlog.get_logger().info("reloaded")
+        os.close(screen)
+
+    asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGHUP)
+    await until_signalled(reload)
 
 
 async def stray(_):

@@ -25,10 +25,15 @@ def serve(tmp_path, work):
         return child.wait(60), lines_of(served)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_serve_names_the_signal_that_stops_it(tmp_path, name):
     status, (line,) = serve(tmp_path, f"serving:{name}")
     assert (status, line["event"], line["signal"]) == (0, "signalled", name)
+
+
+def test_sighup_reloads_unless_the_terminal_has_closed(tmp_path):
+    status, lines = serve(tmp_path, "losing_its_terminal:")
+    assert (status, [line["event"] for line in lines]) == (0, ["reloaded", "signalled"])
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
@@ -72,7 +77,6 @@ async def test_a_deposed_home_goes_on_rejoining_after_a_stray_cancellation(monke
     monkeypatch.setattr(roles._RoleFollower, "_as_replaced_home", rejoin)
     monkeypatch.setattr(roles, "PROCESS_WORKERS", workers.Workers())
     monkeypatch.setattr(roles, "RESTART_SECONDS", 0)
-    monkeypatch.setattr(roles.shared_settings, "shared_part", lambda _: {})
     never = asyncio.Future()
     region = SimpleNamespace(role="deposed", home_lost=never)
     service = SimpleNamespace(region=region, installation=None)
