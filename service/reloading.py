@@ -160,7 +160,7 @@ class _Reloader:
         create_watched_folders(file)
         self._served = served
         await process.reload(file, providers)
-        log.info("reloaded", changes=list(map(str, found)))
+        log.info("reloaded", changed=[each.setting for each in found])
 
     async def _add_shards(self, file: Installation) -> None:
         process, region, count = self._process, self._process.region, len(file.high_water)

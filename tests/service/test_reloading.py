@@ -128,7 +128,7 @@ def test_a_call_in_flight_ends_on_the_old_client_and_sighup_reaches_every_proces
             key.write_text("sk_test_revoked")
         machines.servers[1].process.send_signal(signal.SIGHUP)
         for server in machines.servers:
-            eventually(lambda server=server: "beta.api_key: its file" in server.log.read_text())
+            eventually(lambda server=server: "providers.beta.api_key" in server.log.read_text())
         slow = paying.result()
         assert shop.pay(via=("beta",))["status"] != "captured"
     assert machines.reload()["ok"]
