@@ -50,7 +50,7 @@ def funded_merchant(number: int, **more) -> CreateFundedMerchant:
 
 async def measure(site: Site, count: int) -> dict[str, float]:
     async with open_service(Installation.load(site.folder), serving=False) as service:
-        payouts, runs = finance.payout_service_of(service), finance.pay_run_service_of(service)
+        payouts = finance.payout_service_of(service)
 
         async def onboard(number: int) -> None:
             command = funded_merchant(number, patch={"payout_schedule": {"interval": "daily"}})
@@ -58,6 +58,11 @@ async def measure(site: Site, count: int) -> dict[str, float]:
             await payouts.set_beneficiary(ANN, command.merchant_id, "EUR", DETAILS)
 
         await each_of(range(count), onboard)
+        for shard in service.shards:
+            await shard.reads.catch_up()
+    # Opened again, or the writer's cache would hold all merchants of the small run only.
+    async with open_service(Installation.load(site.folder), serving=False) as service:
+        payouts, runs = finance.payout_service_of(service), finance.pay_run_service_of(service)
         seconds = {}
         for name, step in {
             "requests and batches": runs.pay_what_is_due,

@@ -11,11 +11,11 @@ import json
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
 
 import httpx
 import psycopg
 
+from benchmarks.figures import report
 from benchmarks.load import drive, http_request, served_site
 from benchmarks.work import PRICING, check_against_sandbox, describe, take_payments
 from benchmarks.writer import writer_rounds
@@ -53,7 +53,7 @@ def against_pgledger(url: str, seconds: float, rounds: int) -> None:
         theirs = {n: pgledger_rate(url, n, seconds / 2) for n in _PGLEDGER_CONNECTIONS}
         ratios.append(ours.rate / max(theirs.values()))
         print(f"  pgledger {_by_connections(theirs)}; writer {ours.rate:,.0f}/s", flush=True)
-    print(f"  median ratio to pgledger's best {median(ratios):.1f}")
+    report("The writer against pgledger's best", ratios, at_least=4)
 
 
 def formance_rate(url: str, connections: int, seconds: float) -> float:
@@ -81,7 +81,7 @@ def against_formance(url: str, seconds: float, rounds: int) -> None:
             ratios.append(run.rate / max(theirs.values()))
             print(f"  Formance {_by_connections(theirs)}; ours {describe(run, cpu)}", flush=True)
         check_against_sandbox(site)
-    print(f"  median ratio to Formance's best {median(ratios):.1f}")
+    report("Payments over HTTP against Formance's best", ratios)
 
 
 def _by_connections(rates: dict[int, float]) -> str:

@@ -2,8 +2,8 @@
 
 import argparse
 import json
-from statistics import median
 
+from benchmarks.figures import report
 from benchmarks.load import payment_requests, served_site
 from benchmarks.work import PRICING, check_against_sandbox, describe, take_payments
 from tests.site import Site, checked, eventually, payment_body
@@ -54,4 +54,4 @@ def main(argv: list[str]) -> None:
         (share, *_) = sellers[0].get("/v1/shares", limit=1)["data"]
         if {seller.balance()[0] for seller in sellers} != {sales * share["net"]}:
             raise RuntimeError(f"not every seller has its share of {sales:,} sales")
-    print(f"  median ratio of split to plain {median(ratios):.2f}")
+    report("Split payments against plain ones", ratios, at_least=0.5)
