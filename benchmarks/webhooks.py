@@ -18,13 +18,14 @@ from benchmarks.load import (
     served_site,
     site_cpu,
 )
+from infra.inbox.payloads import unpack
 from tests.site import Site, eventually
 
 PAYMENTS = 500
 PROMPT_SECONDS = 0.5
 
 _WITHOUT_PROCESSOR = (
-    "import service.workers.webhooks as webhooks; webhooks.first_shard_workers = lambda _: {};"
+    "import service.workers.webhooks as webhooks; webhooks.shard_workers = lambda _: {};"
     "import api.cli; api.cli.main()"
 )
 
@@ -37,11 +38,14 @@ def launch_without_processor(_: str, *arguments: object, **options) -> subproces
 def deliveries(site: Site) -> Callable[[], bytes]:
     """The sandbox's events about real payments of ours, each time under a new id."""
     secret = site.sandbox.providers["alpha"]["webhook_secret"].encode()
-    stored = "SELECT id, payload FROM inbox JOIN inbox_payloads USING (number) WHERE provider = %s"
-    events, numbers = itertools.cycle(site.sql(stored, "alpha")), itertools.count()
+    rows = site.sql(
+        "SELECT id, type, subject, payload, format FROM inbox JOIN inbox_payloads USING (number)"
+        " WHERE provider = 'alpha'"
+    )
+    events, numbers = itertools.cycle([unpack(*row) for row in rows]), itertools.count()
 
     def delivery() -> bytes:
-        event_id, payload = next(events)
+        event_id, _, _, payload, _ = next(events)
         body = payload.replace(event_id.encode(), b"%b_%d" % (event_id.encode(), next(numbers)))
         at = int(time.time())
         signature = hmac.digest(secret, b"%d.%b" % (at, body), "sha256").hex()

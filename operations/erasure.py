@@ -101,7 +101,6 @@ class Eraser:
         unprocessed: set[str] = set()
         if any(each.provider_refs for each in ready):
             unprocessed = await self._erase_payloads(ready)
-            touched.add(0)
         for number in touched:
             await self.shards[number].shard.replicate_tables()
 
@@ -118,12 +117,22 @@ class Eraser:
         return await asyncio.gather(*map(complete, erasures))
 
     async def _erase_payloads(self, erasures: list[Erasure]) -> set[str]:
+        """A webhook without our reference can be in any shard, so all of them must answer."""
         refs = {ref: (x.owner_id, x.subject) for x in erasures for ref in x.provider_refs}
         at_rest = {ref for each in erasures if each.at_rest for ref in each.provider_refs}
-        return await self.shards[0].database.query(erase_payloads, refs, at_rest)
 
-    async def _erase_later_payloads(self) -> None:
-        for owner_id, subject in await self.shards[0].database.query(with_later_payloads):
+        async def erase_in(shard: WrittenShard) -> set[str]:
+            try:
+                left = await shard.database.query(erase_payloads, refs, at_rest)
+                await shard.shard.replicate_tables()
+            except UnavailableError:
+                return set(refs)
+            return left
+
+        return set[str]().union(*await asyncio.gather(*map(erase_in, self.shards)))
+
+    async def _erase_later_payloads(self, number: int) -> None:
+        for owner_id, subject in await self.shards[number].database.query(with_later_payloads):
             # Its shard may be down, or may have lost the redaction.
             with suppress(UnavailableError, RefusalError):
                 erasure = await self.bus.submit(ReadErasure(owner_id=owner_id, subject=subject))
@@ -210,8 +219,7 @@ class Eraser:
         listed: set[Redacted] = set()
         while True:
             listed = await self.finish_pending(number, listed)
-            if number == 0:
-                await self._erase_later_payloads()
+            await self._erase_later_payloads(number)
             await asyncio.sleep(_POLL_SECONDS + len(listed) / AT_ONCE)
 
 

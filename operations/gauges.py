@@ -146,7 +146,7 @@ class Gauges:
             "inbox_lag",
             "Webhooks that are due for processing",
             "provider",
-            shards[0].webhooks_due if 0 in shards else {},
+            _summed([each.webhooks_due for each in shards.values()], self._providers),
         )
         automatic = [("close", ""), ("payout_files", ""), *product(["fetch"], self._providers)]
         waiting = {(x.work, x.provider or ""): Backlog(1, x.since) for x in health.waiting}

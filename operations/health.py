@@ -19,6 +19,7 @@ from domain.core.values import SECOND, Instant
 from domain.disputes.commands import WARNING_LEAD
 from domain.routing.platform import ProviderMode
 from domain.routing.traffic import BreakerState
+from infra.inbox.maintenance import UNFINISHED
 from infra.kafka.relay import EVENTS, REPORTING
 from infra.postgres.database import Database
 from infra.projector.reads import ShardStorage
@@ -68,13 +69,10 @@ WHERE stage = 'requested' AND f.digest = (
 )
 """
 _REDACTIONS = "SELECT count(*), min(at) FROM redactions WHERE NOT completed"
-_WEBHOOKS = """
-SELECT provider, state, count(*), min(received_at) FROM inbox
-WHERE (due_at IS NOT NULL AND state = 'waiting') OR state IN ('paused', 'dead') GROUP BY 1, 2
-"""
 _WEBHOOKS_DUE = """
 SELECT name, due.* FROM unnest(%s::text[]) AS name, LATERAL (
-    SELECT count(*), min(due_at) FROM inbox WHERE provider = name COLLATE "C" AND due_at <= %s
+    SELECT count(*), min(due_at) FROM inbox_unfinished
+    WHERE provider = name COLLATE "C" AND due_at <= %s
 ) AS due
 """
 _AFTER = "SELECT recorded_at FROM events WHERE position = %s + 1"
@@ -146,7 +144,7 @@ class ShardHealth:
     audit_problems: int
     frozen: bool
     webhooks: dict[tuple[str, str], Backlog] = field(default_factory=dict)
-    """By provider and state: `waiting`, `paused` or `dead`. The first shard has the inbox."""
+    """By provider and state: `waiting`, `paused` or `dead`."""
     webhooks_due: dict[str, Backlog] = field(default_factory=dict)
     """By provider. A webhook that is waiting for its next retry is not due."""
     waiting: list[Waiting] = field(default_factory=list)
@@ -315,10 +313,10 @@ class HealthReader:
             audit_problems=problems,
             frozen=await unchecked_loss(connection) is not None,
         )
+        providers, now = list(self.policy.providers), self.clock()
+        shard.webhooks = await _backlogs(connection, UNFINISHED)
+        shard.webhooks_due = await _backlogs(connection, _WEBHOOKS_DUE, providers, now)
         if number == 0:
-            providers, now = list(self.policy.providers), self.clock()
-            shard.webhooks = await _backlogs(connection, _WEBHOOKS)
-            shard.webhooks_due = await _backlogs(connection, _WEBHOOKS_DUE, providers, now)
             shard.waiting = await waiting_work(connection, self.automatic_work)
             shard.shortfalls = await shortfalls(connection) if self.has_bank_accounts else {}
         return shard

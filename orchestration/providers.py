@@ -36,6 +36,8 @@ class RawEvent(NamedTuple):
     subject: str
     """The provider's id of the payment. Events with one subject are processed one at a time."""
     payload: bytes
+    reference: str | None = None
+    """Our id in it, if any. It picks the shard that stores the event, and is not kept apart."""
 
 
 class Finding(NamedTuple):

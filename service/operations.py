@@ -17,9 +17,14 @@ from service.siblings import state_of_all
 from service.wiring import Service
 
 
+def inbox_controls(service: Service) -> InboxControls:
+    return InboxControls([each.database for each in service.shards], service.clock)
+
+
 def dead_letters_of(service: Service) -> DeadLetters:
-    inbox = InboxControls(service.shards[0].database, service.clock)
-    return DeadLetters(inbox, service.bus, [each.reads for each in service.shards])
+    return DeadLetters(
+        inbox_controls(service), service.bus, [each.reads for each in service.shards]
+    )
 
 
 async def set_provider_mode(

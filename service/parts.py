@@ -8,11 +8,11 @@ from domain.core.policy import Policy
 from infra.event_store.routing import for_shard_of
 from infra.event_store.shard import Shard
 from infra.event_store.shard_identity import registered_shards, require_all_shards
-from infra.inbox.intake import Intake
 from infra.inbox.receipts import Receipts
-from infra.inbox.store import PostgresInbox
+from infra.inbox.router import InboxRouter
 from infra.kafka.relay import Relay
 from infra.postgres.database import Database
+from infra.postgres.outages import OutageGuard
 from infra.projector.follower import Follower
 from infra.projector.reads import Reads
 from infra.regions.other_domains import ForeignDomain
@@ -26,6 +26,7 @@ from infra.settings.installation import Installation
 from orchestration.ports import Clock, CommandBus, Sealer
 from orchestration.providers import Provider
 from orchestration.traffic import TrafficControl
+from service.inbox import router_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Service:
     shard: Shard
     follower: Follower
     reads: Reads
+    guard: OutageGuard
+    """For calls that should fail at once while this shard is down."""
     relay: Relay | None
     """None in a paired region, where the writer starts its own relay with each lease."""
 
@@ -67,8 +70,9 @@ class Service:
         return self.installation.settings
 
     @cached_property
-    def intake(self) -> Intake:
-        return Intake(PostgresInbox(self.database), self.clock)
+    def intake(self) -> InboxRouter:
+        """One for all shards, so that deliveries share their statements."""
+        return self.shards[0].intake if self.number else router_for(self.shards)
 
     @cached_property
     def receipts(self) -> Receipts:

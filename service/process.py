@@ -33,6 +33,7 @@ from infra.observability.workers import PROCESS_WORKERS, Worker
 from infra.postgres.breakers import PostgresBreakers
 from infra.postgres.cluster import ClusterError
 from infra.postgres.database import Database
+from infra.postgres.outages import OutageGuard
 from infra.projector.follower import Follower
 from infra.projector.hurrying import HurryProjector, hurry_at_the_holder, hurry_here
 from infra.projector.reads import Reads
@@ -127,6 +128,10 @@ class Process:
     @property
     def shard_count(self) -> int:
         return len(self._parts)
+
+    @property
+    def _has_alternatives(self) -> bool:
+        return self._serving and self.shard_count > 1
 
     async def start(self, databases: list[Database], providers: dict[str, Provider]) -> None:
         policy = self._policy(providers)
@@ -290,6 +295,7 @@ class Process:
         services += (
             Service(
                 number=number,
+                guard=OutageGuard(self._databases[number], enabled=self._has_alternatives),
                 **parts._asdict(),
                 shards=services,
                 installation=installation,

@@ -11,7 +11,7 @@ import typer
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, print_json, run
 from domain.core.money import MAX_AMOUNT, known_currency
 from domain.payments.methods import METHODS, MethodType
-from infra.event_store.databases import open_database
+from infra.event_store.databases import open_databases
 from infra.providers import registry
 from infra.settings.base import Secret, SettingsError, duration
 from infra.settings.installation import Installation
@@ -99,8 +99,8 @@ def certify(
                 with_disputes=with_disputes,
                 with_card_setups=with_card_setups,
             )
-            async with open_database(installation) as database:
-                deliveries = await Deliveries.watch(database, name, provider)
+            async with open_databases(installation) as databases:
+                deliveries = await Deliveries.watch(databases, name, provider)
                 guide = registry.guide(settings.protocol)
                 progress = partial(print, file=sys.stderr, flush=True)
                 cards = Certification(provider, guide, deliveries, options, print_step, progress)

@@ -22,14 +22,14 @@ from api.cli.common import (
 from api.cli.times import TimeOption, TimeOrNowOption
 from domain.core.refusals import conflict, invalid
 from domain.core.values import DAY, Instant, rfc3339
-from infra.inbox.controls import InboxControls, Operator
-from infra.inbox.dead_letters import webhook_number
+from infra.inbox.controls import Operator, WebhookId
 from infra.inbox.maintenance import PostgresBookmarks, unfinished
 from infra.providers import registry
 from orchestration.providers import ProviderUnreachableError
 from orchestration.webhooks.inbox import COMPARISON
 from orchestration.webhooks.sweeps import Kind, slices
 from projections.paging import PageRequest
+from service.operations import inbox_controls
 from service.wiring import Service
 from service.workers.webhooks import sweeper_for
 
@@ -44,17 +44,14 @@ def register(app: typer.Typer) -> None:
     add_commands(group, status, show, pause, resume, backfill, compare, history)
 
 
-def _controls(service: Service) -> InboxControls:
-    return InboxControls(service.database, service.clock)
-
-
 async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -> None:
     """Count waiting, paused and failed webhooks, and show the search for missed ones."""
     async with service_in(folder) as service:
         bookmarks = PostgresBookmarks(service.database)
+        databases = [each.database for each in service.shards]
         letters = [
             {"provider": name, "state": state, "count": count, "oldest_at": rfc3339(oldest_at)}
-            for name, state, count, oldest_at in await unfinished(service.database)
+            for name, state, count, oldest_at in await unfinished(databases)
         ]
         sweeps = [
             {"provider": name, "kind": each.kind, "reached": rfc3339(progress.reached)}
@@ -62,7 +59,7 @@ async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -
             for each in service.settings.webhooks.schedules()
             if (progress := await bookmarks.progress(name, each.kind))
         ]
-        pauses = await _controls(service).pauses()
+        pauses = await inbox_controls(service).pauses()
         standing = {"unfinished": letters, "paused": pauses, "sweeps": sweeps}
     if as_json:
         print_json(standing)
@@ -89,7 +86,7 @@ async def show(
 ) -> None:
     """Print one webhook as JSON, with its raw payload. That can hold personal data."""
     async with service_in(folder) as service:
-        webhook = await _controls(service).webhook(webhook_number(letter_id))
+        webhook = await inbox_controls(service).webhook(WebhookId.parse(letter_id))
     print_json(webhook)
 
 
@@ -106,7 +103,7 @@ async def pause(
         protocol = service.settings.providers[provider].protocol
         if event_type not in (types := (*registry.webhook_types(protocol), COMPARISON)):
             raise invalid("unknown_type", f"The types of {provider} are {', '.join(types)}.")
-        await _controls(service).pause(provider, event_type, by)
+        await inbox_controls(service).pause(provider, event_type, by)
     print(f"Paused {event_type} from {provider}.")
 
 
@@ -119,7 +116,7 @@ async def resume(
     """Resume a paused type, and process the webhooks that have waited."""
     by = Operator(actor(), why)
     async with service_in(folder) as service:
-        released = await _controls(service).resume(provider, event_type, by)
+        released = await inbox_controls(service).resume(provider, event_type, by)
     print(f"Resumed {event_type} from {provider}. Released: {released:,}.")
 
 
@@ -160,7 +157,7 @@ async def _sweep(
         if not 0 < until - since <= MAX_WINDOW_DAYS * DAY:
             detail = f"--since must be before --until and now, by {MAX_WINDOW_DAYS} days at most."
             raise invalid("invalid_window", detail)
-        await _controls(service).note(kind, provider, f"{rfc3339(since)}/{rfc3339(until)}", by)
+        await inbox_controls(service).note(kind, provider, f"{rfc3339(since)}/{rfc3339(until)}", by)
 
         sweeper, parts = sweeper_for(service, provider), list(slices(since, until))
         found: dict[str, Any] = {"listed": 0, "stored": 0}
@@ -190,7 +187,7 @@ async def history(
 ) -> None:
     """List what operators have done to webhooks, and why, newest first."""
     async with service_in(folder) as service:
-        rows, cursor = await _controls(service).actions(PageRequest(limit))
+        rows, cursor = await inbox_controls(service).actions(PageRequest(limit))
     print_rows(rows, more=bool(cursor), as_json=as_json, empty="Nothing has been done.")
 
 

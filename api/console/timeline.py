@@ -16,10 +16,10 @@ from domain.operations.wording import account_title
 from domain.payments.payment import ItemOverdue, ItemsSettled, LineRejected
 from domain.settlement.spreading import shards_of_line
 from domain.settlement.unposting import SettlementReversed
-from infra.inbox.controls import InboxControls
 from operations.payment_history import History, explain_history
 from projections import console_queries, ledger
 from projections.paging import PageRequest
+from service.operations import inbox_controls
 from service.wiring import Service
 
 MOST_OF_A_KIND = 500
@@ -158,7 +158,7 @@ async def _webhooks(service: Service, history: History) -> list[TimelineRow]:
     refs = {ref for each in file.attempts for ref in (each.provider_ref, *each.aliases) if ref}
     refs |= {dispute.latest.provider_ref for dispute in file.payment.disputes}
     providers = {each.provider for each in file.attempts}
-    letters = await InboxControls(service.database, service.clock).about(refs, MOST_OF_A_KIND)
+    letters = await inbox_controls(service).about(refs, MOST_OF_A_KIND)
     return [
         TimelineRow(
             instant(letter["created_at"]),

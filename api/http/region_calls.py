@@ -14,7 +14,6 @@ from domain.core.refusals import conflict, not_found
 from domain.core.values import MINUTE
 from domain.recovery.regions import Renewal, standby_renews
 from infra.event_store.feed import feed_position
-from infra.inbox.store import PostgresInbox
 from infra.projector.batches import complete_commits
 from infra.regions import tail
 from infra.regions.comparison import digests, last_comparison
@@ -162,5 +161,4 @@ class RegionCalls:
             (provider, RawEvent(notice_id, kind, subject, base64.b64decode(payload)))
             for provider, notice_id, kind, subject, payload in letters
         ]
-        await PostgresInbox(self._service.database).store_all(raw_events, self._service.clock())
-        await self._service.shard.replicate_tables()
+        await self._service.intake.store_all(raw_events)

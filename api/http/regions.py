@@ -135,11 +135,9 @@ class RegionLayer:
 
     async def _at_home(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, shards, withheld = scope["path"], self._service.shards, False
-        # A payment is stored only in the log, which the writer has already replicated.
-        if scope["method"] in _READING or path.startswith("/v1/payments"):
+        # The writer has already replicated a payment, and the inbox's router a webhook.
+        if scope["method"] in _READING or path.startswith(("/v1/payments", "/webhooks/")):
             shards = []
-        elif path.startswith("/webhooks/"):
-            shards = shards[:1]
 
         async def once_replicated(message: Message) -> None:
             nonlocal withheld

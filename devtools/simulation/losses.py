@@ -105,7 +105,7 @@ class Losses:
         site, taken_at, backups = self._site, clock(), []
         databases = site.databases[FIRST_HOME]
         for database in databases:
-            backups.append((database.log.position, deepcopy(database.inbox.rows)))
+            backups.append((database.log.position, deepcopy(database.inbox.contents())))
             gaps = (0, 0.5, 1.5) if self._scene.plan.marketplace else (0, 0.1)
             await asyncio.sleep(self._random.choice(gaps))
         await self._work_to_lose()

@@ -25,6 +25,7 @@ from infra.event_store.forwarding import NotDeliveredError, codecs_for
 from infra.event_store.routing import RetryingCommandBus, ShardRouter, for_shard_of
 from infra.event_store.shard import PROJECTIONS, Shard
 from infra.event_store.writer import WriterLimits
+from infra.postgres.outages import OutageGuard
 from infra.providers import registry
 from infra.regions.freeze import PayoutsUnlessFrozen
 from infra.regions.leases import RegionalLeases
@@ -43,10 +44,11 @@ from orchestration.webhooks.worker import InboxWorker
 from projections.merchants import Caller
 from reconciliation.importing.gaps import check_batches, report_overdue
 from reconciliation.importing.line_poster import LinePoster
+from service.inbox import router_for
 from service.recovery import lost_charges
 from service.workers.reserves import release_due
 from service.workers.settlement import bank_matcher, line_poster_for
-from service.workers.webhooks import event_applier, sweeper_for
+from service.workers.webhooks import event_applier, keep_handing_over, other_shards_of, sweeper_for
 
 WorkersByName = dict[str, Callable[[], Coroutine[Any, Any, None]]]
 
@@ -62,7 +64,7 @@ class Node:
         """Must be called inside `process`."""
         plan, settings = site.scene.plan, site.settings
         self.site, self.process, self.clock = site, process, process.clock
-        self._serving = serving
+        self.serving = serving
         self.databases = site.databases[process.region]
         self.paired_shards = paired_shards(site, process.region) if plan.paired else []
         self.region = RegionState(self.paired_shards) if plan.paired else None
@@ -79,9 +81,9 @@ class Node:
         if not serving:
             self.bus = RetryingCommandBus(self.bus)
         self.reads = [SimulatedReads(database) for database in self.databases]
-        self.inbox: Any = RemoteInbox(self.databases[0])
-        self.processors: dict[str, InboxWorker] = {}
+        self.processors: dict[tuple[int, str], InboxWorker] = {}
         self.service = _as_service(self)
+        self.router = router_for(self.service.shards)
 
         if self.region:
             process.create_task(self.region.keep_refreshing())
@@ -105,6 +107,7 @@ class Node:
                 shard.handle(ProviderCall, partial(self._dispatch, dispatcher))
                 worker = RecoveryWorker(self.bus, reads, self.traffic, self.policy, self.clock)
                 workers |= {"recovery": worker.run} | (self._house_workers() if number == 0 else {})
+                workers |= self._webhook_workers(self.service.shards[number])
             if serving and plan.marketplace:
                 workers |= self._marketplace_workers(number)
             address = f"{process.name}#{number}"
@@ -131,11 +134,20 @@ class Node:
     async def submit(self, command: Command[Any]) -> None:
         await self.bus.submit(command)
 
-    async def store_webhooks(self, provider: str, raw_events: Sequence[RawEvent]) -> None:
-        await self.inbox.store(provider, raw_events, self.clock())
+    async def store_webhooks(self, provider: str, raw_events: Sequence[RawEvent]) -> int:
+        stored = await self.router.store(provider, raw_events)
         for each in self.site.nodes[self.process.region]:
-            each.process.call_soon(each.processors[provider].wake)
-        await self.shards[0].replicate_tables()
+            for number, database in enumerate(self.databases):
+                if database.inbox.waiting:
+                    each.process.call_soon(each.processors[number, provider].wake)
+        return stored
+
+    async def hand_over(self, number: int) -> int:
+        """It looks at the spool first: idle round trips would be most of a run's steps."""
+        if not self.databases[number].inbox.spool:
+            return 0
+        self.site.scene.tally.path("webhook_spooled", str(number))
+        return await self.router.hand_over(number)
 
     async def note_refused(self, provider: str, why: str) -> None:
         self.site.scene.tally.path("webhook_refused", provider)
@@ -171,7 +183,7 @@ class Node:
             RegionalLeases(leases, self.paired_shards[number]) if plan.paired else leases,
             self,
             policy=self.policy,
-            traffic=self.traffic if self._serving else NoTraffic(),
+            traffic=self.traffic if self.serving else NoTraffic(),
             clock=self.clock,
             limits=WriterLimits(
                 cache=plan.cache,
@@ -190,16 +202,28 @@ class Node:
         workers: WorkersByName = {"settlement_sweep": self._keep_sweeping}
         if self.site.scene.plan.has_loss:
             workers["lost_charges"] = lost_charges(self.service).run
-        rules = self.site.settings.webhooks.retry_rules()
+        bookmarks: Any = RemoteInbox(self.databases[0])
         for name, provider in self.providers.items():
-            applier = event_applier(self.service, name)
-            processor = WebhookProcessor(name, provider, applier, self.traffic, rules, self.clock)
-            worker = InboxWorker(name, self.inbox, processor, self.clock, gather_seconds=0.02)
-            self.processors[name], workers[f"webhooks:{name}"] = worker, worker.run
             sweeper = sweeper_for(self.service, name)
             for schedule in SWEEPS if provider.has_lookup and self.site.sweeps else ():
-                scheduled = ScheduledSweep(sweeper, schedule, self.inbox, self.clock)
+                scheduled = ScheduledSweep(sweeper, schedule, bookmarks, self.clock)
                 workers[f"{schedule.kind}:{name}"] = scheduled.run
+        return workers
+
+    def _webhook_workers(self, shard: Any) -> WorkersByName:
+        workers: WorkersByName = {}
+        if len(self.shards) > 1:
+            workers["webhook_spool"] = partial(keep_handing_over, shard)
+        inbox: Any = RemoteInbox(shard.database)
+        rules = self.site.settings.webhooks.retry_rules()
+        for name, provider in self.providers.items():
+            applier, others = event_applier(shard, name), other_shards_of(shard, name)
+            processor = WebhookProcessor(
+                name, provider, applier, self.traffic, rules, self.clock, on_change=others.note
+            )
+            worker = InboxWorker(name, inbox, processor, self.clock, gather_seconds=0.02)
+            self.processors[shard.number, name] = worker
+            workers |= {f"webhooks:{name}": worker.run, f"other_shards:{name}": others.run}
         return workers
 
     def _marketplace_workers(self, number: int) -> WorkersByName:
@@ -261,7 +285,10 @@ def _as_service(node: Node) -> Any:
             fraud=None,
             keys=SimpleNamespace(caller=_merchant_of, owner_of=_owner_of),
             texts=TextSealer([OneKey()] * len(node.shards), b""),
-            intake=SimpleNamespace(store=node.store_webhooks),
+            guard=OutageGuard(
+                node.databases[number], enabled=node.serving and len(node.shards) > 1
+            ),
+            intake=SimpleNamespace(store=node.store_webhooks, hand_over=node.hand_over),
             receipts=node,
         )
         for number in range(len(node.shards))

@@ -83,17 +83,11 @@ class SimulatedReads:
         return self._database.models.work.due(queries, now, [*skip, *frozen])
 
 
-class SimulatedReferences:
-    def __init__(self, shards: Sequence[SimulatedReads]) -> None:
-        self._shards = shards
-
-    async def attempts(self, provider: str, refs: Collection[str]) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for reads in self._shards:
-            async with reads.fresh() as database:
-                known = database.models.refs
-                found |= {ref: known[provider, ref] for ref in refs if (provider, ref) in known}
-        return found
+async def attempts_by_ref(
+    database: Database, provider: str, refs: Collection[str]
+) -> dict[str, str]:
+    known = database.models.refs
+    return {ref: known[provider, ref] for ref in refs if (provider, ref) in known}
 
 
 class RemoteInbox:

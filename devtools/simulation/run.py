@@ -219,8 +219,9 @@ class Run:
         databases, now = self.site.databases[self.site.home], clock()
         inbox = databases[0].inbox
         times = [due_at for each in databases for due_at in each.models.work.times()]
-        times += [r.due_at or 0 for r in inbox.waiting.values() if r.state == "waiting"]
         for each in databases:
+            times += [r.due_at or 0 for r in each.inbox.waiting.values() if r.state == "waiting"]
+            times += [now for _ in each.inbox.spool]
             times += marketplace.release_times(each).values()
             times += [now for _ in marketplace.due_deliveries(each)]
         if put_off := self.providers.world.next_due():

@@ -16,7 +16,7 @@ import structlog
 
 from api.http import guard
 from devtools.simulation.providers import MemoryTransport, Providers
-from devtools.simulation.reading import RemoteInbox, SimulatedReferences
+from devtools.simulation.reading import RemoteInbox, attempts_by_ref
 from devtools.simulation.scheduler import clock, here
 from devtools.simulation.stores import bank, closes, marketplace, payouts, queries
 from devtools.simulation.stores.database import Database
@@ -27,6 +27,7 @@ from finance.payouts import service as payout_service_of
 from finance.reports import snapshot
 from infra import clock as system_time
 from infra.event_store import aggregates
+from infra.inbox import references
 from infra.kafka import relay
 from infra.postgres.backups import holding
 from infra.providers.adyen import adapter as adyen
@@ -49,9 +50,8 @@ from projections import (
 )
 from reconciliation.bank import importer as bank_importer
 from reconciliation.importing import gaps, importer, shards
-from service import finance
+from service import finance, inbox
 from service.workers import bank as bank_workers
-from service.workers import webhooks
 
 _TIME = SimpleNamespace(
     time=lambda: clock() / 1e6,
@@ -136,8 +136,9 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     yield finance, "BeneficiaryStore", payouts.OneBankAccount
     yield bank_workers, "bank_entry_details", lambda _: bank.NoDetails()
     yield finance, "refuse_if_damaged", _nothing
-    yield webhooks, "ProjectedReferences", SimulatedReferences
-    yield webhooks, "PostgresInbox", RemoteInbox
+    yield references, "attempts_by_ref", attempts_by_ref
+    for name in ("PostgresInbox", "PostgresSpool"):
+        yield inbox, name, RemoteInbox
     yield lost_charges, "lines_in_state", queries.lines_in_state
     yield holding, "set_triggers", _no_tables
     yield holding, "continue_sequences", _nothing

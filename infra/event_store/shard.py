@@ -29,6 +29,7 @@ log = structlog.get_logger()
 Handled = TypeVar("Handled", bound=BatchEffect)
 
 PROJECTIONS = "projections"
+INBOX_PURGE = "webhook_purge"
 _WRITER = "writer"
 
 _POLL_SECONDS = 0.25
@@ -252,11 +253,12 @@ class Shard:
         log.info("lease_given_up")
 
     async def _stand_by(self, standby: Standby) -> None:
-        """A standby runs only the projections worker, so it never calls a provider."""
+        """A standby only projects and drops what has expired, so it never calls a provider."""
         self._holder = None
         self._reachable.set()
         copying = standby.run(lambda position: self._released(position, ()))
-        await self._work(copying, {PROJECTIONS: self._wanted[PROJECTIONS]}, standby.end)
+        workers = {n: self._wanted[n] for n in (PROJECTIONS, INBOX_PURGE) if n in self._wanted}
+        await self._work(copying, workers, standby.end)
 
     async def _work(
         self,

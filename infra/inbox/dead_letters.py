@@ -4,16 +4,14 @@ A dead letter is a webhook that could not be processed, or a payment with a call
 sent. An attempt with an unknown outcome is not one: it may have run, so only evidence resolves it.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from domain.core.ids import is_id
-from domain.core.refusals import not_found
 from domain.core.values import rfc3339
 from domain.operations.consequences import Consequences
 from domain.payments.operators import CancelDeadLetter, RedriveDeadLetter
-from infra.inbox.controls import WEBHOOK_ID_PREFIX, InboxControls, Operator
+from infra.inbox.controls import InboxControls, Operator, WebhookId
 from infra.projector.reads import Reads, page_of_all
 from orchestration.ports import CommandBus
 from projections.paging import Page, PageRequest, fetch_page
@@ -28,12 +26,6 @@ _PAYMENTS = f"SELECT * FROM (SELECT *, {_PLACE} FROM payments WHERE dead_letter)
 _UNKNOWNS = f"""
 SELECT * FROM (SELECT *, {_PLACE} FROM attempts WHERE status IN ('unknown', 'pending')) AS unknown
 """
-
-
-def webhook_number(dead_letter_id: str) -> int:
-    if match := re.fullmatch(WEBHOOK_ID_PREFIX + "([0-9]{1,18})", dead_letter_id):
-        return int(match[1])
-    raise not_found("dead letter")
 
 
 class DeadLetters:
@@ -57,9 +49,9 @@ class DeadLetters:
                 actor=by.actor, payment_id=dead_letter_id, why=by.why, dry_run=dry_run
             )
             return (await self._bus.submit(command)).consequences
-        number = webhook_number(dead_letter_id)
+        webhook_id = WebhookId.parse(dead_letter_id)
         if not dry_run:
-            await self._inbox.redrive(number, by)
+            await self._inbox.redrive(webhook_id, by)
         return Consequences(("The webhook is processed again, and what it reports is booked.",))
 
     async def cancel(
@@ -71,9 +63,9 @@ class DeadLetters:
                 actor=by.actor, payment_id=dead_letter_id, why=by.why, dry_run=dry_run, void=void
             )
             return (await self._bus.submit(command)).consequences
-        number = webhook_number(dead_letter_id)
+        webhook_id = WebhookId.parse(dead_letter_id)
         if not dry_run:
-            await self._inbox.cancel(number, by)
+            await self._inbox.cancel(webhook_id, by)
         return Consequences(("The webhook is never processed, so nothing is booked from it.",))
 
     async def unknowns(self, page: PageRequest) -> Page:

@@ -4,15 +4,12 @@ from collections.abc import Collection, Mapping
 
 from psycopg import AsyncConnection
 
-_FINISHED = """
-subject = ANY(%(subjects)s) AND state <> 'waiting'
-AND state IN ('done', 'ignored', 'canceled') AND due_at IS NULL
-"""
-# Each part has an index of its own.
-_LEFT = """
-SELECT subject FROM inbox JOIN inbox_payloads USING (number)
-WHERE subject = ANY(%(subjects)s) AND state <> 'waiting'
-UNION SELECT subject FROM inbox WHERE due_at IS NOT NULL AND subject = ANY(%(subjects)s)
+from infra.inbox.store import IS_FINISHED, WITH_PAYLOAD
+
+_FINISHED = f"subject = ANY(%(subjects)s) AND {IS_FINISHED}"
+_LEFT = f"""
+SELECT DISTINCT subject FROM inbox_events AS webhook {WITH_PAYLOAD}
+WHERE subject = ANY(%(subjects)s) AND payload IS NOT NULL
 """
 
 
@@ -35,12 +32,12 @@ async def erase_payloads(
         for statement in (
             "UPDATE inbox_redacted SET has_payload = false"
             " WHERE has_payload AND subject = ANY(%(subjects)s)",
-            f"UPDATE inbox SET early = false WHERE early AND {_FINISHED}",
+            f"UPDATE inbox_unfinished SET early = false WHERE early AND {_FINISHED}",
         ):
             await connection.execute(statement, {"subjects": list(at_rest)})
         await connection.execute(
             "DELETE FROM inbox_payloads"
-            f" WHERE number IN (SELECT number FROM inbox WHERE NOT early AND {_FINISHED})",
+            f" WHERE number = ANY(ARRAY(SELECT number FROM inbox WHERE NOT early AND {_FINISHED}))",
             values,
         )
     return {subject for (subject,) in await (await connection.execute(_LEFT, values)).fetchall()}

@@ -1,72 +1,71 @@
 """Purges the inbox, counts unfinished webhooks, and stores the sweeps' progress."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from psycopg import AsyncConnection
 
 from domain.core.values import Instant
+from infra.inbox.replication import PARTITIONED
+from infra.inbox.store import CLOSE, FIRST_DATED_NUMBER, IS_FINISHED
 from infra.postgres.database import Database
 from orchestration.webhooks.sweeps import Kind, Progress
 
 _PURGE_BATCH = 2_000
+_DROP_SECONDS = 60.0
 
-_FINISHED = """
-inbox.number > %(after)s AND inbox.number <= %(last)s AND received_at < %(before)s
-AND state IN ('done', 'ignored', 'canceled') AND due_at IS NULL
-"""
-_WINDOW = """
-SELECT max(number), max(received_at)
-FROM (SELECT number FROM {table} WHERE number > %s ORDER BY number LIMIT %s) AS oldest
-JOIN inbox USING (number)
+UNFINISHED = """
+SELECT provider, state, count(*), min(received_at) FROM (
+    SELECT provider, state, received_at FROM inbox_unfinished
+    WHERE (due_at IS NOT NULL AND state = 'waiting') OR state IN ('paused', 'dead')
+    UNION ALL SELECT provider, 'waiting', received_at FROM inbox_spool
+) AS webhooks GROUP BY provider, state
 """
 
-_Window = dict[str, int]
+# Numbers rise with time, so no index on the time is needed.
+_CLOSE_EXPIRED = CLOSE.format(
+    which=f"""received_at < %(before)s AND number = ANY(ARRAY(
+        SELECT number FROM inbox_unfinished WHERE {IS_FINISHED} ORDER BY number LIMIT %(most)s
+    ))""",
+    state="closed.state",
+)
+# An earlier release's payloads share one partition, which could be dropped only with the newest.
+_DELETE_UNDATED = f"""
+DELETE FROM inbox_payloads WHERE number < {FIRST_DATED_NUMBER} AND number = ANY(ARRAY(
+    SELECT number FROM (
+        SELECT number FROM inbox_payloads AS body WHERE number < {FIRST_DATED_NUMBER}
+          AND (SELECT true FROM inbox_unfinished WHERE number = body.number) IS NULL
+        ORDER BY number LIMIT %(most)s
+    ) AS oldest
+    WHERE (SELECT received_at FROM inbox_events WHERE number = oldest.number) < %(before)s
+))
+"""
+_PARTITIONS = """
+SELECT relname FROM pg_inherits JOIN pg_class ON oid = inhrelid WHERE inhparent = %s::regclass
+"""
 
 
 async def purge(database: Database, *, payloads_before: Instant, ids_before: Instant) -> None:
     """Unfinished webhooks, such as dead letters, are kept whatever their age."""
-    await _oldest_first(database, "inbox_payloads", payloads_before, _purge_payloads)
-    await _oldest_first(database, "inbox", ids_before, _purge_ids)
+    # Closing comes first, so that no webhook can become due again after its payload is gone.
+    for statement in (_CLOSE_EXPIRED, _DELETE_UNDATED):
+        changed = _PURGE_BATCH
+        while changed == _PURGE_BATCH:
+            async with database.pooled() as connection:
+                values = {"before": payloads_before, "most": _PURGE_BATCH}
+                changed = (await connection.execute(statement, values)).rowcount
+    for table, before in zip(PARTITIONED, (payloads_before, ids_before), strict=True):
+        for partition in await database.fetch_column(_PARTITIONS, [table]):
+            async with database.pooled(_DROP_SECONDS) as connection:
+                await connection.execute(
+                    "SELECT drop_inbox_partition(%s, %s, %s)", [table, partition, before]
+                )
 
 
-async def _oldest_first(
-    database: Database,
-    table: str,
-    before: Instant,
-    remove: Callable[[AsyncConnection, _Window], Awaitable[None]],
-) -> None:
-    """Numbers rise with time, so no index on the time is needed."""
-    after = 0
-    while True:
-        async with database.pooled() as connection:
-            cursor = await connection.execute(_WINDOW.format(table=table), [after, _PURGE_BATCH])
-            ((last, newest_at),) = await cursor.fetchall()
-            if last is None:
-                return
-            await remove(connection, {"after": after, "last": last, "before": before})
-        if newest_at >= before:
-            return
-        after = last
-
-
-async def _purge_payloads(connection: AsyncConnection, window: _Window) -> None:
-    # This comes first, so that no webhook can become due again after its payload is gone.
-    await connection.execute(f"UPDATE inbox SET early = false WHERE early AND {_FINISHED}", window)
-    await connection.execute(
-        "DELETE FROM inbox_payloads AS kept USING inbox"
-        f" WHERE kept.number = inbox.number AND NOT early AND {_FINISHED}"
-        " AND kept.number > %(after)s AND kept.number <= %(last)s",
-        window,
-    )
-
-
-async def _purge_ids(connection: AsyncConnection, window: _Window) -> None:
-    await connection.execute(
-        f"DELETE FROM inbox WHERE {_FINISHED}"
-        " AND NOT EXISTS (SELECT FROM inbox_payloads WHERE number = inbox.number)",
-        window,
-    )
+async def keep_partitions(connection: AsyncConnection, schema: str) -> None:
+    """No partition is dropped while this connection is open."""
+    name = f"{schema} inbox partitions"
+    await connection.execute("SELECT pg_advisory_lock_shared(hashtext(%s))", [name])
 
 
 class Unfinished(NamedTuple):
@@ -76,13 +75,13 @@ class Unfinished(NamedTuple):
     oldest_at: Instant
 
 
-async def unfinished(database: Database) -> list[Unfinished]:
-    rows = await database.fetch_all(
-        "SELECT provider, state, count(*), min(received_at) FROM inbox"
-        " WHERE (due_at IS NOT NULL AND state = 'waiting') OR state IN ('paused', 'dead')"
-        " GROUP BY provider, state ORDER BY provider, state"
-    )
-    return list(map(Unfinished._make, rows))
+async def unfinished(databases: Sequence[Database]) -> list[Unfinished]:
+    totals: dict[tuple[str, str], tuple[int, Instant]] = {}
+    for database in databases:
+        for provider, state, count, at in await database.fetch_all(UNFINISHED):
+            others, oldest_at = totals.get((provider, state), (0, at))
+            totals[provider, state] = others + count, min(oldest_at, at)
+    return [Unfinished(*key, *total) for key, total in sorted(totals.items())]
 
 
 class PostgresBookmarks:

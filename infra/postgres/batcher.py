@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 Ask = TypeVar("Ask")
 Answer = TypeVar("Answer")
 
+_MOST_RESTS = 5
+
 
 class QueryBatcher(Generic[Ask, Answer]):
     """Callers that arrive while one statement is running share the next one."""
@@ -15,14 +17,16 @@ class QueryBatcher(Generic[Ask, Answer]):
         self,
         answer_all: Callable[[list[Ask]], Awaitable[Sequence[Answer]]],
         rest_seconds: float = 0,
+        rest_until: int = 0,
     ) -> None:
         """`answer_all` returns one result per request, in order. If it fails, all callers fail.
 
-        Under load it pauses for `rest_seconds` to collect a larger batch. A lone caller never
-        waits.
+        Under load it pauses for `rest_seconds` to collect a larger batch, and again while that
+        grows and has fewer than `rest_until` callers. A lone caller never waits.
         """
         self._answer_all = answer_all
         self._rest_seconds = rest_seconds
+        self._rest_until = rest_until
         self._asks: list[Ask] = []
         self._futures: list[asyncio.Future[Answer]] = []
         self._answering: asyncio.Task[None] | None = None
@@ -49,4 +53,11 @@ class QueryBatcher(Generic[Ask, Answer]):
                     if not future.done():
                         future.set_exception(error)
             if self._rest_seconds and (len(asks) > 1 or self._asks):
-                await asyncio.sleep(self._rest_seconds)
+                await self._rest()
+
+    async def _rest(self) -> None:
+        for _ in range(_MOST_RESTS):
+            before = len(self._asks)
+            await asyncio.sleep(self._rest_seconds)
+            if not before < len(self._asks) < self._rest_until:
+                return

@@ -25,7 +25,7 @@ from domain.recovery.regions import (
 )
 from infra.clock import system_clock
 from infra.event_store.feed import read_rows
-from infra.inbox.store import PostgresInbox
+from infra.inbox.replication import RECEIVED_SINCE, store_kept
 from infra.kafka.envelope import to_row
 from infra.kafka.ports import GapError, Message, StreamDownError
 from infra.postgres.backups.holding import restoration_of
@@ -40,9 +40,6 @@ from infra.regions.shard_state import ShardState, depose, read_shard_state
 from infra.regions.tables import set_triggers
 from infra.settings.base import SettingsError
 from orchestration.ports import CommandBus, UnavailableError
-from orchestration.providers import RawEvent
-
-_WEBHOOKS_AT_ONCE = 20
 
 
 class EpochStart(NamedTuple):
@@ -326,34 +323,16 @@ async def _follow(shard: PairedShard, own: ShardState, epoch: int, began: EpochS
             ],
         )
         await connection.execute(
-            "INSERT INTO inbox_kept SELECT provider, id, type, subject, payload"
-            " FROM inbox JOIN inbox_payloads USING (number) WHERE received_at >= %s"
-            " ON CONFLICT DO NOTHING",
-            [since],
+            f"INSERT INTO inbox_kept {RECEIVED_SINCE} ON CONFLICT DO NOTHING", [since]
         )
         await reopen_webhooks(connection, since)
 
 
 async def finish_failback(shards: Sequence[PairedShard], bus: CommandBus) -> None:
     """At the serving home, report its own lost events and webhooks, as a rejoin would."""
-    database = shards[0].database
-    # The inbox rejected these payloads' rows as duplicates, and will reuse their numbers.
-    await database.run(
-        "DELETE FROM inbox_payloads WHERE number > (SELECT coalesce(max(number), 0) FROM inbox)"
-    )
-    while True:
-        kept = await database.fetch_all("SELECT * FROM inbox_kept LIMIT %s", [_WEBHOOKS_AT_ONCE])
-        if not kept:
-            break
-        raw_events = [(provider, RawEvent(*fields)) for provider, *fields in kept]
-        await PostgresInbox(database).store_all(raw_events, system_clock())
-        await database.run(
-            "DELETE FROM inbox_kept"
-            " WHERE (provider, id) IN (SELECT * FROM unnest(%s::text[], %s::text[]))",
-            [[row[0] for row in kept], [row[1] for row in kept]],
-        )
     note, revoke = partial(tails.open_cases, bus), partial(tails.revoke_again, bus)
     for shard in shards:
+        await store_kept(shard.database, system_clock())
         for tail in await tails.tails(shard.database):
             if tail.get("unreported"):
                 await tails.report(shard, tail, tail["schema"], note, revoke)

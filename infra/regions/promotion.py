@@ -28,6 +28,7 @@ from domain.recovery.regions import (
 from infra.clock import system_clock
 from infra.event_store.postgres import PostgresLease, PostgresLeases
 from infra.event_store.store import FencedError
+from infra.inbox.store import WITH_PAYLOAD
 from infra.kafka.ports import StreamDownError
 from infra.regions.paired_shard import PairedShard
 from infra.regions.replica import Replica, is_missing_from_stream, stream_ends_before
@@ -341,8 +342,11 @@ async def read_witness(shard: PairedShard) -> WitnessRecord | None:
 async def reopen_webhooks(connection: AsyncConnection, since: Instant) -> None:
     """Process recent webhooks again: the inbox may show as done what the log has lost."""
     await connection.execute(
-        "UPDATE inbox SET state = 'waiting', due_at = %s, retry_at = 0, tries = 0"
-        " WHERE state = 'done' AND number > coalesce((SELECT number FROM inbox"
-        " WHERE received_at < %s ORDER BY number DESC LIMIT 1), 0)",
+        "INSERT INTO inbox_unfinished (number, received_at, due_at, provider, id, type, subject)"
+        " SELECT number, received_at, %s, provider, id, type, subject"
+        f" FROM inbox AS webhook {WITH_PAYLOAD} WHERE state = 'done' AND payload IS NOT NULL"
+        " AND number > coalesce((SELECT number FROM inbox_events"
+        " WHERE received_at < %s ORDER BY number DESC LIMIT 1), 0) ON CONFLICT (number)"
+        " DO UPDATE SET state = 'waiting', due_at = excluded.due_at, retry_at = 0, tries = 0",
         [system_clock(), since],
     )

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from infra.event_store.feed import read_rows
+from infra.inbox.payloads import unpack
+from infra.inbox.replication import RECEIVED_SINCE
 from infra.regions import tail as tails
 from infra.regions.paired_shard import PairedShard
 from infra.regions.peer import BULK_SECONDS
@@ -56,7 +58,7 @@ async def _rejoin(shard: PairedShard, own: ShardState) -> None:
     await tails.report(
         shard, tail, database.schema, partial(tell, "tail"), partial(tell, "revocations")
     )
-    if not lossless and shard.number == 0:
+    if not lossless:
         await _hand_over_webhooks(shard)
     async with changing_role(database) as connection:
         await require_unchanged(connection, own)
@@ -96,10 +98,7 @@ async def _hand_over_webhooks(shard: PairedShard) -> None:
         connection.transaction(),
         connection.cursor("letters") as cursor,
     ):
-        await cursor.execute(
-            "SELECT provider, id, type, subject, payload FROM inbox"
-            " JOIN inbox_payloads USING (number) WHERE received_at >= %s ORDER BY number",
-            [since],
-        )
-        while webhooks := await cursor.fetchmany(_WEBHOOKS_AT_ONCE):
+        await cursor.execute(RECEIVED_SINCE, [since])
+        while rows := await cursor.fetchmany(_WEBHOOKS_AT_ONCE):
+            webhooks = [(provider, *unpack(*stored)[:4]) for provider, *stored in rows]
             await shard.peer.call("webhooks", BULK_SECONDS, letters=webhooks)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import orjson
 from psycopg import AsyncConnection, sql
 
+from infra.inbox.replication import PARTITIONED, add_partitions, split_inbox_lines
 from infra.postgres.database import Database
 from orchestration.ports import UnavailableError
 
@@ -30,7 +31,8 @@ SELECT relname,
        ARRAY(SELECT DISTINCT tgenabled <> 'D' FROM pg_trigger
              WHERE tgrelid = pg_class.oid AND NOT tgisinternal)
 FROM pg_class JOIN pg_index ON indrelid = pg_class.oid AND indisprimary
-WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %s) AND relkind = 'r'
+WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %s)
+  AND relkind IN ('r', 'p') AND NOT relispartition
   AND relname <> ALL(%s) AND obj_description(pg_class.oid, 'pg_class') IS DISTINCT FROM 'local'
 ORDER BY relname
 """
@@ -111,7 +113,7 @@ async def read_batches(database: Database, after: int, most: int) -> list[tuple[
 async def apply_lines(connection: AsyncConnection, tables: Tables, lines: Iterable[str]) -> None:
     """Each line is a row's complete new state, so applying old lines again, in order, is safe."""
     latest: dict[str, dict[bytes, tuple[str, str]]] = defaultdict(dict)
-    for line in lines:
+    for line in split_inbox_lines(lines):
         name, kind, row = line.split(" ", 2)
         if name not in tables:
             raise UnavailableError(f"The home has a table {name}: upgrade the standby first.")
@@ -130,6 +132,10 @@ async def apply_lines(connection: AsyncConnection, tables: Tables, lines: Iterab
         await connection.execute(
             delete.format(table.name, key, given), [orjson.dumps(keys).decode()]
         )
+        if name in PARTITIONED:
+            kinds = zip(keys, rows.values(), strict=True)
+            numbers = (each["number"] for each, (kind, _) in kinds if kind == "row")
+            await add_partitions(connection, name, numbers)
         await connection.execute(insert.format(table.name, given), [f"[{kept}]"])
 
 

@@ -1,25 +1,23 @@
 """Watching the running service receive a provider's webhooks."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
 from domain.payments.providers import AttemptEvent, DisputeEvent, ProviderResponse
+from infra.inbox.payloads import unpack
 from infra.inbox.receipts import Receipts
+from infra.inbox.store import WITH_PAYLOAD
 from infra.postgres.database import Database
 from orchestration.providers import Provider, RawEvent, UnreadableWebhookError
 
 _POLL_SECONDS = 0.2
 
-_ARRIVED = """
-SELECT id, type, subject, payload FROM inbox JOIN inbox_payloads USING (number)
-WHERE number > %s AND provider = %s AND subject = ANY(%s) AND type = ANY(%s) ORDER BY number
-"""
-_ABOUT = """
-SELECT id, type, subject, payload FROM inbox JOIN inbox_payloads USING (number)
-WHERE number > %s AND provider = %s AND subject = %s
+_ABOUT = f"""
+SELECT id, type, subject, payload, format FROM inbox_events AS webhook {WITH_PAYLOAD}
+WHERE number + 0 > %s AND provider = %s AND subject = ANY(%s) ORDER BY number + 0
 """
 
 
@@ -33,21 +31,21 @@ class Deliveries:
     """The webhooks that have arrived since this was made."""
 
     def __init__(
-        self, database: Database, name: str, provider: Provider, began: tuple[datetime, int]
+        self, last_numbers: dict[Database, int], name: str, provider: Provider, began_at: datetime
     ) -> None:
-        self._database = database
-        self._receipts = Receipts(database)
+        self._last_numbers = last_numbers
+        self._database = next(iter(last_numbers))
+        self._receipts = Receipts(self._database)
         self._name = name
         self._provider = provider
-        self._began_at, self._last_number = began
+        self._began_at = began_at
         self.arrived: dict[Expected, RawEvent] = {}
 
     @classmethod
-    async def watch(cls, database: Database, name: str, provider: Provider) -> "Deliveries":
-        ((now, number),) = await database.fetch_all(
-            "SELECT now(), coalesce(max(number), 0) FROM inbox"
-        )
-        return cls(database, name, provider, (now, number))
+    async def watch(cls, shards: Sequence[Database], name: str, provider: Provider) -> "Deliveries":
+        (now,) = await shards[0].fetch_one("SELECT now()")
+        query = "SELECT coalesce(max(number), 0) FROM inbox_events"
+        return cls({each: (await each.fetch_one(query))[0] for each in shards}, name, provider, now)
 
     async def is_served(self) -> bool:
         ((served,),) = await self._database.fetch_all(
@@ -84,10 +82,9 @@ class Deliveries:
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + seconds
         while True:
-            values = [self._last_number, self._name, payment_ref]
-            for row in await self._database.fetch_all(_ABOUT, values):
+            for raw_event in await self._about([payment_ref]):
                 with suppress(UnreadableWebhookError):
-                    for event in self._provider.parse(RawEvent._make(row)):
+                    for event in self._provider.parse(raw_event):
                         if isinstance(event, DisputeEvent):
                             return event.dispute_ref
             if loop.time() >= give_up_at:
@@ -108,9 +105,13 @@ class Deliveries:
 
     async def _read(self, expected: Collection[Expected]) -> None:
         delivered = await self._receipts.since(self._name, "accepted", self._began_at)
-        subjects = [each.subject for each in expected]
-        rows = await self._database.fetch_all(
-            _ARRIVED, [self._last_number, self._name, subjects, list(delivered)]
-        )
-        for raw_event in map(RawEvent._make, rows):
-            self.arrived[Expected(raw_event.type, raw_event.subject)] = raw_event
+        for raw_event in await self._about([each.subject for each in expected]):
+            if raw_event.type in delivered:
+                self.arrived[Expected(raw_event.type, raw_event.subject)] = raw_event
+
+    async def _about(self, subjects: list[str]) -> list[RawEvent]:
+        return [
+            unpack(*row)
+            for database, after in self._last_numbers.items()
+            for row in await database.fetch_all(_ABOUT, [after, self._name, subjects])
+        ]

@@ -9,6 +9,7 @@ from psycopg import AsyncConnection, errors, sql
 
 from domain.core.values import Instant, to_datetime
 from infra.clock import system_clock
+from infra.inbox.maintenance import keep_partitions
 from infra.postgres.backups.dumps import ProgressCallback, dump, find_program
 from infra.postgres.backups.manifest import (
     FILES,
@@ -62,13 +63,16 @@ async def back_up(
         async with AsyncExitStack() as stack:
             conninfos = [stack.enter_context(installation.database(n)) for n in numbers]
             taken_at = system_clock()
+            shards = [
+                await stack.enter_async_context(each.own_connection())
+                for each in map(Database, conninfos, schemas)
+            ]
+            for connection, schema in zip(shards, schemas, strict=True):
+                await keep_partitions(connection, schema)
             snapshots = await _snapshots(stack, conninfos)
             positions = [await _position(*pair) for pair in zip(snapshots, schemas, strict=True)]
             # With another secret beside it, the backup could not be restored.
-            shards = map(Database, conninfos, schemas)
-            await check_secret(
-                installation, [await stack.enter_async_context(x.own_connection()) for x in shards]
-            )
+            await check_secret(installation, shards)
             dumped = await _dump(snapshots, schemas, backup, progress)
         plain, secret, elsewhere = _files_named_by(installation.settings, folder)
         copied = [SETTINGS_FILE, *plain, *(secret if with_secrets else ())]

@@ -21,6 +21,8 @@ from domain.recovery.losses import RecoverCharge, names_an_authorization
 from domain.routing.traffic import Priority
 from domain.settlement.allocation import ReadLines
 from domain.settlement.lines import Line
+from infra.inbox.payloads import unpack
+from infra.inbox.store import WITH_PAYLOAD
 from infra.projector.reads import ShardStorage
 from infra.regions.freeze import unchecked_losses
 from operations.recovery.lost_entries import recover_entries
@@ -42,8 +44,9 @@ POLL_SECONDS = 2.0
 _WATCHED_FOR = 90 * DAY
 _PAGE_SIZE = 200
 
-_LETTERS = """
-SELECT number, provider, id, type, subject, payload FROM inbox JOIN inbox_payloads USING (number)
+_LETTERS = f"""
+SELECT number, provider, id, type, subject, payload, format
+FROM inbox_unfinished AS webhook {WITH_PAYLOAD}
 WHERE reason = %s AND (due_at IS NOT NULL OR state = 'dead') AND number <> ALL(%s::bigint[])
 ORDER BY number LIMIT %s
 """
@@ -69,7 +72,7 @@ class LostCharges:
         self._has_new_charges = False
         self._listed_until: dict[str, Instant] = {}
         self._paired_losses: list[tuple[Instant, Instant]] = []
-        self._webhooks_seen: list[int] = []
+        self._webhooks_seen: list[list[int]] = [[] for _ in self.shards]
         self._lines_seen: set[str] = set()
 
     async def run(self) -> None:
@@ -78,13 +81,14 @@ class LostCharges:
             if await self._had_a_loss():
                 await self._pair_once()
                 unreachable = await self._list_loss()
-                unmatched_webhooks = await self._read_webhooks()
+                unmatched = [await self._read_webhooks(n) for n in range(len(self.shards))]
                 # A provider's API says more than its settlement line, so unreachable providers
                 # wait.
                 await self.read_lines(skip=unreachable)
                 if self._has_new_charges:
                     await self.recover(surpluses_too=True)
-                await self._requeue(unmatched_webhooks)
+                for shard, numbers in enumerate(unmatched):
+                    await self._requeue(shard, numbers)
 
     async def recover_transfers(self) -> int:
         return await recover_transfers(self.bus, [shard.database for shard in self.shards])
@@ -179,32 +183,32 @@ class LostCharges:
                 unreachable.add(name)
         return unreachable
 
-    async def _read_webhooks(self) -> list[int]:
+    async def _read_webhooks(self, shard: int) -> list[int]:
         read = list[int]()
         while True:
-            async with self.shards[0].database.pooled() as connection:
-                seen = [*self._webhooks_seen, *read]
+            async with self.shards[shard].database.pooled() as connection:
+                seen = [*self._webhooks_seen[shard], *read]
                 cursor = await connection.execute(_LETTERS, [UNRECORDED, seen, _PAGE_SIZE])
                 unmatched_webhooks = await cursor.fetchall()
             if not unmatched_webhooks:
                 return read
-            for number, provider, *raw_event in unmatched_webhooks:
+            for number, provider, *stored in unmatched_webhooks:
                 try:
                     if provider in self.providers:
-                        await self._read_webhook(provider, RawEvent(*raw_event))
+                        await self._read_webhook(provider, unpack(*stored))
                 except ProviderUnreachableError:
                     return read
                 read.append(number)
 
-    async def _requeue(self, unmatched_webhooks: list[int]) -> None:
+    async def _requeue(self, shard: int, unmatched_webhooks: list[int]) -> None:
         """Requeues these webhooks, because their payments may have been recovered by now."""
         if unmatched_webhooks:
-            await self.shards[0].database.run(
-                "UPDATE inbox SET state = 'waiting', due_at = %s WHERE number = ANY(%s)"
+            await self.shards[shard].database.run(
+                "UPDATE inbox_unfinished SET state = 'waiting', due_at = %s WHERE number = ANY(%s)"
                 " AND state IN ('waiting', 'dead')",
                 [self.clock(), unmatched_webhooks],
             )
-            self._webhooks_seen += unmatched_webhooks
+            self._webhooks_seen[shard] += unmatched_webhooks
 
     async def _read_webhook(self, name: str, raw_event: RawEvent) -> None:
         if raw_event.type == COMPARISON:

@@ -28,6 +28,11 @@ from orchestration.webhooks.sweeps import Kind, Sweeper, slices
 from projections import payout_queries
 from projections.paging import PageRequest
 
+_UNREAD = """
+SELECT count(*) + (SELECT count(*) FROM inbox_spool) FROM inbox_unfinished
+WHERE due_at IS NOT NULL AND state = 'waiting'
+  AND received_at < %s AND (tries = 0 OR (type = %s AND tries < 3))
+"""
 _MAX_WAIT = 30 * SECOND
 # A provider's objects show what was created in the window; its events show what changed.
 _SWEEPS: tuple[Kind, ...] = ("comparison", "backfill")
@@ -105,11 +110,8 @@ class Unfreezer:
         """Counts the unprocessed webhooks. Failed ones are retried or dead-lettered."""
         give_up_at = self.clock() + _MAX_WAIT
         while True:
-            ((waiting,),) = await self.shards[0].database.fetch_all(
-                "SELECT count(*) FROM inbox WHERE due_at IS NOT NULL AND state = 'waiting'"
-                " AND received_at < %s AND (tries = 0 OR (type = %s AND tries < 3))",
-                [give_up_at - _MAX_WAIT, COMPARISON],
-            )
+            values = [give_up_at - _MAX_WAIT, COMPARISON]
+            waiting = sum([(await x.database.fetch_one(_UNREAD, values))[0] for x in self.shards])
             if not waiting or self.clock() > give_up_at:
                 return int(waiting)
             await asyncio.sleep(0.2)

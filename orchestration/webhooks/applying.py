@@ -1,7 +1,7 @@
 """Finds the payment that a provider's event is about, and applies the event to it."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import Literal
 
 from domain.core.ids import is_id
@@ -15,7 +15,7 @@ from domain.payments.provider_events import (
 )
 from domain.payments.providers import AttemptEvent, DisputeEvent, ProviderEvent
 from orchestration.dispatch import seal_response
-from orchestration.ports import CommandBus, Sealer
+from orchestration.ports import CommandBus, Sealer, UnavailableError
 from orchestration.webhooks.inbox import References
 
 ApplyResult = Literal[
@@ -43,7 +43,7 @@ _REFUSALS: dict[str, ApplyResult] = {
     TOO_EARLY: "too_early",
     UNRECORDED: "unrecorded",
 }
-_ATTEMPT_KINDS = ("pay", "att", "cap", "ref")
+ATTEMPT_KINDS = ("pay", "att", "cap", "ref")
 
 
 class EventApplier:
@@ -55,22 +55,25 @@ class EventApplier:
         self._references = references
         self._sealer = sealer
         self._pending_refs: set[str] = set()
-        self._lookup: asyncio.Task[dict[str, str]] | None = None
+        self._lookup: asyncio.Task[Mapping[str, str | None]] | None = None
 
     async def apply(self, event: ProviderEvent, *, dry_run: bool) -> ApplyResult:
         """Find the payment by our reference, or else by the provider's ids, and apply the event."""
         if isinstance(event, AttemptEvent) and event.answer.next_action:
             event = event.model_copy(update={"answer": seal_response(event.answer, self._sealer)})
         by_reference = None
-        if event.reference and is_id(event.reference, *_ATTEMPT_KINDS):
+        if event.reference and is_id(event.reference, *ATTEMPT_KINDS):
             by_reference = await self._submit(event.reference, event, dry_run)
             if by_reference and by_reference != "unrecorded":
                 return by_reference
         refs = _refs_in(event)
         attempts = await self._attempts(refs)
-        for ref in refs:
-            if ref in attempts and (applied := await self._submit(attempts[ref], event, dry_run)):
+        found = [attempts[ref] for ref in refs if ref in attempts]
+        for attempt_id in filter(None, found):
+            if applied := await self._submit(attempt_id, event, dry_run):
                 return applied
+        if None in found:
+            raise UnavailableError("Its payment may be in a shard that is down.")
         if _is_authorization(event) and not event.amount:
             # A loss has taken a request that only saved a card. No money moved, so it stays lost.
             return "foreign"
@@ -96,14 +99,14 @@ class EventApplier:
             raise
         return "changed" if changed else "no_effect_yet" if _is_void(event) else "known"
 
-    def _attempts(self, refs: list[str]) -> Awaitable[dict[str, str]]:
+    def _attempts(self, refs: list[str]) -> Awaitable[Mapping[str, str | None]]:
         """Look up attempts by the provider's ids. Concurrent events share one query."""
         self._pending_refs.update(refs)
         if self._lookup is None:
             self._lookup = asyncio.create_task(self._look_up())
         return asyncio.shield(self._lookup)
 
-    async def _look_up(self) -> dict[str, str]:
+    async def _look_up(self) -> Mapping[str, str | None]:
         refs, self._pending_refs, self._lookup = self._pending_refs, set(), None
         return await self._references.attempts(self._provider, refs)
 

@@ -1,6 +1,6 @@
 """The interface to the inbox, which stores providers' webhooks until they are processed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from domain.core.values import Instant
@@ -39,8 +39,7 @@ class ProcessingResult(NamedTuple):
 
 
 class Inbox(Protocol):
-    async def store(self, provider: str, raw_events: Sequence[RawEvent], now: Instant) -> int:
-        """Store the events whose id is new, and return how many there were."""
+    """One shard's inbox."""
 
     async def due(
         self, provider: str, now: Instant, limit: int, busy: Collection[str]
@@ -60,5 +59,8 @@ class Inbox(Protocol):
 class References(Protocol):
     """Looks up our attempts by a provider's ids."""
 
-    async def attempts(self, provider: str, refs: Collection[str]) -> dict[str, str]:
-        """The attempts that the provider's own ids belong to, as of this call or later."""
+    async def attempts(self, provider: str, refs: Collection[str]) -> Mapping[str, str | None]:
+        """The attempts that the provider's own ids belong to, as of this call or later.
+
+        An id has None if it may be in a shard that is down.
+        """

@@ -59,6 +59,8 @@ class WebhookProcessor:
     clock: Clock
     take_report: Callable[[RawEvent], Awaitable[bool]] | None = None
     """Queues the report that a webhook announces, and returns whether there is one."""
+    on_change: Callable[[str], None] = lambda _: None
+    """Is given the subject of each webhook that has changed its payment."""
 
     def __post_init__(self) -> None:
         self._reads = asyncio.Semaphore(self.rules.concurrent_reads)
@@ -114,9 +116,13 @@ class WebhookProcessor:
                 events = await self.provider.confirm(raw_event)
         outcomes = [await self.applier.apply(event, dry_run=False) for event in events]
         for event, outcome in zip(events, outcomes, strict=True):
+            if outcome != "changed":
+                continue
+            self.on_change(raw_event.subject)
             # A dispute's later events may name only the dispute, and so have it as their subject.
-            if outcome == "changed" and isinstance(event, DisputeEvent):
+            if isinstance(event, DisputeEvent):
                 progressed.add(event.dispute_ref)
+                self.on_change(event.dispute_ref)
         return outcomes
 
     async def _dry_run(self, parsed: Sequence[ProviderEvent]) -> list[ApplyResult]:

@@ -18,7 +18,7 @@ from domain.routing.traffic import Priority, Traffic
 from orchestration.ports import Clock, UnavailableError
 from orchestration.providers import Provider, ProviderUnreachableError, RawEvent
 from orchestration.webhooks.applying import EventApplier
-from orchestration.webhooks.inbox import COMPARISON, Inbox
+from orchestration.webhooks.inbox import COMPARISON
 from orchestration.webhooks.processing import PROVIDER_EVENT, wait_for_permit
 
 log = structlog.get_logger()
@@ -71,7 +71,8 @@ def slices(since: Instant, until: Instant) -> Iterator[tuple[Instant, Instant]]:
 class Sweeper:
     name: str
     provider: Provider
-    inbox: Inbox
+    store: Callable[[str, Sequence[RawEvent]], Awaitable[int]]
+    """Adds a provider's events to the inbox, and returns how many are new."""
     applier: EventApplier
     traffic: Traffic
     clock: Clock
@@ -104,7 +105,7 @@ class Sweeper:
         return wait_for_permit(self.traffic, self.name, Priority.BACKLOG, self.clock)
 
     async def _store(self, raw_events: Sequence[RawEvent]) -> int:
-        return await self.inbox.store(self.name, raw_events, self.clock()) if raw_events else 0
+        return await self.store(self.name, raw_events) if raw_events else 0
 
     async def _compare(self, events: Sequence[ProviderEvent]) -> int:
         dry_runs = (self.applier.apply(event, dry_run=True) for event in events)
@@ -120,7 +121,8 @@ class Sweeper:
 def _raw_event(event: ProviderEvent) -> RawEvent:
     payload = PROVIDER_EVENT.dump_json(event)
     notice_id = f"{COMPARISON}:{sha256(payload).hexdigest()[:32]}"
-    return RawEvent(notice_id, COMPARISON, event.approval_ref or notice_id, payload)
+    subject = event.approval_ref or notice_id
+    return RawEvent(notice_id, COMPARISON, subject, payload, event.reference)
 
 
 class ScheduledSweep:

@@ -20,6 +20,9 @@ _BATCH = 500
 _MOST_SUBJECTS = 1_000
 _IDLE_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.1
+# A batch costs as much as ten webhooks do, so under load they are left to collect for longer.
+_BUSY_FROM = 4
+_BUSY_FACTOR = 4
 
 _Processed = tuple[InboundWebhook, ProcessingResult]
 
@@ -45,6 +48,7 @@ class InboxWorker:
         self._processor = processor
         self._clock = clock
         self._gather_seconds = gather_seconds
+        self._is_busy = False
         self._woken = asyncio.Event()
         self._busy: dict[str, asyncio.Task[list[_Processed]]] = {}
         self._progressed: dict[str, set[str]] = {}
@@ -64,7 +68,7 @@ class InboxWorker:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_STRAGGLER_SECONDS if self._busy else _IDLE_SECONDS):
                         await self._woken.wait()
-                await asyncio.sleep(self._gather_seconds)
+                await asyncio.sleep(self._gather_seconds * (_BUSY_FACTOR if self._is_busy else 1))
         finally:
             abandoned, self._busy, self._progressed = self._busy, {}, {}
             for task in abandoned.values():
@@ -75,6 +79,7 @@ class InboxWorker:
         """Start a batch and record the finished webhooks. Return whether more are already due."""
         room = min(_BATCH, _MOST_SUBJECTS - len(self._busy))
         webhooks = await self._inbox.due(self._provider, self._clock(), room, self._busy.keys())
+        self._is_busy = len(webhooks) >= _BUSY_FROM
         by_subject: dict[str, list[InboundWebhook]] = {}
         for webhook in webhooks:
             by_subject.setdefault(webhook.raw_event.subject, []).append(webhook)

@@ -51,6 +51,7 @@ def workers_of(service: Service) -> dict[str, Worker]:
         # This runs even without a fraud vendor, because one may have been configured earlier.
         "fraud_upkeep": partial(upkeep.erase_fraud_details, database, reads, keep_for, clock),
         **notifications.shard_workers(service),
+        **webhooks.shard_workers(service),
         "recovery": RecoveryWorker(bus, due_work, service.traffic, service.policy, clock).run,
         "redactions": partial(eraser_of(service).run, service.number),
         "reserves": partial(reserves.release_reserves, bus, reads, clock),
@@ -77,7 +78,7 @@ def workers_of(service: Service) -> dict[str, Worker]:
     if service.number == 0:
         workers["pay_runs"] = pay_run_service_of(service).run
         workers["lost_charges"] = lost_charges(service).run
-        workers |= settlement.first_shard_workers(service) | webhooks.first_shard_workers(service)
+        workers |= settlement.first_shard_workers(service)
         workers |= bank.bank_workers(service)
         workers |= fetching.fetch_workers(service) | back_office.back_office_workers(service)
         if service.settings.bank_accounts:

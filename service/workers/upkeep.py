@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from domain.core.refusals import RefusalError
-from domain.core.values import DAY, Duration
+from domain.core.values import Duration
 from domain.merchants.sub_accounts import sync_command
 from domain.payments.suspense import ReviewSuspense
 from domain.recovery.shards import InheritProviderModes
 from infra.event_store.routing import for_shard_of
-from infra.inbox.maintenance import purge
 from infra.postgres.database import Database
 from infra.projector.reads import Reads
 from infra.risk import store as fraud_checks
 from infra.security import checkout_details
 from infra.settings.installation import Installation
-from infra.settings.webhooks import WebhookSettings
 from orchestration.ports import Clock, CommandBus, UnavailableError
 from projections import merchants
 from projections.deleted_cards import deleted_after
@@ -39,13 +37,6 @@ async def erase_fraud_details(
         await fraud_checks.erase_old(database, clock(), age)
         await fraud_checks.erase_unneeded(reads, clock())
         await asyncio.sleep(30)
-
-
-async def purge_inbox(database: Database, settings: WebhookSettings, clock: Clock) -> None:
-    while True:
-        payloads, ids = settings.keep_payloads_days * DAY, settings.keep_ids_days * DAY
-        await purge(database, payloads_before=clock() - payloads, ids_before=clock() - ids)
-        await asyncio.sleep(60)
 
 
 async def repeat_deletions(reads: Reads, installation: Installation) -> None:

@@ -72,19 +72,18 @@ def authorize_each():
     return {answer: authorize_against(answer) for answer in ANSWERS}
 
 
-class _StalledInbox:
-    async def store_all(self, *_):
-        await asyncio.Event().wait()
+async def _never_store(_):
+    await asyncio.Event().wait()
 
 
 def webhooks_kept_waiting(size):
     """How many are taken while the database does not answer."""
 
     async def fill():
-        intake = Intake(_StalledInbox(), lambda: 0)
+        intake = Intake(_never_store)
         for taken in range(10**7):
             try:
-                intake.store("alpha", [RawEvent(str(taken), "type", "subject", b"x" * size)])
+                intake.store([("alpha", RawEvent(str(taken), "type", "subject", b"x" * size))])
             except UnavailableError:
                 break
         return taken

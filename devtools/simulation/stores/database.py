@@ -4,13 +4,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-import orjson
-
-from devtools.simulation.stores import inbox, recovery, statements
-from devtools.simulation.stores.state import DatabaseState, line_of
+from devtools.simulation.stores import recovery, statements
+from devtools.simulation.stores.state import DatabaseState, change_in, line_of
 from infra.event_store.rows import Row
 from infra.postgres.database import Pooled
-from orchestration.providers import RawEvent
 
 
 class Cursor(NamedTuple):
@@ -48,7 +45,7 @@ class Database(DatabaseState, Pooled):
         self._uncommitted = []
         yield
         for row in self._uncommitted:
-            self.inbox.put(row)
+            self.inbox.apply(row)
 
     async def execute(self, query: str, parameters: Any = None, **_: object) -> Cursor:
         if meaning := recovery.meaning_of(query):
@@ -60,15 +57,13 @@ class Database(DatabaseState, Pooled):
 
     async def apply_lines(self, tables: object, lines: Iterable[str]) -> None:
         """The inbox is the only table that a run carries to its standby."""
-        for fields in map(orjson.loads, lines):
-            *names, payload = fields["raw_event"]
-            raw_event = RawEvent._make((*names, payload.encode()))
-            self._uncommitted.append(inbox.Row(**fields | {"raw_event": raw_event}))
+        self._uncommitted += map(change_in, lines)
 
     def dump_tables(self) -> tuple[int, list[str]]:
         ((parcel,),) = statements.run(self, "SELECT pack()", ())
-        return parcel, list(map(line_of, self.inbox.rows))
+        return parcel, list(map(line_of, self.inbox.contents()))
 
     async def load_tables(self, tables: object, dumped: tuple[int, list[str]]) -> int:
+        self._uncommitted += [(key, None) for key in self.inbox.spool]
         await self.apply_lines(tables, dumped[1])
         return dumped[0]

@@ -1,9 +1,10 @@
-"""The webhook inbox and the sweeps' bookmarks in memory. Event types cannot be paused."""
+"""The inbox, its spool and the sweeps' bookmarks in memory. Event types cannot be paused."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from domain.core.values import Instant
+from infra.inbox.spool import Key, Spooled
 from orchestration.providers import RawEvent
 from orchestration.webhooks.inbox import InboundWebhook, ProcessingResult, State
 from orchestration.webhooks.sweeps import Kind, Progress
@@ -23,12 +24,16 @@ class Row:
     early: bool = False
 
 
+Change = Row | tuple[Key, Spooled | None]
+
+
 class MemoryInbox:
-    def __init__(self, on_change: Callable[[Row], None] = lambda row: None) -> None:
+    def __init__(self, on_change: Callable[[Change], None] = lambda change: None) -> None:
         self.rows: list[Row] = []
         self.waiting: dict[int, Row] = {}
         """The rows that have a due time."""
         self.bookmarks: dict[tuple[str, Kind], Progress] = {}
+        self.spool: dict[Key, Spooled] = {}
         self._ids: set[tuple[str, str]] = set()
         self._on_change = on_change
 
@@ -42,12 +47,50 @@ class MemoryInbox:
             self.waiting[row.number] = row
         self._on_change(row)
 
+    def put_spooled(self, key: Key, webhook: Spooled | None) -> None:
+        if webhook:
+            self.spool[key] = webhook
+        else:
+            self.spool.pop(key, None)
+        self._on_change((key, webhook))
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Row):
+            self.put(change)
+        else:
+            self.put_spooled(*change)
+
+    def contents(self) -> list[Change]:
+        return [*self.rows, *self.spool.items()]
+
     async def store(self, provider: str, raw_events: Sequence[RawEvent], now: Instant) -> int:
-        before = len(self.rows)
-        for raw_event in raw_events:
-            if (provider, raw_event.id) not in self._ids:
-                self.put(Row(len(self.rows), provider, raw_event, now, now))
-        return len(self.rows) - before
+        return sum(await self.store_all([(provider, each) for each in raw_events], now))
+
+    async def store_all(self, events: Sequence[tuple[str, RawEvent]], now: Instant) -> list[bool]:
+        are_new = []
+        for provider, event in events:
+            are_new.append((provider, event.id) not in self._ids)
+            if are_new[-1]:
+                self.put(Row(len(self.rows), provider, event._replace(reference=None), now, now))
+        return are_new
+
+    async def known(self, ids: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+        return self._ids.intersection(ids)
+
+    async def last_before_sharding(self) -> Instant:
+        return 0
+
+    async def add(self, webhooks: Sequence[Spooled], now: Instant) -> None:
+        for each in webhooks:
+            self.put_spooled(each.key, each)
+
+    async def page(self, shards: Collection[int], after: Key, most: int) -> list[Spooled]:
+        keys = sorted(key for key in self.spool if key[0] in shards and key > after)
+        return [self.spool[key] for key in keys[:most]]
+
+    async def remove(self, keys: Collection[Key]) -> None:
+        for key in keys:
+            self.put_spooled(key, None)
 
     async def due(
         self, provider: str, now: Instant, limit: int, busy: Collection[str]

@@ -7,6 +7,7 @@ from typing import Any
 from devtools.simulation.stores.state import DatabaseState, LossRow
 from domain.payments.payment import Payment
 from domain.settlement.files import ImportedFile
+from infra.postgres.outages import PROBE
 
 Rows = list[tuple[Any, ...]]
 Meaning = Callable[[DatabaseState, Any], Rows | None]
@@ -135,7 +136,12 @@ def _providers_with_files(database: DatabaseState, values: Any) -> Rows:
 # The webhook inbox.
 
 
-@_means("UPDATE inbox SET state = 'waiting', due_at = %s, retry_at = 0, tries = 0")
+@_means(PROBE)
+def _probe(database: DatabaseState, _: Any) -> None:
+    return None
+
+
+@_means("INSERT INTO inbox_unfinished (number, received_at, due_at,")
 def _reopen(database: DatabaseState, values: Any) -> None:
     inbox, (now, since) = database.inbox, values
     after = max((row.number for row in inbox.rows if row.received_at < since), default=-1)
@@ -145,18 +151,18 @@ def _reopen(database: DatabaseState, values: Any) -> None:
             inbox.put(row)
 
 
-@_means("\nSELECT number, provider, id, type, subject, payload FROM inbox")
+@_means("\nSELECT number, provider, id, type, subject, payload, format")
 def _unrecorded(database: DatabaseState, values: Any) -> Rows:
     reason, seen, most = values
     return [
-        (row.number, row.provider, *row.raw_event)
+        (row.number, row.provider, *row.raw_event[:4], None)
         for row in database.inbox.rows
         if row.reason == reason and row.number not in seen
         if row.due_at is not None or row.state == "dead"
     ][:most]
 
 
-@_means("UPDATE inbox SET state = 'waiting', due_at = %s WHERE number = ANY")
+@_means("UPDATE inbox_unfinished SET state = 'waiting', due_at = %s WHERE number = ANY")
 def _try_again(database: DatabaseState, values: Any) -> None:
     for row in (database.inbox.rows[number] for number in values[1]):
         if row.state in ("waiting", "dead"):
@@ -164,7 +170,7 @@ def _try_again(database: DatabaseState, values: Any) -> None:
             database.inbox.put(row)
 
 
-@_means("SELECT count(*) FROM inbox WHERE due_at IS NOT NULL")
+@_means("\nSELECT count(*) + (SELECT count(*) FROM inbox_spool)")
 def _unread(database: DatabaseState, values: Any) -> Rows:
     before, comparison = values
     unread = [
@@ -173,4 +179,4 @@ def _unread(database: DatabaseState, values: Any) -> Rows:
         if row.state == "waiting" and row.received_at < before
         if row.tries == 0 or (row.raw_event.type == comparison and row.tries < 3)
     ]
-    return [(len(unread),)]
+    return [(len(unread) + len(database.inbox.spool),)]

@@ -13,6 +13,8 @@ from devtools.simulation.stores.log import MemoryLog
 from devtools.simulation.stores.models import MemoryModels
 from domain.core.values import Duration, Instant
 from infra.event_store.rows import Row
+from infra.inbox.spool import Spooled
+from orchestration.providers import RawEvent
 
 
 @dataclass
@@ -55,7 +57,7 @@ class DatabaseState(Server):
         self.parcels: dict[int, str] = {}
         self.losses: list[LossRow] = []
         self.restoration: tuple[Any, ...] | None = None
-        self._uncommitted: list[inbox.Row] = []
+        self._uncommitted: list[inbox.Change] = []
         self.on_write: Callable[[tuple[int, int, int]], None] = lambda write: None
 
     def wrote(self, epoch: int, term: int, rows: Sequence[Row]) -> None:
@@ -65,24 +67,37 @@ class DatabaseState(Server):
             for row in rows:
                 self.scene.tally.appended(self.name, row)
 
-    def go_back(self, position: int, letters: Sequence[inbox.Row]) -> list[Row]:
+    def go_back(self, position: int, letters: Sequence[inbox.Change]) -> list[Row]:
         """Become what a backup holds. Returns the events that are lost."""
         lost, bookmarks = self.log.rows[position:], self.inbox.bookmarks
         self.log, self.models = self.log.until(position), MemoryModels()
         self.inbox = inbox.MemoryInbox(self._note_change)
         self.inbox.bookmarks = bookmarks
         for letter in letters:
-            self.inbox.put(letter)
+            self.inbox.apply(letter)
         return lost
 
     def project(self, until: int) -> None:
         self.models.project(self.log.rows[self.models.position : until])
 
-    def _note_change(self, row: inbox.Row) -> None:
+    def _note_change(self, change: inbox.Change) -> None:
         if self.log.role in ("home", "deposed"):
-            self.changes.append(line_of(row))
+            self.changes.append(line_of(change))
 
 
-def line_of(row: inbox.Row) -> str:
-    raw_event = [*row.raw_event[:-1], row.raw_event.payload.decode()]
-    return orjson.dumps(vars(row) | {"raw_event": raw_event}).decode()
+def line_of(change: inbox.Change) -> str:
+    def plain(value: Any) -> Any:
+        return value.decode() if isinstance(value, bytes) else list(value)
+
+    return orjson.dumps(change, default=plain).decode()
+
+
+def change_in(line: str) -> inbox.Change:
+    def raw_event(fields: list[Any]) -> RawEvent:
+        return RawEvent._make(fields)._replace(payload=fields[3].encode())
+
+    if isinstance(fields := orjson.loads(line), dict):
+        fields["raw_event"] = raw_event(fields["raw_event"])
+        return inbox.Row(**fields)
+    key, webhook = fields
+    return tuple(key), webhook and Spooled(webhook[0], webhook[1], raw_event(webhook[2]))

@@ -12,6 +12,7 @@ from typing import Any
 
 import orjson
 
+from domain.payments.providers import read_reference
 from infra.providers.adyen.retries import is_final, is_retry
 from infra.providers.wire import token
 from orchestration.providers import BadSignatureError, RawEvent
@@ -86,4 +87,5 @@ def _raw_event(item: Any, keys: Sequence[bytes], *, same_platform: bool) -> RawE
         problem = "ambiguous" if same_platform else "other_platform"
         notice_id = f"{problem}:{hashlib.sha256(signed).hexdigest()}"
     subject = token(original) or token(psp) or notice_id
-    return RawEvent(notice_id, token(event) or "UNKNOWN", subject, payload)
+    ours, _ = read_reference(reference)
+    return RawEvent(notice_id, token(event) or "UNKNOWN", subject, payload, token(ours))

@@ -71,7 +71,8 @@ def as_raw_event(event: Any, payload: bytes) -> RawEvent | None:
         return None
     about = _field(_field(event, "data"), "object")
     subject = token(_field(about, "payment_intent")) or token(_field(about, "id")) or event_id
-    return RawEvent(event_id, kind, subject, payload)
+    reference = token(_field(_field(about, "metadata"), "reference"))
+    return RawEvent(event_id, kind, subject, payload, reference)
 
 
 def object_in(raw_event: RawEvent, *, live: bool) -> Intent | Refund | Dispute | SetupIntent | None:

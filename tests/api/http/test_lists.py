@@ -181,8 +181,8 @@ def test_an_admin_key_changes_nothing_of_a_merchants(site):
 
 def test_dead_webhooks_are_bounded_by_when_they_arrived(site):
     site.sql(
-        "INSERT INTO inbox (received_at, provider, id, type, subject, state)"
-        " VALUES (1000000, 'alpha', 'evt_1', 'charge.updated', 'ch_1', 'dead')"
+        "INSERT INTO inbox_unfinished (number, received_at, provider, id, type, subject, state)"
+        " VALUES (1, 1000000, 'alpha', 'evt_1', 'charge.updated', 'ch_1', 'dead')"
     )
     bounds = dict.fromkeys(("created_from", "created_to"), "1970-01-01T00:00:01Z")
     found = site.admin.get("/v1/dead_letters", kind="webhook", **bounds)["data"]

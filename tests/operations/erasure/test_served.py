@@ -33,6 +33,11 @@ def root(shared_site):
     return first_admin(shared_site)
 
 
+def webhooks_about(site):
+    tables = f"{site.schema}_1.inbox NATURAL LEFT JOIN {site.schema}_1.inbox_payloads"
+    return f"SELECT state, payload FROM {tables} WHERE subject = %s"
+
+
 def redact(shop, payment):
     return checked(shop.post(f"/v1/payments/{payment['id']}/redact"))
 
@@ -49,10 +54,9 @@ def test_a_redaction_waits_for_a_challenge_and_takes_the_later_webhooks_too(site
     assert site.merchant().post(f"/v1/payments/{payment['id']}/redact").status_code == 404
     shop.cancel(payment)
     shop.wait_for(payment, "canceled", redaction="completed")
-    about = "SELECT state, payload FROM inbox NATURAL LEFT JOIN inbox_payloads WHERE subject = %s"
     site.sandbox.wait_for_webhooks("alpha")
     intent = payment["attempts"][0]["provider_reference"]
-    eventually(lambda: set(site.sql(about, intent)) == {("done", None)})
+    eventually(lambda: set(site.sql(webhooks_about(site), intent)) == {("done", None)})
     assert "ottoline" not in readable(site)
 
 
@@ -71,10 +75,7 @@ def test_neither_a_repeat_nor_a_webhook_without_effect_brings_a_shopper_back(sit
     shop.cancel(hold)
 
     intent = shop.wait_for(hold, "canceled")["attempts"][0]["provider_reference"]
-    about = (
-        "SELECT state, payload FROM inbox NATURAL LEFT JOIN inbox_payloads"
-        " WHERE subject = %s AND type = 'payment_intent.canceled'"
-    )
+    about = f"{webhooks_about(site)} AND type = 'payment_intent.canceled'"
     eventually(lambda: site.sql(about, intent) == [("done", None)])
 
 

@@ -85,8 +85,8 @@ def serving(shared_site):
 @pytest.fixture(scope="module")
 def _dead_webhook(shared_site):
     shared_site.sql(
-        "INSERT INTO inbox (received_at, due_at, provider, id, type, subject, state) VALUES"
-        " (1, NULL, 'beta', 'evt_1', 't', 's', 'dead')"
+        "INSERT INTO inbox_unfinished (number, received_at, provider, id, type, subject, state)"
+        " VALUES (1, 1, 'beta', 'evt_1', 't', 's', 'dead')"
     )
 
 

@@ -56,7 +56,7 @@ class Rig:
         traffic, clock = self.books.traffic, self.clock
         processor = WebhookProcessor(name, self.adapter, applier, traffic, RetryRules(), clock)
         self.worker = InboxWorker(name, self.inbox, processor, clock, gather_seconds=0)
-        self.sweeper = Sweeper(name, self.adapter, self.inbox, applier, traffic, clock)
+        self.sweeper = Sweeper(name, self.adapter, self.store, applier, traffic, clock)
         self.reads = 0
         self.provider_is_down = self.books_are_down = False
 
@@ -83,6 +83,9 @@ class Rig:
         key = (headers or {}).get("Idempotency-Key", "")
         response = self.bench.send(method, path, body or b"", key, query).response
         return Reply(response.status, dict(response.headers), response.body)
+
+    async def store(self, provider, notices):
+        return await self.inbox.store(provider, notices, self.clock())
 
     def clock(self):
         return self.books.now

@@ -2,21 +2,26 @@
 
 import asyncio
 import uuid
+from unittest.mock import patch
 
+import orjson
 import psycopg
 import pytest
 
 from domain.core.refusals import RefusalError
+from domain.core.values import DAY
 from infra.inbox import intake, maintenance
-from infra.inbox.controls import InboxControls, Operator
+from infra.inbox.controls import InboxControls, Operator, WebhookId
 from infra.inbox.store import PostgresInbox
 from infra.postgres.database import Database
-from infra.postgres.migrations import migrate
+from infra.postgres.migrations import migrate, migrations
+from infra.regions.tables import apply_lines, set_triggers
 from orchestration.ports import UnavailableError
 from orchestration.providers import RawEvent
 from orchestration.webhooks.inbox import COMPARISON, ProcessingResult
 from projections.paging import PageRequest
 
+TODAY = 20_818 * DAY
 ANN = Operator("cli:ann", "ticket 17")
 
 
@@ -39,7 +44,7 @@ def stored(database):
 
 @pytest.fixture
 def controls(database):
-    return InboxControls(database, lambda: 50)
+    return InboxControls([database], lambda: 50)
 
 
 async def due(inbox, now=100, busy=()):
@@ -56,13 +61,15 @@ async def test_deliveries_that_arrive_together_share_a_statement_and_the_queue_i
     stored, database, monkeypatch
 ):
     monkeypatch.setattr(intake, "MOST_WAITING_EVENTS", 40)
-    door = intake.Intake(stored, lambda: 1)
-    waiting = [door.store("a", [notice(str(number))]) for number in range(40)]
+    door = intake.Intake(lambda events: stored.store_all(events, 1))
+    waiting = [door.store([("a", notice(str(number)))]) for number in range(40)]
     with pytest.raises(UnavailableError):
-        door.store("a", [notice("one too many")])
+        door.store([("a", notice("one too many"))])
     await asyncio.gather(*waiting)
     async with database.pooled() as connection:
-        cursor = await connection.execute("SELECT count(*), count(DISTINCT xmin::text) FROM inbox")
+        cursor = await connection.execute(
+            "SELECT count(*), count(DISTINCT xmin::text) FROM inbox_events"
+        )
         assert await cursor.fetchone() == (40, 1)
 
 
@@ -88,12 +95,15 @@ async def test_a_canceled_letter_stays_so_and_a_refused_action_is_not_kept(store
     await stored.store("a", [notice("x")], 1)
     number = (await due(stored))["x"].number
     with pytest.raises(RefusalError, match="not a dead letter"):
-        await controls.cancel(number, ANN)
+        await controls.cancel(WebhookId(number), ANN)
     dead = ProcessingResult(number, "dead", "too_early", 9, early=True)
     await stored.record_results("a", [dead], (), 2)
-    await controls.cancel(number, ANN)
+    await controls.cancel(WebhookId(number), ANN)
     await stored.record_results("a", [dead], {"x"}, 3)
-    assert ((await controls.webhook(number))["state"], await due(stored)) == ("canceled", {})
+    assert ((await controls.webhook(WebhookId(number)))["state"], await due(stored)) == (
+        "canceled",
+        {},
+    )
     (action,) = (await controls.actions(PageRequest())).rows
     assert (action["actor"], action["action"], action["why"]) == ("cli:ann", "cancel", "ticket 17")
 
@@ -111,25 +121,136 @@ def test_a_reason_must_be_plain_text_without_a_card_number(why):
         Operator("cli:ann", why)
 
 
-async def test_payloads_are_purged_before_ids_and_unfinished_letters_never(
-    database, stored, monkeypatch
-):
-    monkeypatch.setattr(maintenance, "_PURGE_BATCH", 2)
-    states = {"dead": "dead", "ancient": "done", "old": "ignored", "young": "done"}
-    for at, name in enumerate(["waiting", *states], start=1):
-        await stored.store("a", [notice(name)], at)
-    letters = await due(stored)
+async def with_payloads(database):
+    query = "SELECT id, payload IS NOT NULL FROM inbox FULL JOIN inbox_payloads USING (number)"
+    return dict(await database.fetch_all(query))
+
+
+async def partitions(database):
+    query = (
+        "SELECT relname FROM pg_class WHERE relnamespace = %s::regnamespace AND relkind = 'r'"
+        " AND relname ~ '^inbox_[a-z]+_[0-9]+$' ORDER BY relname"
+    )
+    return [
+        name.removeprefix("inbox_")
+        for name in await database.fetch_column(query, [database.schema])
+    ]
+
+
+async def finish(inbox, **states):
+    letters = await due(inbox, now=10 * TODAY)
     results = [
         ProcessingResult(letters[name].number, state, early=True) for name, state in states.items()
     ]
-    await stored.record_results("a", results, (), 6)
+    await inbox.record_results("a", results, (), 6)
 
-    await maintenance.purge(database, payloads_before=5, ids_before=4)
-    async with database.pooled() as connection:
-        cursor = await connection.execute(
-            "SELECT id, payload IS NOT NULL FROM inbox FULL JOIN inbox_payloads USING (number)"
-        )
-        kept = dict(await cursor.fetchall())
-    assert kept == {"waiting": True, "dead": True, "old": False, "young": True}
-    assert await stored.store("a", [notice("old")], 7) == 0
+
+async def test_expired_partitions_are_dropped_and_their_unfinished_webhooks_kept(database, stored):
+    days = {"waiting": 0, "dead": 0, "ancient": 0, "gone": 7, "old": 14, "young": 15}
+    for name, day in days.items():
+        await stored.store("a", [notice(name)], TODAY + day * DAY)
+    await finish(stored, dead="dead", ancient="done", gone="done", old="ignored", young="done")
+    await database.run(
+        "CREATE TRIGGER no_deleting BEFORE DELETE ON inbox_payloads"
+        " FOR EACH ROW EXECUTE FUNCTION refuse_change_of_action()"
+    )
+
+    for _ in range(2):
+        before = {"payloads_before": TODAY + 15 * DAY, "ids_before": TODAY + 8 * DAY}
+        await maintenance.purge(database, **before)
+
+    assert await with_payloads(database) == {
+        "waiting": True,
+        "dead": True,
+        "old": False,
+        "young": True,
+    }
+    assert await partitions(database) == [
+        "events_20818",
+        "events_20832",
+        "payloads_20818",
+        "payloads_20833",
+    ]
+    assert (await due(stored, now=TODAY))["waiting"].raw_event == notice("waiting")
+    assert await stored.store("a", [notice("old"), notice("dead")], TODAY + 30 * DAY) == 0
     assert await stored.record_results("a", [], {"old"}, 8) == 0
+    assert await database.fetch_column("SELECT state FROM inbox WHERE id = 'old'") == ["ignored"]
+
+
+async def test_no_partition_is_dropped_under_a_backup(database, stored):
+    await stored.store("a", [notice("x")], TODAY)
+    await finish(stored, x="done")
+    later = dict.fromkeys(("payloads_before", "ids_before"), TODAY + DAY)
+    async with database.own_connection() as backup:
+        await maintenance.keep_partitions(backup, database.schema)
+        await maintenance.purge(database, **later)
+        assert await with_payloads(database) == {"x": True}
+        await backup.execute("SELECT pg_advisory_unlock_all()")
+    await maintenance.purge(database, **later)
+    assert await partitions(database) == []
+
+
+OLD_ROWS = [
+    {"id": name, "number": number, "received_at": number, "provider": "a", "type": "t"}
+    | {"subject": name, "due_at": None, "retry_at": 0, "tries": 0, "early": False, "reason": None}
+    | fields
+    for number, (name, fields) in enumerate(
+        {
+            "dead": {"state": "dead", "reason": "poison", "tries": 9},
+            "done": {"state": "done"},
+            "ignored": {"state": "ignored", "reason": "not_ours", "tries": 2},
+            "early": {"state": "done", "early": True},
+            "waiting": {"state": "waiting", "due_at": 5, "retry_at": 5, "tries": 1},
+            "canceled": {"state": "canceled", "reason": "too_early", "tries": 9},
+        }.items(),
+        start=1,
+    )
+]
+
+
+async def migrated_from_one_table(database):
+    earlier = {number: script for number, script in migrations().items() if number < 50}
+    with patch("infra.postgres.migrations.migrations", lambda: earlier):
+        await migrate(database)
+    async with database.own_connection() as connection:
+        await connection.execute(
+            "INSERT INTO inbox OVERRIDING SYSTEM VALUE"
+            " SELECT * FROM json_populate_recordset(NULL::inbox, %s)",
+            [orjson.dumps(OLD_ROWS).decode()],
+        )
+        await connection.execute("INSERT INTO inbox_payloads SELECT number, '{}' FROM inbox")
+    await migrate(database)
+
+
+async def copied_from_a_home_with_one_table(database):
+    await migrate(database)
+    lines = [f"inbox row {orjson.dumps(OLD_ROWS[0] | {'number': n}).decode()}" for n in (2, 7)]
+    later = ['inbox gone {"number": 7}']
+    for row in OLD_ROWS:
+        payload = orjson.dumps({"number": row["number"], "payload": "\\x7b7d"}).decode()
+        later += f"inbox row {orjson.dumps(row).decode()}", f"inbox_payloads row {payload}"
+    async with database.own_connection() as connection:
+        tables = await set_triggers(connection, database.schema, at_home=False)
+        for each in (lines, later):
+            await apply_lines(connection, tables, each)
+
+
+@pytest.mark.parametrize("fill", [migrated_from_one_table, copied_from_a_home_with_one_table])
+async def test_an_earlier_release_s_webhooks_go_on_and_expire_on_time(postgres, fill, monkeypatch):
+    monkeypatch.setattr(maintenance, "_PURGE_BATCH", 1)
+    database = Database(postgres, f"s{uuid.uuid4().hex[:12]}")
+    await fill(database)
+    async with database:
+        inbox = PostgresInbox(database)
+        assert (
+            await database.fetch_column("SELECT to_json(inbox) FROM inbox ORDER BY number")
+            == OLD_ROWS
+        )
+        assert await inbox.store("a", [notice("done")], TODAY) == 0
+        assert (await due(inbox))["waiting"].raw_event.payload == b"{}"
+        assert await inbox.last_before_sharding() == 6
+
+        await maintenance.purge(database, payloads_before=6, ids_before=0)
+
+        kept = [name for name, has_one in (await with_payloads(database)).items() if has_one]
+        assert sorted(kept) == ["canceled", "dead", "waiting"]

@@ -166,7 +166,7 @@ def test_a_webhook_is_not_acknowledged_unless_it_is_stored(site, http):
     url, delivery = f"{site.server.url}/webhooks/alpha", signed(site, event("evt_unstored"))
     with site.connect() as connection, ThreadPoolExecutor(1) as pool:
         with connection.transaction():
-            connection.execute("LOCK TABLE inbox_payloads IN SHARE MODE")
+            connection.execute("LOCK TABLE ONLY inbox_payloads IN SHARE MODE")
             answer = pool.submit(http.post, url, **delivery)
             cut = (
                 "SELECT pg_terminate_backend(pid, 10000) FROM pg_locks"

@@ -1,0 +1,121 @@
+"""The first shard's server is stopped or frozen, and the second shard's merchants go on."""
+
+import signal
+import subprocess
+from contextlib import contextmanager
+from os import kill
+
+import pytest
+
+from infra.settings.installation import keep_secret
+from tests.devtools.sandbox.clients import RETURN_URL, finish_challenge
+from tests.devtools.sandbox.process import SandboxProcess
+from tests.orchestration.notifications.support import Receiver, subscribe
+from tests.service.servers import Postgres
+from tests.site import Site, checked, eventually
+
+
+@pytest.fixture(scope="module")
+def first_server():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def shared_site(postgres, first_server, tmp_path_factory):
+    root = tmp_path_factory.mktemp("first_down")
+    with SandboxProcess() as sandbox, Site(root, sandbox, first_server.url()) as site:
+        with site.edit() as settings:
+            url = keep_secret(site.folder, "shard_1", postgres)
+            settings["database"]["more_shards"] = [{"url": url}]
+            settings["notifications"] = {"allow_private_addresses": True}
+        site.serve()
+        yield site
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+        receiver.shutdown()
+
+
+@contextmanager
+def stopped(server):
+    server.kill()
+    try:
+        yield
+    finally:
+        server.start()
+
+
+@contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    listing = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid="], text=True)
+    pairs = (map(int, line.split()) for line in listing.splitlines())
+    children = [pid for pid, parent in pairs if parent == server.process.pid]
+    try:
+        for pid in children:
+            kill(pid, signal.SIGSTOP)
+        yield
+    finally:
+        for pid in (*children, server.process.pid):
+            kill(pid, signal.SIGCONT)
+
+
+def on_charge(site, payment, action, **body):
+    (charge,) = site.charges(payment)
+    site.sandbox.post(f"{charge['provider']}/charges/{charge['id']}/{action}", **body)
+
+
+def assert_payments_go_on(site, shop):
+    for provider in ("alpha", "gamma"):
+        fields = {"via": [provider], "capture": "manual", "metadata": {"to": "Ann"}}
+        payment = shop.wait_for(shop.pay(5000, **fields), "authorized")
+        shop.capture(payment)
+        shop.wait_for(payment, "captured")
+        shop.refund(payment, 1000)
+        shop.wait_for(payment, amount_refunded=1000)
+        # Stripe's dispute has no reference of ours.
+        on_charge(site, payment, "dispute", amount=4000)
+        shop.wait_for(payment, amount_disputed=4000, metadata={"to": "Ann"})
+
+        challenged = {"token": "pm_card_threeDSecure2Required", "return_url": RETURN_URL}
+        payment = shop.wait_for(shop.pay(via=[provider], **challenged), "requires_action")
+        details = finish_challenge(payment["next_action"]["url"], "approve")
+        del details["order"]
+        if provider == "gamma":
+            checked(shop.post(f"/v1/payments/{payment['id']}/complete", {"details": details}))
+        shop.wait_for(payment, "captured")
+    assert shop.balance() == (2000, 0, 0)
+    assert shop.get("/readyz") == {"status": "degraded", "shards_down": [0]}
+
+
+def wait_until_whole(site):
+    eventually(lambda: site.admin.http.get("/readyz").json() == {"status": "ok"})
+
+
+@pytest.mark.parametrize("outage", [stopped, pytest.param(frozen, marks=pytest.mark.long)])
+def test_payments_go_on_and_the_first_shard_s_webhooks_are_kept_for_it(
+    site, first_server, receiver, outage
+):
+    cut_off, shop = site.merchant(shard=0), site.merchant(shard=1)
+    subscribe(shop, receiver, types=["refund.succeeded"])
+    earlier = [cut_off.charge(via=[provider]) for provider in ("alpha", "gamma")]
+
+    with outage(first_server):
+        for payment in earlier:
+            on_charge(site, payment, "refund", amount=400)
+        assert_payments_go_on(site, shop)
+        receiver.wait(2)
+        # Every delivery was acknowledged, so no provider holds back or repeats any.
+        for provider in ("alpha", "gamma"):
+            site.sandbox.wait_for_webhooks(provider)
+
+    wait_until_whole(site)
+    for payment in earlier:
+        cut_off.wait_for(payment, amount_refunded=400)
+    subjects = [x["attempts"][0]["provider_reference"] for x in shop.everything("/v1/payments")]
+    assert site.sql("SELECT id FROM inbox WHERE subject = ANY(%s)", subjects) == []
+    assert site.server.errors() == []
