@@ -42,6 +42,7 @@ async def open_paired_shards(
     check_clusters(installation)
     await recognize_secret(installation, databases)
     peer = Peer(installation)
+    await peer.earlier_release.load(databases[0])
     try:
         yield [PairedShard(installation, *numbered, peer) for numbered in enumerate(databases)]
     finally:

@@ -81,13 +81,15 @@ class RegionLayer:
             await self._check_key_at_home(scope)
             return await self._app(scope, receive, send)
         if scope["path"].startswith(_CALLS):
-            receive = self._admit(scope, receive)
+            call = scope["path"].removeprefix(_CALLS)
+            if not region.peer.earlier_release.admits(call, Headers(scope=scope), region.role):
+                receive = self._admit(scope, receive)
             # A forwarded client request is signed too, and a proxy may have normalized its path
             # into a region call.
             if ORIGIN_HEADER in Headers(scope=scope):
                 raise ProblemError(404, "not_found", "There is no such path.")
             arguments = orjson.loads(await Request(scope, receive).body())
-            response = await self._calls.answer(scope["path"].removeprefix(_CALLS), arguments)
+            response = await self._calls.answer(call, arguments)
             return await response(scope, receive, send)
         if forwarded := any(name == _SIGNATURE for name, _ in scope["headers"]):
             receive = self._admit(scope, receive)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from domain.recovery.regions import Renewal
 from infra.event_store.rows import Row
+from infra.regions.earlier_release import UNSIGNED, EarlierRelease, UnsignedRequest
 from infra.regions.other_domains import proxy_session
 from infra.regions.shard_state import ShardState
 from infra.regions.signatures import DOMAIN_HEADER, Headers, SignedRequest
@@ -73,6 +74,7 @@ class Peer:
         region = installation.settings.region
         self.url = region.peer_url
         self.signer = RequestSigner(installation.keyring, "region requests")
+        self.earlier_release = EarlierRelease(installation)
         self._domain = region.domain
         self._timeout_seconds = region.peer_wait_seconds
         self._session: aiohttp.ClientSession | None = None
@@ -85,9 +87,11 @@ class Peer:
 
     def signed(
         self, target: tuple[str, str, bytes], headers: Headers, length: int | None
-    ) -> SignedRequest:
+    ) -> SignedRequest | UnsignedRequest:
         """`target` is the method, the path and the query."""
-        return SignedRequest(self.signer, target, [*headers, (DOMAIN_HEADER, self._domain)], length)
+        headers = [*headers, (DOMAIN_HEADER, self._domain)]
+        unsigned = self.earlier_release.request(headers)
+        return unsigned or SignedRequest(self.signer, target, headers, length)
 
     async def state(self) -> PeerState:
         return _STATE.validate_python(await self.call("state"))
@@ -125,13 +129,18 @@ class Peer:
                 allow_redirects=False,
                 read_bufsize=_LONGEST_LINE,
             ) as response:
-                if response.status in (403, 409):
-                    problem = await response.json(content_type=None)
-                    raise PeerRefusedError(problem["code"], problem["detail"])
-                response.raise_for_status()
-                yield response.content
+                if response.status not in (403, 409):
+                    response.raise_for_status()
+                    yield response.content
+                    return
+                problem = await response.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise UnavailableError("The other region cannot be reached.") from error
+        if not (problem["code"] == UNSIGNED and isinstance(request, UnsignedRequest)):
+            raise PeerRefusedError(problem["code"], problem["detail"])
+        await self.earlier_release.end()
+        async with self.stream(name, seconds, **arguments) as content:
+            yield content
 
     async def close(self) -> None:
         if self._session:

@@ -141,7 +141,7 @@ async def _peer(installation: Installation) -> Findings:
     try:
         state = await peer.state()
     except PeerRefusedError as refusal:
-        cure = "Both regions need the same `secret` and `region.domain`."
+        cure = "Both regions need the same `secret` and `region.domain`. Finish any upgrade first."
         yield fault("address", str(refusal), cure)
         return
     finally:
