@@ -218,7 +218,7 @@ def _of_attempt(event: Any, attempt: Attempt) -> EventData | None:
 async def _of_parking(batch: Batch, position: int, attempt: Attempt) -> EventData | None:
     """Whether a parked attempt blocked its payment depends on its past state, so read the log."""
     cursor = await batch.connection.execute(
-        "SELECT topic FROM events WHERE stream = %s AND position + 0 < %s",
+        "SELECT topic FROM stream_events(ARRAY[%s]) WHERE position < %s",
         [attempt.payment_id, position],
     )
     before = [topic for (topic,) in await cursor.fetchall()]
@@ -354,7 +354,7 @@ async def _project(batch: Batch) -> None:
 async def _redact(batch: Batch, payment: Payment) -> None:
     cursor = await batch.connection.cursor(row_factory=dict_row).execute(
         "SELECT * FROM stored_notices WHERE book = %s"
-        " AND sequence = ANY(ARRAY(SELECT sequence FROM events WHERE stream = ANY(%s)))",
+        " AND sequence = ANY(ARRAY(SELECT sequence FROM stream_rows(%s)))",
         [payment.book, [payment.id, *payment.attempts]],
     )
     rows = await cursor.fetchall()

@@ -122,8 +122,12 @@ async def with_same_key(connection: AsyncConnection, transfer_id: str) -> list[s
 
 async def arrival(connection: AsyncConnection, transfer_id: str) -> TransferDelivery | None:
     """The transfer's arrival in any book of this shard, which the log finds by its claim."""
-    query = "SELECT state FROM events WHERE claim = %s"
-    cursor = await connection.execute(query, [f"arrival:{transfer_id}"])
+    # A claim that is only a kind and a source has the start of its digest as its key in the log.
+    query = (
+        "SELECT state FROM events WHERE position = (SELECT position FROM event_keys"
+        " WHERE claim_key = substr(sha256(%s), 1, 11))"
+    )
+    cursor = await connection.execute(query, [f"arrival:{transfer_id}".encode()])
     found = (TransferDelivery.model_validate_json(state) for (state,) in await cursor.fetchall())
     return next(found, None)
 

@@ -130,8 +130,9 @@ async def book_heads(databases: Sequence[Database], only: str | None = None) -> 
     for database in databases:
         async with database.own_connection() as connection:
             cursor = await connection.execute(
-                "SELECT book, sequence, books.hash, events.hash FROM books LEFT JOIN events"
-                " USING (book, sequence) WHERE book = coalesce(%s, book) ORDER BY book",
+                "SELECT book, sequence, hash, (SELECT hash FROM event_log"
+                " WHERE book_key(stream) = book_key(book) AND sequence = books.sequence LIMIT 1)"
+                " FROM books WHERE book = coalesce(%s, book) ORDER BY book",
                 [only],
             )
             rows = await cursor.fetchall()

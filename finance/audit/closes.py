@@ -58,7 +58,8 @@ class Closes:
         wanted = (PeriodClosed, BooksCut, BalancesFrozen, FundsFrozen, StatementReceived)
         kinds = {kind.topic: kind for kind in wanted}
         query = sql.SQL(
-            "SELECT {} FROM events WHERE book = %s AND topic = ANY(%s) ORDER BY sequence"
+            "SELECT {} FROM events"
+            " WHERE book_key(stream) = book_key(%s) AND topic = ANY(%s) ORDER BY sequence"
         )
         columns = sql.SQL(", ").join(map(sql.Identifier, Row._fields))
         async for values in house.cursor().stream(query.format(columns), [HOUSE, list(kinds)]):

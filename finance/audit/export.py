@@ -29,8 +29,9 @@ from finance.audit.checkpoints import (
 from finance.audit.closes import Closes
 from finance.audit.records import AuditResult
 from finance.audit.transit import ExportedTransit, is_home
+from infra.event_store.feed import select_rows
 from infra.event_store.routing import for_shard_of
-from infra.event_store.rows import COLUMNS, Row
+from infra.event_store.rows import Row
 from infra.postgres.database import Database
 from infra.projector.chains import ChainChecker, DamagedLogError, Problem
 from infra.projector.replay import Progress
@@ -122,13 +123,12 @@ async def export_books(
 async def _sound_rows(connection: AsyncConnection, book: str, end: int) -> AsyncIterator[list[Row]]:
     chains = ChainChecker()
     for start in range(0, end, _STEP):
-        cursor = await connection.execute(
-            f"SELECT {COLUMNS} FROM events"
-            " WHERE book = %s AND sequence > %s AND sequence <= %s ORDER BY sequence",
+        rows = await select_rows(
+            connection,
+            "SELECT * FROM event_log"
+            " WHERE book_key(stream) = book_key(%s) AND sequence > %s AND sequence <= %s",
             [book, start, min(start + _STEP, end)],
-            binary=True,
         )
-        rows = list(map(Row._make, await cursor.fetchall()))
         for row in rows:
             chains.check(row)
         chains.raise_first()

@@ -13,17 +13,31 @@ from finance.audit.closes import Closes
 from finance.audit.records import AuditResult
 from finance.audit.transit import LiveTransit
 from infra.event_store.feed import read_rows
+from infra.event_store.guards import absent_guards
 from infra.event_store.mapper import encode
+from infra.event_store.packing import claim_key
 from infra.event_store.rows import Row
 from infra.projector.chains import ChainChecker, Problem, recorded_heads
 from infra.projector.replay import Progress
 
 _STEP = 5_000
 _BEFORE_ANY_POSITION = -(2**63)
-_GUARDS = (
-    *("append_only", "fence"),
-    *("one_event_per_sequence", "one_event_per_version", "one_event_per_claim"),
-)
+# The claim's key of each event in a range, or NULL if `event_keys` does not lead to the event.
+_KEYS = """
+SELECT position, (
+    SELECT logged.claim_key FROM event_keys
+    WHERE stream_key = stream_key(stream, version) AND position = logged.position
+      AND claim_key IS NOT DISTINCT FROM nullif(logged.claim_key, '') LIMIT 1
+) FROM event_log AS logged WHERE position BETWEEN %s AND %s
+"""
+# Keys between the end that was read and the present one belong to events that came meanwhile.
+_KEY_COUNT = """
+SELECT count(*) FROM event_keys WHERE position <= %s OR position > (SELECT max(position) FROM shard)
+"""
+_WRONG_SAMPLE = """
+SELECT min(number) FROM event_samples
+WHERE checksum IS DISTINCT FROM sample_checksum(topic, content)
+"""
 
 
 class _Snapshots:
@@ -77,7 +91,7 @@ async def verify_log(
 
     chains = ChainChecker()
     events, after = 0, _BEFORE_ANY_POSITION
-    gap = wrong_term = None
+    gap = wrong_term = wrong_key = None
     unpaired: list[Problem] = []
     while rows := [row for row in await read_rows(connection, after, _STEP) if row.position <= end]:
         entries = []
@@ -92,6 +106,7 @@ async def verify_log(
         unpaired += await transit.check(entries)
         gap = gap or feed_gap(events, rows)
         wrong_term = wrong_term or await _wrong_term(connection, after, rows[-1].position)
+        wrong_key = wrong_key or await check_keys(connection, rows)
         events, after = events + len(rows), rows[-1].position
         progress(events, position)
 
@@ -101,7 +116,9 @@ async def verify_log(
     elif not gap and events != position:
         gap = Problem("broken_feed", f"The feed should end at {position}, but ends at {events}.")
     problems = [*chains.problems.values(), *verifier.problems(chains), *filter(None, [gap])]
-    around = [*filter(None, [wrong_term]), *snapshots.problems(), *unpaired]
+    wrong_key = None if gap else wrong_key or await _surplus_keys(connection, events)
+    stored = [wrong_term, wrong_key, await _wrong_sample(connection)]
+    around = [*filter(None, stored), *snapshots.problems(), *unpaired]
     around = [] if chains.problems else around
     return AuditResult(events, problems), around + await missing_guards(connection)
 
@@ -137,17 +154,34 @@ async def _wrong_term(connection: AsyncConnection, after: int, last: int) -> Pro
     return Problem("wrong_term", detail, book, sequence)
 
 
+async def check_keys(connection: AsyncConnection, rows: list[Row]) -> Problem | None:
+    """Without its keys, an event would be left out of its aggregate, or could happen again."""
+    if not rows:
+        return None
+    cursor = await connection.execute(_KEYS, [rows[0].position, rows[-1].position], binary=True)
+    keys: dict[int, bytes | None] = dict(await cursor.fetchall())
+    for row in rows:
+        if keys.get(row.position) != claim_key(row.claim):
+            detail = f"Event {row.sequence} of {row.book} has wrong keys, or none."
+            return Problem("wrong_key", detail, row.book, row.sequence, "event_keys")
+    return None
+
+
+async def _surplus_keys(connection: AsyncConnection, events: int) -> Problem | None:
+    ((keys,),) = await (await connection.execute(_KEY_COUNT, [events])).fetchall()
+    detail = f"The table event_keys has {keys:,} rows for {events:,} events."
+    return Problem("wrong_key", detail, table="event_keys") if keys != events else None
+
+
+async def _wrong_sample(connection: AsyncConnection) -> Problem | None:
+    ((number,),) = await (await connection.execute(_WRONG_SAMPLE)).fetchall()
+    detail = f"Sample {number}, against which events are compressed, has been changed."
+    return None if number is None else Problem("wrong_sample", detail, table="event_samples")
+
+
 async def missing_guards(connection: AsyncConnection) -> list[Problem]:
-    cursor = await connection.execute(
-        "SELECT tgname FROM pg_trigger"
-        " WHERE tgrelid = 'events'::regclass AND tgenabled IN ('O', 'A')"
-        " UNION SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid"
-        " WHERE indrelid = 'events'::regclass AND indisunique AND indisvalid"
-    )
-    present = {name for (name,) in await cursor.fetchall()}
     detail = "The guard {} on the events is dropped or disabled."
     return [
         Problem("guard_removed", detail.format(name), table="events")
-        for name in _GUARDS
-        if name not in present
+        for name in await absent_guards(connection)
     ]

@@ -22,7 +22,9 @@ from domain.ledger.journal import EntryPosted
 from domain.payments.share_events import SharesDelivered, SharesMoved
 from domain.transfers.splits import transit_id
 from domain.transfers.transfer import TRANSFER, TransferDelivered, TransferRequested
-from infra.event_store.mapper import decode
+from infra.event_store.feed import read_streams, select_rows
+from infra.event_store.mapper import UnknownEventError, decode
+from infra.event_store.packing import claim_key
 from infra.event_store.rows import Row
 from infra.postgres.database import Database
 from infra.projector.chains import Problem
@@ -34,17 +36,15 @@ _KINDS = {
     for prefix, word in ((TRANSFER, "transfer_"), ("pay", "share"))
 }
 
-_HISTORIES = """
-SELECT stream, book, sequence, topic, state FROM events
-WHERE stream = ANY(%s) AND topic = ANY(%s) ORDER BY stream, version
-"""
-# An entry's claim is its kind and its source, so the log's own index finds it.
-_ENTRIES = """
-SELECT source, book, sequence, topic, state FROM unnest(%s::text[], %s::text[]) AS x (source, kind),
-LATERAL (
-    SELECT * FROM events
-    WHERE claim >= kind || ':' || source AND claim < kind || ':' || source || '~' OFFSET 0
-) AS found
+# An entry's claim is its kind and its source, so the log's own index finds it. Each key sorts
+# before itself with the highest digest appended.
+_ENTRIES = r"""
+SELECT * FROM event_log WHERE position = ANY(ARRAY(
+    SELECT position FROM unnest(%s::bytea[]) AS wanted, LATERAL (
+        SELECT position FROM event_keys
+        WHERE claim_key BETWEEN wanted AND wanted || '\xffffffffffffffffffffff'::bytea OFFSET 0
+    ) AS found
+))
 """
 
 
@@ -150,9 +150,7 @@ class LiveTransit:
         sources = sorted(set(filter(None, map(source_of, entries))) - self._reported)
         if not sources or len(self._reported) >= _MOST or not await is_home(self._databases):
             return []
-        histories = await self._read(_HISTORIES, sources, _HISTORY)
-        pairs = [(source, kind) for source in sources for kind in _KINDS.get(source[:3], ())]
-        booked = await self._read(_ENTRIES, [s for s, _ in pairs], [kind for _, kind in pairs])
+        histories, booked = await self._histories(sources), await self._entries(sources)
         found = {
             source: problem
             for source in sources
@@ -160,21 +158,36 @@ class LiveTransit:
         }
         if found:
             # One that moved on between the two readings is checked again for its newer entries.
-            again = await self._read(_HISTORIES, list(found), _HISTORY)
+            again = await self._histories(found)
             found = {
                 source: found[source] for source in found if again[source] == histories[source]
             }
         self._reported.update(found)
         return list(found.values())
 
-    async def _read(self, query: str, *values: Collection[str]) -> Mapping[str, list[Record]]:
-        found = defaultdict(list)
-        for database in self._databases:
-            for source, book, sequence, topic, state in await database.fetch_all(query, values):
-                # An unreadable event is reported by the hash chain check instead.
-                with suppress(ValueError):
-                    found[source].append(Record(book, sequence, decode(topic, state)))
-        return found
+    async def _histories(self, sources: Collection[str]) -> Mapping[str, list[Record]]:
+        rows = [row for each in self._databases for row in await each.query(read_streams, sources)]
+        return _records((row.stream, row) for row in rows if row.topic in _HISTORY)
+
+    async def _entries(self, sources: Collection[str]) -> Mapping[str, list[Record]]:
+        keys = [claim_key(f"{kind}:{x}") for x in sources for kind in _KINDS.get(x[:3], ())]
+        return _records(
+            [
+                (re.split("[/:]", row.claim.partition(":")[2])[0], row)
+                for each in self._databases
+                for row in await each.query(select_rows, _ENTRIES, [keys])
+                if row.claim
+            ]
+        )
+
+
+def _records(rows: Iterable[tuple[str, Row]]) -> Mapping[str, list[Record]]:
+    found = defaultdict(list)
+    for source, row in rows:
+        # An unreadable event is reported by the hash chain check instead.
+        with suppress(ValueError, UnknownEventError):
+            found[source].append(Record(row.book, row.sequence, decode(row.topic, row.state)))
+    return found
 
 
 class ExportedTransit:

@@ -7,10 +7,10 @@ import orjson
 from psycopg import AsyncConnection
 
 from domain.ledger.journal import EntryPosted
-from finance.audit.log import feed_gap
+from finance.audit.log import check_keys, feed_gap
 from finance.audit.models import unbalanced_books
-from infra.event_store.feed import read_feed
-from infra.event_store.rows import COLUMNS, Row
+from infra.event_store.feed import read_feed, select_rows
+from infra.event_store.rows import Row
 from infra.projector.chains import ChainChecker, Problem
 
 # This is about two milliseconds of work.
@@ -36,26 +36,26 @@ async def check_chains(connection: AsyncConnection, after: int, until: int) -> C
     gap = feed_gap(after, rows)
     if not gap and len(rows) < until - after:
         gap = Problem("broken_feed", f"The feed has no position {after + len(rows) + 1}.")
-    return Checked([*chains.problems.values(), *filter(None, [gap])], entries)
+    problems = [*chains.problems.values(), *filter(None, [gap])]
+    return Checked(problems or [*filter(None, [await check_keys(connection, rows)])], entries)
 
 
 async def _events_before(
     connection: AsyncConnection, rows: list[Row], after: int
 ) -> dict[str, Row]:
     firsts = {row.book: row.sequence for row in reversed(rows)}
-    cursor = await connection.execute(
-        f"""
-        SELECT earlier.* FROM unnest(%s::text[], %s::bigint[]) AS firsts (its_book, first)
-        CROSS JOIN LATERAL (
-            SELECT {COLUMNS} FROM events
-            WHERE book = its_book AND sequence < first AND position + 0 <= %s
+    earlier = await select_rows(
+        connection,
+        """
+        SELECT earlier.* FROM unnest(%s::text[], %s::bigint[]) AS firsts (book, first), LATERAL (
+            SELECT * FROM event_log
+            WHERE book_key(stream) = book_key(book) AND sequence < first AND position + 0 <= %s
             ORDER BY sequence DESC LIMIT 1
         ) AS earlier
         """,
         [list(firsts), list(firsts.values()), after],
-        binary=True,
     )
-    return {row.book: row for row in map(Row._make, await cursor.fetchall())}
+    return {row.book: row for row in earlier}
 
 
 async def check_journal(connection: AsyncConnection, entries: Entries) -> list[Problem]:
@@ -84,7 +84,8 @@ async def check_heads(connection: AsyncConnection) -> list[Problem]:
     cursor = await connection.execute(
         """
         SELECT book, books.sequence FROM books LEFT JOIN LATERAL (
-            SELECT sequence, hash FROM events WHERE book = books.book ORDER BY sequence DESC LIMIT 1
+            SELECT sequence, hash FROM event_log WHERE book_key(stream) = book_key(book)
+            ORDER BY sequence DESC LIMIT 1
         ) AS last ON true
         WHERE (books.sequence, books.hash) IS DISTINCT FROM (last.sequence, last.hash)
         """

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Collection
 
 from psycopg import AsyncConnection
+from psycopg.abc import Params
 
-from infra.event_store.rows import COLUMNS, Row, make_row
+from infra.event_store.packing import TO_UNPACK, unpack
+from infra.event_store.rows import Row
 
 
 async def feed_position(connection: AsyncConnection) -> int:
@@ -33,14 +35,14 @@ async def released_position(connection: AsyncConnection, at_least: int) -> int:
 
 
 async def read_feed(connection: AsyncConnection, after: int, until: int) -> list[Row]:
-    return await _rows(
-        connection, "position > %s AND position <= %s ORDER BY position", after, until
-    )
+    query = "SELECT * FROM event_log WHERE position > %s AND position <= %s"
+    return await select_rows(connection, query, [after, until])
 
 
 async def read_rows(connection: AsyncConnection, after: int, most: int) -> list[Row]:
     """The next rows of the feed. It does not check for gaps."""
-    return await _rows(connection, "position > %s ORDER BY position LIMIT %s", after, most)
+    query = "SELECT * FROM event_log WHERE position > %s ORDER BY position LIMIT %s"
+    return await select_rows(connection, query, [after, most])
 
 
 async def stream_feed(
@@ -51,14 +53,17 @@ async def stream_feed(
 
 
 async def read_streams(
-    connection: AsyncConnection, streams: Collection[str], until: int
+    connection: AsyncConnection, streams: Collection[str], until: int | None = None
 ) -> list[Row]:
-    # `+ 0` keeps the planner from choosing the index on `position`.
-    where = "stream = ANY(string_to_array(%s, ' ')) AND position + 0 <= %s"
-    return sorted(await _rows(connection, where, " ".join(streams), until))
+    query = (
+        "SELECT * FROM stream_rows(string_to_array(%s, ' '))"
+        " WHERE position <= coalesce(%s::bigint, position)"
+    )
+    return await select_rows(connection, query, [" ".join(streams), until])
 
 
-async def _rows(connection: AsyncConnection, where: str, *values: object) -> list[Row]:
-    cursor = connection.cursor(binary=True, row_factory=lambda _: make_row)
-    await cursor.execute(f"SELECT {COLUMNS} FROM events WHERE {where}", values)
-    return await cursor.fetchall()
+async def select_rows(connection: AsyncConnection, query: str, values: Params) -> list[Row]:
+    """The events, in the feed's order, for a query that gives rows of `event_log`."""
+    cursor = connection.cursor(binary=True, row_factory=lambda _: unpack)
+    await cursor.execute(TO_UNPACK.format(query), values)
+    return sorted(await cursor.fetchall())

@@ -8,6 +8,7 @@ from domain.core.decision import Decision, NotLoadedError, Result
 from domain.core.events import Aggregate, Fact, State, fold
 from domain.core.policy import Policy
 from domain.core.values import Instant
+from infra.event_store.feed import select_rows
 from infra.event_store.mapper import decode
 from orchestration.traffic import NoTraffic
 
@@ -37,10 +38,7 @@ async def ask(
 
 
 async def _load(connection: AsyncConnection, stream: str) -> Aggregate | None:
-    cursor = await connection.execute(
-        "SELECT version, topic, state FROM events WHERE stream = %s ORDER BY version", [stream]
-    )
     aggregate = None
-    for version, topic, state in await cursor.fetchall():
-        aggregate = fold(aggregate, Fact(stream, version, decode(topic, state)))
+    for row in await select_rows(connection, "SELECT * FROM stream_rows(ARRAY[%s])", [stream]):
+        aggregate = fold(aggregate, Fact(stream, row.version, decode(row.topic, row.state)))
     return aggregate

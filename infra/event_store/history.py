@@ -3,7 +3,8 @@
 from psycopg import AsyncConnection
 
 from domain.core.values import Instant
-from infra.event_store.rows import COLUMNS, Row
+from infra.event_store.feed import select_rows
+from infra.event_store.rows import Row
 from projections.keys import key_named_by
 
 
@@ -16,16 +17,16 @@ async def payment_history(
     until: Instant | None = None,
 ) -> list[Row]:
     """Newest first. It stops at the read models' checkpoint, to show only released events."""
-    cursor = await connection.execute(
-        f"""
-        SELECT {COLUMNS} FROM events
-        WHERE stream = ANY(
+    rows = await select_rows(
+        connection,
+        """
+        SELECT * FROM stream_rows(
             %(id)s::text || ARRAY(SELECT id FROM attempts WHERE payment_key = %(key)s))
-          AND position + 0 <= (SELECT position FROM checkpoint)
-          AND (%(before)s::bigint IS NULL OR sequence + 0 < %(before)s)
+        WHERE position <= (SELECT position FROM checkpoint)
+          AND (%(before)s::bigint IS NULL OR sequence < %(before)s)
           AND recorded_at BETWEEN coalesce(%(since)s::bigint, recorded_at)
                               AND coalesce(%(until)s::bigint, recorded_at)
-        ORDER BY sequence + 0 DESC LIMIT %(limit)s
+        ORDER BY sequence DESC LIMIT %(limit)s
         """,
         {
             "id": payment_id,
@@ -35,6 +36,5 @@ async def payment_history(
             "since": since,
             "until": until,
         },
-        binary=True,
     )
-    return list(map(Row._make, await cursor.fetchall()))
+    return rows[::-1]

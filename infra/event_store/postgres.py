@@ -10,11 +10,12 @@ from typing import Any
 import psycopg
 from eventsourcing.persistence import StoredEvent
 from psycopg import AsyncConnection
-from psycopg.adapt import PyFormat
 
 from domain.payouts.batches import BatchExported
+from infra.event_store.appending import Appender
 from infra.event_store.high_water import HighWater, HighWaterFiles, HighWaterWriter, shortfall
-from infra.event_store.rows import COLUMNS, GENESIS, Head, Row
+from infra.event_store.packing import TO_UNPACK, unpack
+from infra.event_store.rows import GENESIS, Head, Row
 from infra.event_store.store import BatchRejectedError, FencedError, HeldElsewhere, Loaded
 from infra.postgres.database import Database, bounded
 from orchestration.ports import UnavailableError
@@ -22,24 +23,17 @@ from orchestration.ports import UnavailableError
 _FENCED = "CF001"
 _EXPORTED = BatchExported.topic
 _LOOK_AGAIN_SECONDS = 0.05
-# The WHERE clause is always true. Because it is volatile, the server inserts each row as it
-# arrives, while the writer decides the next one, instead of buffering 1,000 rows.
-_COPY = f"COPY events (term, {COLUMNS}) FROM STDIN (FORMAT BINARY) WHERE random() >= 0"
-_TYPES = "int8 int8 text int8 int8 int8 text int8 text text bool text bytea bytea"
 
 # Ids hold no spaces, and one string is much cheaper to send than an array.
-_LOAD = """
-SELECT wanted.stream, found.version, found.topic, found.state, found.is_snapshot
-FROM string_to_table(%s, ' ') AS wanted (stream)
-LEFT JOIN LATERAL (SELECT * FROM snapshots WHERE stream = wanted.stream LIMIT 1) AS snapshot ON true
-CROSS JOIN LATERAL (
-    SELECT snapshot.version, snapshot.topic, snapshot.state, true AS is_snapshot
-    WHERE snapshot.stream IS NOT NULL
-    UNION ALL
-    SELECT version, topic, state, false FROM events
-    WHERE stream = wanted.stream AND version > coalesce(snapshot.version, 0)
-) AS found
-ORDER BY found.version
+_LOAD = f"""
+WITH wanted AS (
+    SELECT name, snapshot.* FROM string_to_table(%s, ' ') AS name
+    LEFT JOIN LATERAL (SELECT * FROM snapshots WHERE stream = name LIMIT 1) AS snapshot ON true
+), streams AS (SELECT array_agg(name) AS names, array_agg(version) AS versions FROM wanted)
+{TO_UNPACK.format("SELECT found.* FROM streams, stream_rows(names, versions) AS found")}
+UNION ALL
+SELECT NULL, NULL, NULL, NULL, stream, version, topic, NULL, NULL, state, NULL
+FROM wanted WHERE stream IS NOT NULL
 """
 
 # A holder with no connection is taken to be dead, so nobody waits for its lease to expire. If that
@@ -140,11 +134,8 @@ class PostgresLease:
 
     def __init__(self, connection: AsyncConnection, term: int, epoch: int, position: int) -> None:
         self._connection = connection
-        # COPY picks its dumper by column type, and the default for `bytea` is slow Python code.
-        adapters = connection.adapters
-        adapters.register_dumper(bytes, adapters.get_dumper(bytes, PyFormat.BINARY))
+        self._appender = Appender(connection, position)
         self._cursor = connection.cursor(binary=True)
-        self._types = [adapters.types.get_oid(name) for name in _TYPES.split()]
         self.term = term
         self.epoch = epoch
         self.position = position
@@ -167,27 +158,23 @@ class PostgresLease:
             self._high_water = await files.open(mark)
 
     async def load(self, streams: Collection[str]) -> Loaded:
-        loaded = Loaded([], [])
         rows = await self._fetch(_LOAD, [" ".join(streams)])
-        for stream, version, topic, state, is_snapshot in rows:
-            stored = StoredEvent(stream, version, topic, state)
-            (loaded.snapshots if is_snapshot else loaded.events).append(stored)
-        return loaded
+        # A snapshot comes in an event's columns, with no position and a body that is its state.
+        snapshots = [StoredEvent(x[4], x[5], x[6], x[9]) for x in rows if x[0] is None]
+        events = sorted(unpack(each) for each in rows if each[0] is not None)
+        return Loaded(
+            snapshots, [StoredEvent(e.stream, e.version, e.topic, e.state) for e in events]
+        )
 
     async def heads(self, books: Collection[str]) -> dict[str, Head]:
         query = "SELECT book, sequence, recorded_at, hash FROM books WHERE book = ANY(%s)"
         return {book: Head(*head) for book, *head in await self._fetch(query, [list(books)])}
 
     async def append(self, rows: Iterable[Row]) -> None:
-        """Append in one transaction. The trigger `fence()` on `events` rejects a stale writer."""
-        term, last, exports = (self.term,), None, False
+        """Append in one transaction. The trigger `fence()` rejects a stale writer."""
         with bounded(self._connection):
             try:
-                async with self._cursor.copy(_COPY) as copy:
-                    copy.set_types(self._types)
-                    for last in rows:
-                        await copy.write_row(term + last)
-                        exports |= last.topic == _EXPORTED
+                appended = await self._appender.append(self.term, rows)
             except (psycopg.IntegrityError, psycopg.DataError) as error:
                 # A newer writer's events can break a unique constraint before the fence runs.
                 await self.check_fence()
@@ -197,9 +184,10 @@ class PostgresLease:
                     raise FencedError(str(error.diag.message_primary)) from None
                 raise
         # The mark moves after the commit, or a failover could find it ahead of a complete log.
-        if self._high_water and last:
+        if self._high_water and appended:
+            last = appended[-1]
             self._high_water.advance(HighWater(self.epoch, last.position, last.hash))
-            if exports:
+            if any(row.topic == _EXPORTED for row in appended):
                 await self._high_water.flush()
 
     async def check_fence(self) -> None:

@@ -76,7 +76,9 @@ async def redeliver(
 ) -> dict[str, Any]:
     place = merchant_event["sequence"]
     if book_of(endpoint_id) == HOUSE:
-        query = "SELECT position FROM events WHERE book = %s AND sequence = %s"
+        query = (
+            "SELECT position FROM events WHERE book_key(stream) = book_key(%s) AND sequence = %s"
+        )
         found = await connection.execute(query, [merchant_event["book"], place])
         ((place,),) = await found.fetchall()
     cursor = await connection.cursor(row_factory=dict_row).execute(

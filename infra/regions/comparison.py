@@ -1,8 +1,11 @@
 """Compares a standby's log with the home's, by a count and a hash for each book and hour."""
 
 import asyncio
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime
+from hashlib import sha256
 from typing import NamedTuple
 
 import orjson
@@ -11,6 +14,8 @@ from prometheus_client import Gauge
 
 from domain.core.values import HOUR, SECOND, Instant
 from infra.clock import system_clock
+from infra.event_store.feed import stream_feed
+from infra.event_store.rows import Row
 from infra.postgres.database import Database
 from infra.regions.paired_shard import PairedShard
 from infra.regions.peer import BULK_SECONDS
@@ -28,14 +33,9 @@ _DIFFERING = Gauge(
     "counterfoil_region_differing_hours", "Merchants' hours that differ from the home's", ["shard"]
 )
 
-# It hashes the columns, since the stored hash would still match if only a body had changed.
-_DIGESTS = f"""
-SELECT book, recorded_at / {HOUR}, count(*), encode(sha256(string_agg(sha256(
-    convert_to(ROW(position, sequence, epoch, recorded_at, stream, version, topic, actor,
-                   ends_commit, claim)::text, 'UTF8') || state || hash
-), '' ORDER BY position)), 'hex')
-FROM events WHERE position > %s AND position <= %s GROUP BY 1, 2
-"""
+# This is a few milliseconds of work.
+_EVENTS_AT_ONCE = 500
+_NEEDS_QUOTES = re.compile(r'^$|["\\(),\s]', re.ASCII)
 
 
 class Difference(NamedTuple):
@@ -56,9 +56,32 @@ class Comparison(NamedTuple):
 
 
 async def digests(database: Database, after: int, until: int) -> list[tuple[str, int, int, str]]:
+    hours: dict[tuple[str, int], list[bytes]] = defaultdict(list)
+    until = min(until, after + PAGE_EVENTS)
     async with database.pooled(BULK_SECONDS) as connection:
-        cursor = await connection.execute(_DIGESTS, [after, min(until, after + PAGE_EVENTS)])
-        return await cursor.fetchall()
+        async for rows in stream_feed(connection, after, until, _EVENTS_AT_ONCE):
+            for row in rows:
+                hours[row.book, row.recorded_at // HOUR].append(_digest(row))
+    return [(*hour, len(each), sha256(b"".join(each)).hexdigest()) for hour, each in hours.items()]
+
+
+def _digest(row: Row) -> bytes:
+    """It hashes the fields, since the stored hash would still match if only a body had changed.
+
+    They are written as PostgreSQL writes a row, which is what an earlier release hashes.
+    """
+    fields = (
+        f"({row.position},{row.sequence},{row.epoch},{row.recorded_at},{_quoted(row.stream)},"
+        f"{row.version},{_quoted(row.topic)},{_quoted(row.actor)},"
+        f"{'t' if row.ends_commit else 'f'},{_quoted(row.claim) if row.claim else ''})"
+    )
+    return sha256(fields.encode() + row.state + row.hash).digest()
+
+
+def _quoted(text: str) -> str:
+    if _NEEDS_QUOTES.search(text):
+        return '"' + text.replace("\\", "\\\\").replace('"', '""') + '"'
+    return text
 
 
 async def last_comparison(database: Database) -> Comparison:

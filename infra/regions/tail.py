@@ -19,7 +19,7 @@ from domain.erasure.redactions import RedactionRequested
 from domain.merchants.keys import KeyRevoked, RevokeKey
 from domain.operations.operators import ChangeOperator, OperatorChanged
 from domain.recovery.losses import LostWrite, OpenLostWriteCases
-from infra.event_store.feed import stream_feed
+from infra.event_store.appending import cut_log
 from infra.postgres.database import Database
 from infra.projector.rebuild import drop_schema
 from infra.regions.paired_shard import PairedShard
@@ -30,19 +30,11 @@ _AT_ONCE = 100
 
 Tail = dict[str, Any]
 
-_MOVE = """
+# They are kept unpacked, so that they can be read whatever becomes of the log.
+_KEEP = """
 CREATE SCHEMA {aside};
 CREATE TABLE {aside}.events AS SELECT * FROM events WHERE position > {cut};
 ALTER TABLE {aside}.events ADD PRIMARY KEY (position);
-ALTER TABLE events DISABLE TRIGGER append_only;
-DELETE FROM events WHERE position > {cut};
-ALTER TABLE events ENABLE TRIGGER append_only;
-DELETE FROM books WHERE book IN (SELECT book FROM {aside}.events);
-INSERT INTO books SELECT head.* FROM (SELECT DISTINCT book FROM {aside}.events) AS cut, LATERAL (
-    SELECT book, epoch, sequence, recorded_at, hash FROM events
-    WHERE book = cut.book ORDER BY sequence DESC LIMIT 1
-) AS head;
-DELETE FROM snapshots WHERE stream IN (SELECT stream FROM {aside}.events);
 DELETE FROM last_verification; DELETE FROM self_check_progress; DELETE FROM self_check_findings
 """
 
@@ -91,8 +83,9 @@ async def become_standby(connection: AsyncConnection, database: Database, tail: 
     if tail["events"]:
         await drop_schema(connection, database.read_schema)
         await connection.execute(
-            sql.SQL(_MOVE).format(aside=sql.Identifier(tail["schema"]), cut=cut)
+            sql.SQL(_KEEP).format(aside=sql.Identifier(tail["schema"]), cut=cut)
         )
+        await cut_log(connection, cut)
         await _note(connection, tail)
 
 
@@ -121,20 +114,21 @@ async def report(
     cut, released = tail["after_position"], tail["may_have_been_acknowledged"]
     async with shard.database.own_connection() as connection:
         await shard.database.use_models(connection, schema)
-        async for rows in stream_feed(connection, cut, cut + tail["events"]):
-            for row in rows:
-                found[row.stream.partition("-")[0]].append((row.position, row.topic))
-                if row.topic == KeyRevoked.topic:
-                    keys.append(row.stream)
-                elif row.topic == OperatorChanged.topic:
-                    enabled[row.stream] = orjson.loads(row.state)["enabled"]
-                elif row.topic == RedactionRequested.topic:
-                    event = orjson.loads(row.state)
-                    redactions.append((row.stream, event["subject"], event["at"]))
+        async for position, stream, topic, state in connection.cursor().stream(
+            "SELECT position, stream, topic, state FROM events"
+            " WHERE position > %s AND position <= %s ORDER BY position",
+            [cut, cut + tail["events"]],
+        ):
+            found[stream.partition("-")[0]].append((position, topic))
+            if topic == KeyRevoked.topic:
+                keys.append(stream)
+            elif topic == OperatorChanged.topic:
+                enabled[stream] = orjson.loads(state)["enabled"]
+            elif topic == RedactionRequested.topic:
+                event = orjson.loads(state)
+                redactions.append((stream, event["subject"], event["at"]))
         cursor = await connection.execute(
-            sql.SQL("SELECT state FROM {}.events WHERE stream = ANY(%s) AND version = 1").format(
-                sql.Identifier(shard.database.schema)
-            ),
+            "SELECT state FROM stream_events(%s) WHERE version = 1",
             [[account for account, is_enabled in enabled.items() if not is_enabled]],
         )
         operators = [orjson.loads(state)["name"] for (state,) in await cursor.fetchall()]

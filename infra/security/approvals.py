@@ -55,7 +55,7 @@ async def origins(
 async def _grants(house: AsyncConnection, actor: str) -> list[_Grant]:
     name = actor.removeprefix(ACCOUNT)
     cursor = await house.execute(
-        "SELECT actor, recorded_at, topic, state FROM events WHERE stream = %s ORDER BY version",
+        "SELECT actor, recorded_at, topic, state FROM stream_events(ARRAY[%s]) ORDER BY version",
         [actor if name == actor else account_id(name)],
     )
     events = await cursor.fetchall()
@@ -101,7 +101,7 @@ async def check_approver(
     """Compares an actor with whoever caused the stream's latest event of this topic."""
     async with for_shard_of(stream, shards).fresh() as connection:
         cursor = await connection.execute(
-            "SELECT topic, actor, recorded_at FROM events WHERE stream = %s ORDER BY version",
+            "SELECT topic, actor, recorded_at FROM stream_events(ARRAY[%s]) ORDER BY version",
             [stream],
         )
         events = await cursor.fetchall()
@@ -122,7 +122,7 @@ async def refuse_own_bank_details(house: Reads, actor: str, stream: str, givers:
     """
     async with house.fresh() as connection:
         cursor = await connection.execute(
-            "SELECT actor FROM events WHERE stream = %s AND version = 1", [stream]
+            "SELECT actor FROM stream_events(ARRAY[%s]) WHERE version = 1", [stream]
         )
         if any(is_credential(maker) for (maker,) in await cursor.fetchall()):
             return

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import orjson
 from psycopg import AsyncConnection
 
-from domain.core.catalog import EVENTS
 from domain.merchants.endpoints import EndpointAdded
-from domain.payments.attempt import ResponseRecorded
+from domain.payments.attempt import AttemptChallenged
 from infra.postgres.database import Database
 from infra.regions.tables import set_triggers
 from infra.security.keyring import Keyring, KeyringSealer, challenge_sealer, endpoint_sealer
@@ -98,14 +97,13 @@ async def _sealed_values(
         query = f"SELECT {column} FROM {table} WHERE {column} IS NOT NULL LIMIT {_SAMPLES}"
         for (sealed,) in await _if_there(shard, table, query):
             yield KeyringSealer(keyring, purpose), sealed
-    answers = [topic for topic, kind in EVENTS.items() if issubclass(kind, ResponseRecorded)]
     # Last, since it may have to read the whole log.
     for topic, state in await _if_there(
         shard,
         "events",
         "SELECT topic, state FROM events WHERE topic = %s"
-        " OR topic = ANY(%s) AND position('\"next_action\":'::bytea IN state) > 0 LIMIT %s",
-        *(EndpointAdded.topic, answers, _SAMPLES),
+        " OR topic = %s AND position('\"next_action\":'::bytea IN state) > 0 LIMIT %s",
+        *(EndpointAdded.topic, AttemptChallenged.topic, _SAMPLES),
     ):
         event = orjson.loads(state)
         if topic == EndpointAdded.topic:

@@ -12,6 +12,7 @@ from psycopg import AsyncConnection, errors
 
 from domain.core.values import MILLISECOND, MINUTE, SECOND, Instant, rfc3339
 from infra.clock import system_clock
+from infra.event_store.guards import absent_guards
 from infra.event_store.high_water import shortfall
 from infra.postgres.backups.confirmations import FOR_PAYOUTS, TO_CONFIRM, unconfirmed
 from infra.postgres.backups.holding import describe, restoration_in
@@ -43,22 +44,6 @@ _NEEDED = {
     "zero_damaged_pages": (["off"], "a damaged page would be dropped without an error"),
     "ignore_checksum_failure": (["off"], "a damaged page would be read as valid"),
 }
-_GUARDS = {
-    "events.append_only": "events can be changed",
-    "events.fence": "a process that has been replaced can still write",
-    "shard.region_fence": "a region that is not the home can write",
-    "one_event_per_claim": "a payment can be approved, or an entry posted, twice",
-    "one_event_per_sequence": "a merchant can get two conflicting histories",
-    "one_event_per_version": "a payment can get two conflicting histories",
-}
-_GUARDS_IN_FORCE = """
-WITH ours AS (SELECT pg_class.oid, relname FROM pg_class
-              JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE nspname = %s)
-SELECT relname || '.' || tgname FROM ours JOIN pg_trigger ON tgrelid = ours.oid
-WHERE tgenabled IN ('O', 'A')
-UNION ALL
-SELECT relname FROM ours JOIN pg_index ON indexrelid = ours.oid WHERE indisunique AND indisvalid
-"""
 
 
 def checks(installation: Installation) -> dict[str, Findings]:
@@ -271,12 +256,12 @@ async def _secret(installation: Installation, house: AsyncConnection) -> Finding
 
 
 async def _guards(connection: AsyncConnection, schema: str) -> list[Finding]:
-    in_force = {name for (name,) in await _rows(connection, _GUARDS_IN_FORCE, schema)}
+    with bounded(connection, _STATEMENT_SECONDS):
+        absent = await absent_guards(connection)
     cure = "Enable or make it again as the migrations do, then run `counterfoil audit verify`."
     found = [
         fault("guards", f"{name} is missing or disabled, so {harm}.", cure)
-        for name, harm in _GUARDS.items()
-        if name not in in_force
+        for name, harm in absent.items()
     ]
     unlogged = await _rows(
         connection,

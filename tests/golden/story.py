@@ -14,6 +14,7 @@ from infra.settings.installation import Installation
 from tests.api.console.support import IBAN, dead_webhook, first_admin
 from tests.golden.kept import ANN, BOB, WHY
 from tests.launcher import launch
+from tests.log import gate_before
 from tests.orchestration.notifications.support import Receiver, subscribe
 from tests.site import checked, eventually
 from tests.vault.support import CARD, NETWORK_TOKEN, order, store_card
@@ -77,15 +78,12 @@ def open_case(site, kind):
 def kill_at(site, topic, *command):
     """Runs a command with no service, and kills it while it is writing this topic."""
     with site.connect() as gate:
-        gate.execute(
-            "SELECT pg_advisory_lock(1);"
-            "CREATE FUNCTION public.gate() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
-            " PERFORM pg_advisory_xact_lock(1); RAISE 'killed'; END $$"
-        )
+        gate.execute("SELECT pg_advisory_lock(1)")
+        gate.execute(f"CREATE FUNCTION public.gate() {gate_before(topic, 1)}")
         for shard in shards_of(site):
             gate.execute(
-                f"CREATE TRIGGER gate BEFORE INSERT ON {shard}.events FOR EACH ROW"
-                f" WHEN (NEW.topic = '{topic}') EXECUTE FUNCTION public.gate()"
+                f"CREATE TRIGGER gate AFTER INSERT ON {shard}.event_log FOR EACH ROW"
+                " EXECUTE FUNCTION public.gate()"
             )
         with launch("api.cli", *command, "--dir", site.folder, stdout=subprocess.PIPE) as process:
             waiting = "SELECT FROM pg_locks WHERE NOT granted AND objid = 1"

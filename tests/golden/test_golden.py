@@ -8,8 +8,9 @@ import pytest
 from pydantic import BaseModel
 
 from domain.core.catalog import EVENTS
-from infra.event_store.rows import COLUMNS, Row
+from infra.event_store.rows import Row
 from tests.golden.kept import HERE
+from tests.log import insert_events
 from tests.site import Site
 
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/events.jsonl"))
@@ -30,14 +31,15 @@ def restore(site, release):
     with site.connect() as connection:
         # The new installation's own first events make way; the fence checks the restored ones.
         connection.execute(
-            "ALTER TABLE events DISABLE TRIGGER append_only; TRUNCATE events, books;"
-            "ALTER TABLE events ENABLE TRIGGER append_only;"
+            "SET session_replication_role = replica; TRUNCATE event_log, event_keys, books;"
+            "RESET session_replication_role;"
             "UPDATE shard SET position = 0, term = 1, holder = 'restore'"
         )
-        with connection.cursor().copy(f"COPY events (term, {COLUMNS}) FROM STDIN") as copy:
-            for row in map(Row._make, map(json.loads, lines)):
-                stored = row._replace(state=row.state.encode(), hash=bytes.fromhex(row.hash))
-                copy.write_row((1, *stored))
+        rows = (
+            row._replace(state=row.state.encode(), hash=bytes.fromhex(row.hash))
+            for row in map(Row._make, map(json.loads, lines))
+        )
+        insert_events(connection, ((1, row) for row in rows))
     return len(lines)
 
 

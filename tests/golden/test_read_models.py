@@ -11,6 +11,8 @@ from hashlib import sha256
 import psycopg
 
 from domain.core.modules import modules_of
+from infra.postgres.database import Database
+from infra.postgres.migrations import migrate
 from infra.projector.projector import Projector, create_tables
 from tests.golden import kept
 
@@ -36,6 +38,7 @@ async def rows_by_model(database):
             return [row[0] for row in await (await connection.execute(query)).fetchall()]
 
         for schema in await column("SELECT schemaname FROM pg_tables WHERE tablename = 'events'"):
+            await migrate(Database(database, schema))
             await connection.execute(f"CREATE SCHEMA new_{schema}")
             await connection.execute(f"SET search_path = new_{schema}, {schema}")
             await create_tables(connection)

@@ -117,7 +117,7 @@ def test_a_database_that_reports_a_full_disk_is_named_in_the_answer_the_log_and_
     shop = site.merchant()
     site.sql(
         f"CREATE FUNCTION {site.schema}.full_disk() RETURNS trigger LANGUAGE plpgsql AS"
-        " $$ BEGIN RAISE disk_full; END $$; CREATE TRIGGER full_disk BEFORE INSERT ON events"
+        " $$ BEGIN RAISE disk_full; END $$; CREATE TRIGGER full_disk BEFORE INSERT ON event_log"
         f" EXECUTE FUNCTION {site.schema}.full_disk()"
     )
 

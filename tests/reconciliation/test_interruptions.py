@@ -6,6 +6,7 @@ import subprocess
 from benchmarks.reconcile import is_ours, write_file
 from benchmarks.seeding import facts_of, seed
 from tests.launcher import launch
+from tests.log import gate_before
 from tests.reconciliation.support import assert_books_hold, kinds, open_cases, totals, upload
 from tests.site import eventually
 
@@ -21,11 +22,10 @@ def kill_between_claiming_and_posting(site, path):
     """Posting waits at a lock, so that the kill lands between the two commits."""
     with site.connect() as gate:
         gate.execute("SELECT pg_advisory_lock(hashtext(current_schema))")
+        body = gate_before("payment.settled.v1", "hashtext(current_schema)")
         gate.execute(
-            f"CREATE FUNCTION {site.schema}.gate() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
-            " PERFORM pg_advisory_xact_lock(hashtext(current_schema)); RAISE 'killed'; END $$;"
-            " CREATE TRIGGER gate BEFORE INSERT ON events FOR EACH ROW"
-            f" WHEN (NEW.topic = 'payment.settled.v1') EXECUTE FUNCTION {site.schema}.gate()"
+            f"CREATE FUNCTION {site.schema}.gate() {body}; CREATE TRIGGER gate"
+            f" AFTER INSERT ON event_log FOR EACH ROW EXECUTE FUNCTION {site.schema}.gate()"
         )
         with start(site, path) as process:
             waiting = (

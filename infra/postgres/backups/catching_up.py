@@ -13,9 +13,9 @@ from psycopg import AsyncConnection
 
 from domain.core.values import Instant
 from domain.merchants.keys import KeyRevoked
-from infra.event_store.feed import read_feed, stream_feed
+from infra.event_store.appending import Appender, cut_log
+from infra.event_store.feed import read_feed, select_rows, stream_feed
 from infra.event_store.high_water import HighWater, shortfall
-from infra.event_store.rows import COLUMNS, Row, make_row
 from infra.postgres.backups.holding import begin_epoch, next_epoch
 from infra.postgres.database import Database
 from infra.projector.chains import ChainChecker
@@ -28,15 +28,12 @@ _KEEP_BANK_DETAILS = "CREATE TEMPORARY TABLE kept ON COMMIT DROP AS TABLE benefi
 _MERGE_BANK_DETAILS = "INSERT INTO beneficiaries TABLE kept ON CONFLICT DO NOTHING"
 
 _SET_ASIDE = """
-WITH taken AS (DELETE FROM events WHERE position > %s RETURNING *), kept AS (
-    INSERT INTO held_events (stream, version, topic, actor, state)
-    SELECT stream, version, topic, actor, state FROM taken ORDER BY position
-), forgotten AS (DELETE FROM snapshots WHERE stream IN (SELECT stream FROM taken))
-DELETE FROM books WHERE book IN (SELECT book FROM taken) RETURNING book
+INSERT INTO held_events (stream, version, topic, actor, state)
+SELECT stream, version, topic, actor, state FROM events WHERE position > %s ORDER BY position
 """
-_HEADS = f"""
+_HEADS = """
 SELECT head.* FROM unnest(%s::text[]) AS wanted, LATERAL (
-    SELECT {COLUMNS} FROM events WHERE book = wanted AND position + 0 <= %s
+    SELECT * FROM event_log WHERE book_key(stream) = book_key(wanted) AND position + 0 <= %s
     ORDER BY sequence DESC LIMIT 1
 ) AS head
 """
@@ -101,7 +98,8 @@ async def _tail(
         sound = after
         async for rows in stream_feed(theirs, after, end):
             books = {row.book for row in rows} - chains.last.keys()
-            chains.last |= {head.book: head for head in await _heads(ours, list(books), after)}
+            heads = await select_rows(ours, _HEADS, [list(books), after])
+            chains.last |= {head.book: head for head in heads}
             for row in rows:
                 if row.position != sound + 1 or chains.check(row) is None:
                     return Tail(after, until, f"its event {sound + 1:,} is damaged or missing")
@@ -115,21 +113,10 @@ async def _tail(
     return Tail(after, until, str(behind) if behind else None)
 
 
-async def _heads(connection: AsyncConnection, books: list[str], position: int) -> list[Row]:
-    cursor = connection.cursor(binary=True, row_factory=lambda _: make_row)
-    return await (await cursor.execute(_HEADS, [books, position])).fetchall()
-
-
 async def _set_aside(connection: AsyncConnection, copy: Database, after: int) -> None:
     """Move the copy's own events aside to make room. It was held, so nobody has seen them."""
-    await connection.execute("ALTER TABLE events DISABLE TRIGGER append_only")
-    books = [book for (book,) in await (await connection.execute(_SET_ASIDE, [after])).fetchall()]
-    await connection.execute("ALTER TABLE events ENABLE TRIGGER append_only")
-    await connection.execute(
-        "INSERT INTO books SELECT book, epoch, sequence, recorded_at, hash"
-        f" FROM ({_HEADS}) AS heads",
-        [books, after],
-    )
+    await connection.execute(_SET_ASIDE, [after])
+    books = await cut_log(connection, after)
     await connection.execute("UPDATE shard SET position = %s", [after])
     if books:
         await connection.execute("DELETE FROM last_verification")
@@ -139,13 +126,12 @@ async def _set_aside(connection: AsyncConnection, copy: Database, after: int) ->
 async def _copy_events(
     ours: AsyncConnection, theirs: AsyncConnection, tail: Tail, progress: Callable[[str], None]
 ) -> None:
+    appender = Appender(ours, tail.after)
     async for rows in stream_feed(theirs, tail.after, tail.until):
         for epoch, same in groupby(rows, attrgetter("epoch")):
             cursor = await ours.execute("UPDATE shard SET epoch = %s RETURNING term", [epoch])
-            (term,) = await cursor.fetchall()
-            async with cursor.copy(f"COPY events (term, {COLUMNS}) FROM STDIN") as copy:
-                for row in same:
-                    await copy.write_row(term + row)
+            ((term,),) = await cursor.fetchall()
+            await appender.append(term, same)
         done = rows[-1].position - tail.after
         progress(f"Copying the original's log: {done:,} of {tail.until - tail.after:,} events")
 

@@ -23,7 +23,8 @@ TO_CONFIRM = (
 # A subject that is a stream needs no confirmation if it began after the loss.
 _UNCONFIRMED = """
 SELECT DISTINCT wanted FROM losses, unnest(%s::text[]) AS wanted
-WHERE position >= coalesce((SELECT position FROM events WHERE stream = wanted AND version = 1), 0)
+WHERE position >= coalesce(
+    (SELECT position FROM event_keys WHERE stream_key = stream_key(wanted, 1)), 0)
   AND NOT EXISTS (SELECT FROM confirmations WHERE loss = until AND subject = wanted)
 """
 

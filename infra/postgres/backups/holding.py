@@ -145,8 +145,8 @@ async def begin_epoch(
     await _stand_alone(connection, schema, epoch)
     await connection.execute(
         "INSERT INTO cuts SELECT %s, cut, (SELECT json_strip_nulls(coalesce(json_object_agg(book, ("
-        " SELECT sequence FROM events WHERE book = books.book AND position + 0 <= cut"
-        " ORDER BY sequence DESC LIMIT 1)), '{}')) FROM books), %s, %s, %s"
+        " SELECT sequence FROM event_log WHERE book_key(stream) = book_key(book)"
+        " AND position + 0 <= cut ORDER BY sequence DESC LIMIT 1)), '{}')) FROM books), %s, %s, %s"
         " FROM (SELECT coalesce(%s, position) AS cut FROM shard) AS given",
         [epoch, lossless, actor, now, position],
     )

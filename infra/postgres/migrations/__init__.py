@@ -4,9 +4,11 @@ from importlib.resources import files
 
 from psycopg import sql
 
+from infra.event_store.compacting import MisfiledEventError, compact_log
 from infra.postgres.database import Database
 
 MINIMUM_SERVER = 150000
+_COMPACT_LOG = 70
 
 
 class MigrationError(Exception):
@@ -45,4 +47,12 @@ async def migrate(database: Database) -> None:
             )
         for number in sorted(scripts.keys() - applied):
             await connection.execute(scripts[number])
+            if number == _COMPACT_LOG:
+                try:
+                    await compact_log(connection, database.schema)
+                except MisfiledEventError as error:
+                    raise MigrationError(
+                        f"The log is damaged, and was left as it is: {error}. Run `counterfoil "
+                        "audit verify` with the release that wrote it, and restore a backup."
+                    ) from None
             await connection.execute("INSERT INTO migrations (number) VALUES (%s)", [number])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import time
 
@@ -12,6 +13,7 @@ from finance.audit.checkpoints import sign_checkpoint
 from infra.clock import system_clock
 from infra.event_store.rows import COLUMNS, GENESIS, Row, expected_hash
 from tests.launcher import launch
+from tests.log import tamper
 from tests.site import eventually
 
 KEY = Ed25519PrivateKey.generate()
@@ -61,6 +63,8 @@ class Superuser:
         self._for_each_table("CREATE TEMP TABLE {kept} AS TABLE {table}")
 
     def __call__(self, query, *values):
+        if re.search(r"(UPDATE|DELETE FROM|TRUNCATE) events\b", query):
+            return tamper(self.connection, query, values)
         cursor = self.connection.execute(query, values or None)
         return cursor.fetchall() if cursor.description else cursor.rowcount
 
@@ -100,7 +104,7 @@ class Superuser:
         digest = GENESIS.hash
         for row in self(f"SELECT {COLUMNS} FROM events WHERE book = %s ORDER BY sequence", book):
             digest = expected_hash(digest, Row(*row))
-            self("UPDATE events SET hash = %s WHERE position = %s", digest, row[0])
+            self("UPDATE event_log SET hash = %s WHERE position = %s", digest, row[0])
         self("UPDATE books SET hash = %s WHERE book = %s", digest, book)
 
     def remove(self, where, *values):

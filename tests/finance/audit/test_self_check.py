@@ -91,6 +91,7 @@ async def test_new_events_are_checked_without_waiting_for_a_pass(history, holder
         # The first event of a step, whose predecessor was read by the step before.
         ("UPDATE events SET actor = 'x' WHERE position = 26", "broken_hash"),
         ("DELETE FROM events WHERE position = 25", "broken_feed"),
+        ("DELETE FROM event_keys WHERE position = 25", "wrong_key"),
         ("DELETE FROM events WHERE position = (SELECT position FROM shard)", "wrong_head"),
         ("UPDATE shard SET position = 4; UPDATE checkpoint SET position = 4", "broken_feed"),
     ],

@@ -10,7 +10,6 @@ from tests.finance.audit.support import first_bad, kinds
 
 EDITS = {
     "position": "position + 1000000",
-    "book": "'house_'",
     "sequence": "sequence + 1000",
     "epoch": "epoch + 1",
     "recorded_at": "recorded_at + 1",
@@ -19,7 +18,7 @@ EDITS = {
     "topic": "'payment.parked.v1'",
     "actor": "'somebody'",
     "ends_commit": "NOT ends_commit",
-    "claim": "coalesce(claim || 'x', '')",
+    "claim": "coalesce(claim, '') || 'x'",
     "state": r"state || '\xff'::bytea",
     "hash": "sha256(hash)",
     "term": "term + 1000",
@@ -37,7 +36,11 @@ def test_every_column_of_an_event_is_tried(su):
     columns = su(
         "SELECT attname FROM pg_attribute WHERE attrelid = 'events'::regclass AND attnum > 0"
     )
-    assert {name for (name,) in columns} == EDITS.keys() == {*Row._fields, "term"}
+    assert {name for (name,) in columns} == {*EDITS, "book"} == {*Row._fields, "term"}
+    columns = su(
+        "SELECT attname FROM pg_attribute WHERE attrelid = 'event_log'::regclass AND attnum > 0"
+    )
+    assert {name for (name,) in columns} <= EDITS.keys() | {"sample", "claim_key", "body"}
 
 
 @pytest.mark.parametrize("column", EDITS)
@@ -50,12 +53,49 @@ async def test_an_edited_event_is_named(history, database, su, column):
         su.restore()
 
 
-async def test_an_event_moved_to_another_book_does_not_incriminate_that_book(history, database, su):
+async def test_an_event_moved_to_another_book_is_named_in_both(history, database, su):
     su("DELETE FROM events WHERE book = %s AND sequence > 4", history.other)
-    su("UPDATE events SET book = %s WHERE book = %s AND sequence = 5", history.other, history.shop)
+    move = "UPDATE events SET stream = replace(stream, %s, %s) WHERE book = %s AND sequence = 5"
+    su(move, history.shop[4:], history.other[4:], history.shop)
     problems = {p.book: p for p in (await verify_shards([database])).problems}
-    assert (problems[history.shop].kind, problems[history.shop].sequence) == ("misfiled_event", 5)
-    assert problems[history.other].kind == "truncated_book"
+    assert (problems[history.shop].sequence, problems.keys()) == (5, {history.shop, history.other})
+
+
+PACKED = "position = (SELECT max(position) FROM event_log WHERE sample > 0 AND claim_key > '')"
+
+
+@pytest.mark.parametrize(
+    ("statement", "kind"),
+    [
+        (f"UPDATE event_log SET body = set_byte(body, 0, 255) WHERE {PACKED}", "broken_hash"),
+        (f"UPDATE event_log SET body = body || 'x' WHERE {PACKED}", "broken_hash"),
+        (f"UPDATE event_log SET sample = 0 WHERE {PACKED}", "broken_hash"),
+        ("UPDATE event_log SET sample = 99999 WHERE position = 1", "broken_hash"),
+        (f"UPDATE event_log SET claim_key = '' WHERE {PACKED}", "wrong_key"),
+        (
+            f"UPDATE event_keys SET claim_key = NULL WHERE {PACKED};"
+            f"UPDATE event_log SET claim_key = '' WHERE {PACKED}",
+            "wrong_key",
+        ),
+        (f"UPDATE event_keys SET claim_key = 'x' WHERE {PACKED}", "wrong_key"),
+        (f"UPDATE event_keys SET position = 1 WHERE {PACKED}", "wrong_key"),
+        (f"UPDATE event_keys SET stream_key = gen_random_uuid() WHERE {PACKED}", "wrong_key"),
+        ("DELETE FROM event_keys WHERE position = 1", "wrong_key"),
+        ("INSERT INTO event_keys VALUES (1, gen_random_uuid(), 'x')", "wrong_key"),
+        ("INSERT INTO event_keys VALUES (99999, gen_random_uuid(), 'x')", "wrong_key"),
+        ("UPDATE event_samples SET topic = 'payment.parked.v1'", "broken_hash"),
+        ("DELETE FROM event_samples", "broken_hash"),
+        ("UPDATE event_samples SET checksum = ''", "wrong_sample"),
+        (
+            "UPDATE event_samples SET content = set_byte(content, 0, 1)"
+            " WHERE number NOT IN (SELECT sample FROM event_log)",
+            "wrong_sample",
+        ),
+    ],
+)
+async def test_what_stores_and_finds_the_events_is_checked(database, su, statement, kind):
+    assert su(statement)
+    assert kinds(await verify_shards([database]))[0] == kind
 
 
 async def test_a_removed_event_is_named_wherever_it_stood(history, database, su):
@@ -147,10 +187,11 @@ async def test_the_tables_around_the_events_are_checked(database, su, statement,
 @pytest.mark.parametrize(
     ("statement", "undo", "kind"),
     [
-        ("events DISABLE TRIGGER fence", "events ENABLE TRIGGER fence", "guard_removed"),
+        ("event_log DISABLE TRIGGER fence", "event_log ENABLE TRIGGER fence", "guard_removed"),
+        ("event_log_1 DISABLE TRIGGER fence", "event_log_1 ENABLE TRIGGER fence", "guard_removed"),
         (
-            "events ENABLE REPLICA TRIGGER append_only",
-            "events ENABLE TRIGGER append_only",
+            "event_keys ENABLE REPLICA TRIGGER append_only",
+            "event_keys ENABLE TRIGGER append_only",
             "guard_removed",
         ),
         (
@@ -159,7 +200,7 @@ async def test_the_tables_around_the_events_are_checked(database, su, statement,
             "guard_removed",
         ),
         ("events RENAME TO gone", "gone RENAME TO events", "unreadable_tables"),
-        ("events RENAME hash TO gone", "events RENAME gone TO hash", "unreadable_tables"),
+        ("event_log RENAME hash TO gone", "event_log RENAME gone TO hash", "unreadable_tables"),
         (
             "migrations RENAME number TO gone",
             "migrations RENAME gone TO number",
@@ -169,9 +210,11 @@ async def test_the_tables_around_the_events_are_checked(database, su, statement,
         ("entries RENAME book TO gone", "entries RENAME gone TO book", "read_model_differs"),
         ("checkpoint RENAME TO gone", "gone RENAME TO checkpoint", "read_model_differs"),
         (
-            "events ALTER state DROP NOT NULL; UPDATE events SET state = NULL WHERE position = 2",
-            "events ALTER state TYPE bytea USING coalesce(state, ''), ALTER state SET NOT NULL",
-            "unreadable_event",
+            "event_log ALTER hash DROP NOT NULL;"
+            "UPDATE event_log SET hash = NULL WHERE position = 2",
+            "event_log ALTER hash DROP NOT NULL; UPDATE event_log SET hash = '' WHERE hash IS NULL;"
+            "ALTER TABLE event_log ALTER hash SET NOT NULL",
+            "broken_hash",
         ),
     ],
 )

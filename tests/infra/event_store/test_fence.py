@@ -97,13 +97,14 @@ async def test_a_book_under_a_higher_epoch_refuses_the_shards_lower_one(rig):
         await rig.held_leases[0].append([await next_row(rig)])
 
 
-@pytest.mark.parametrize(
-    "statement", ["UPDATE events SET actor = 'x'", "DELETE FROM events", "TRUNCATE events"]
-)
-async def test_events_cannot_be_changed(rig, statement):
+@pytest.mark.parametrize("change", ["UPDATE {} SET {} = DEFAULT", "DELETE FROM {}", "TRUNCATE {}"])
+async def test_events_cannot_be_changed(rig, change):
     await rig.writer_with_a_merchant()
-    with pytest.raises(psycopg.errors.RaiseException, match="append-only"):
-        await rig.sql(statement)
+    tables = dict.fromkeys(["event_log", "event_log_0", "event_keys"], "position")
+    tables |= {"event_samples": "topic"} | ({} if "TRUNCATE" in change else {"events": "hash"})
+    for table, column in tables.items():
+        with pytest.raises(psycopg.errors.RaiseException, match="append-only"):
+            await rig.sql(change.format(table, column))
 
 
 async def test_migrating_twice_changes_nothing_and_a_newer_database_is_refused(rig):

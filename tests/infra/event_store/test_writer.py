@@ -22,7 +22,7 @@ async def test_waiting_commands_share_one_transaction_and_see_each_other(rig):
     results = await one_batch(writer, *(Credit(source=str(n)) for n in range(50)))
 
     assert results == list(range(1, 51))
-    query = "SELECT count(DISTINCT xmin::text) FROM events WHERE claim IS NOT NULL"
+    query = "SELECT count(DISTINCT xmin::text) FROM event_log WHERE claim_key > ''"
     assert await rig.sql(query) == [(1,)]
 
 
@@ -129,8 +129,8 @@ async def test_text_that_cannot_be_an_id_is_not_found_and_the_writer_goes_on(rig
 async def test_an_event_from_a_later_release_fails_only_those_who_read_it(rig):
     writer = await rig.writer_with_a_merchant()
     await one_batch(writer, take(1), take(2))
-    await rig.sql("ALTER TABLE events DISABLE TRIGGER append_only")
-    future = "UPDATE events SET topic = 'payment.routed.v9' WHERE stream = %s AND version = 2"
+    await rig.sql("ALTER TABLE event_log DISABLE TRIGGER append_only")
+    future = "UPDATE event_log SET topic = 'payment.routed.v9' WHERE stream = %s AND version = 2"
     await rig.sql(future, take(1).payment_id)
 
     unreadable, readable = await one_batch(rig.start(await rig.take()), take(1), take(2))

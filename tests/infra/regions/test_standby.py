@@ -12,6 +12,7 @@ from infra.kafka.subscriber import KafkaSubscriber
 from infra.regions.peer import Peer
 from infra.regions.signatures import DOMAIN_HEADER, ORIGIN_HEADER, SIGNATURE_HEADER
 from infra.settings.installation import Installation
+from tests.log import tamper
 from tests.operations.erasure.support import found_in, readable
 from tests.operations.recovery.support import Copy, new_database
 from tests.site import checked, eventually, payment_body
@@ -232,9 +233,8 @@ def test_the_periodic_comparison_names_the_merchant_and_hour_that_differ(shared,
 
     def set_actor(actor):
         with standby.connect() as connection:
-            connection.execute("SET session_replication_role = replica")
             query = "UPDATE events SET actor = %s WHERE stream = %s AND version = 1"
-            connection.execute(query, [actor, early[0]["id"]])
+            tamper(connection, query, [actor, early[0]["id"]])
 
     def differences():
         return standby.sql("SELECT comparison->3 FROM region")[0][0]

@@ -14,9 +14,10 @@ _SEALED_TABLES = {"checkout_details": "checkout details", "dispute_evidence": "d
 
 
 def readable(site):
-    """Every row of every table as text, with all that the keys which are left can open."""
+    """Every row of every table and view as text, with all that the keys which are left can open."""
     tables = site.sql(
-        "SELECT schemaname, tablename FROM pg_tables WHERE schemaname ^@ %s", site.schema
+        "SELECT table_schema, table_name FROM information_schema.tables WHERE table_schema ^@ %s",
+        site.schema,
     )
     rows = [
         row

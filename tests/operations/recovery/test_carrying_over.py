@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.finance.support import IBAN
+from tests.log import tamper
 from tests.operations.recovery.support import (
     OTHER_IBAN,
     Copy,
@@ -132,10 +133,8 @@ def test_without_the_original_nothing_is_paid_or_let_in_until_it_is_confirmed(st
 
 def test_a_damaged_original_gives_what_is_sound_and_the_rest_counts_as_lost(story, tmp_path):
     copy, original = story.copy, story.site
-    original.sql(
-        "ALTER TABLE events DISABLE TRIGGER append_only;"
-        "UPDATE events SET actor = 'other' WHERE topic = 'key.revoked.v1'"
-    )
+    with original.connect() as connection:
+        tamper(connection, "UPDATE events SET actor = 'other' WHERE topic = 'key.revoked.v1'")
     release = (*RELEASE, "--original", original.folder)
 
     found = copy.json(*release, status=1)

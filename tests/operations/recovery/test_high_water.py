@@ -7,6 +7,7 @@ import pytest
 
 from infra.settings.installation import keep_secret
 from tests.devtools.sandbox.process import SandboxProcess
+from tests.log import tamper
 from tests.operations.recovery.support import (
     export,
     files_in,
@@ -84,12 +85,12 @@ def test_a_log_that_loses_its_end_under_two_running_processes_is_held_by_both(ne
     site.merchant()
 
     # As a failover to an asynchronous replica leaves it.
-    site.sql(
-        "ALTER TABLE events DISABLE TRIGGER append_only;"
-        f"DELETE FROM events WHERE position > {position};"
-        "ALTER TABLE events ENABLE TRIGGER append_only;"
-        f"UPDATE shard SET position = {position}, term = term + 1, holder = NULL"
-    )
+    with site.connect() as connection:
+        tamper(
+            connection,
+            f"UPDATE shard SET position = {position}, term = term + 1, holder = NULL;"
+            f"DELETE FROM events WHERE position > {position}",
+        )
 
     for server in servers:
         eventually(lambda server=server: "It is held" in server.log.read_text())

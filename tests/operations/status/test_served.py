@@ -253,12 +253,12 @@ def test_the_doctor_names_every_fault_at_once_and_changes_nothing(site, postgres
         "peer_url": f"http://{nobody}",
         "witness": {"file": "secrets/database_url"},
     }
-    site.sql(f"ALTER TABLE {site.schema}_1.events DISABLE TRIGGER append_only")
+    site.sql(f"ALTER TABLE {site.schema}_1.event_log DISABLE TRIGGER append_only")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         settings["providers"]["beta"]["url"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
         (folder / "counterfoil.toml").write_text(tomlkit.dumps(settings))
         done, faults, _ = examine(folder, "--timeout", "4")
-    site.sql(f"ALTER TABLE {site.schema}_1.events ENABLE TRIGGER append_only")
+    site.sql(f"ALTER TABLE {site.schema}_1.event_log ENABLE TRIGGER append_only")
 
     assert done.returncode == 1
     assert faults == {

@@ -1,5 +1,7 @@
 """What is told of the rarer turns, from a log made in memory and projected in one late batch."""
 
+import uuid
+
 import psycopg
 import pytest
 
@@ -42,8 +44,13 @@ def told(books, postgres):
         async with await psycopg.AsyncConnection.connect(postgres) as connection:
             batch = WholeLog(books, connection)
             await connection.execute(
-                "SET search_path = pg_temp;"
-                f"CREATE TABLE events (position int, stream text, topic text); {MODEL.schema}"
+                "CREATE SCHEMA IF NOT EXISTS {0}; SET search_path = {0};".format(
+                    f"s{uuid.uuid4().hex}"
+                )
+                + "CREATE TABLE events (position int, stream text, topic text);"
+                "CREATE FUNCTION stream_events(text[]) RETURNS SETOF events LANGUAGE sql"
+                " AS 'SELECT * FROM events WHERE stream = ANY($1)';"
+                f"{MODEL.schema}"
             )
             await connection.cursor().executemany(
                 "INSERT INTO events VALUES (%s, %s, %s)",
