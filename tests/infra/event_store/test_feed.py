@@ -92,16 +92,14 @@ async def test_a_batch_that_this_database_does_not_hold_is_not_projected(rig):
 
 async def test_a_home_swaps_in_no_rebuild_while_its_last_batch_may_be_waiting_for_the_stream(rig):
     await rig.writer_with_a_merchant()
-    await rig.sql("UPDATE shard SET role = 'home'")
+    await rig.sql("UPDATE shard SET role = 'home', released = position - 1")
     exists = "SELECT 1 FROM pg_namespace WHERE nspname = %s"
 
     rebuilding = asyncio.create_task(rebuild(rig.database))
     await asyncio.wait([rebuilding], timeout=2)
     assert await rig.sql(exists, rig.database.read_schema) == []
 
-    while not rebuilding.done():
-        await rig.held_leases[0].renew()
-        await asyncio.wait([rebuilding], timeout=0.2)
+    await rig.sql("UPDATE shard SET released = position")
     assert [(await rebuilding,)] == await rig.sql("SELECT position FROM shard")
 
 

@@ -8,7 +8,7 @@ from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError
 from domain.payments.context import ProviderCall
 from infra.event_store import releases
-from infra.event_store.feed import feed_position, released_position
+from infra.event_store.feed import feed_position
 from infra.event_store.store import FencedError
 from orchestration.ports import UnavailableError
 from tests.infra.event_store.commands import Credit, take
@@ -118,15 +118,3 @@ async def test_a_lost_lease_leaves_every_unconfirmed_outcome_unknown(rig, home):
     assert rig.released == []
     with pytest.raises(FencedError):
         await rig.tasks[0]
-
-
-async def test_a_rebuild_at_the_home_waits_for_what_it_has_read_to_be_released(rig):
-    await rig.writer_with_a_merchant()
-    end = await rig.database.query(feed_position)
-    await rig.sql("UPDATE shard SET role = 'home', released = 1")
-    assert await rig.database.query(released_position, 1) == 1
-
-    waiting = asyncio.create_task(rig.database.query(released_position, end))
-    assert not (await asyncio.wait([waiting], timeout=0.1))[0]
-    await rig.sql("UPDATE shard SET released = position")
-    assert await waiting == end
