@@ -1,5 +1,7 @@
 """The `counterfoil` command, and the list of its subcommands."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -89,6 +91,8 @@ def build_app(first_argument: str = "") -> typer.Typer:
 
 
 def main() -> None:
+    # Otherwise Python spends 0.4 s on collecting garbage as it exits.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout.buffer, io.RawIOBase):
         # Under PYTHONUNBUFFERED, Python drops the rest of a short write, which cuts off an export.
         buffered = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))

@@ -32,7 +32,7 @@ from orchestration.ports import UnavailableError
 log = structlog.get_logger()
 
 _RENEWALS_PER_LEASE = 5
-_LONGEST_REST_SECONDS = 0.5
+_LONGEST_REST_SECONDS = 0.3
 _CATCH_UP_SECONDS = 1.0
 _SECOND_OPINION_SECONDS = 0.3
 # When one of its tasks crashes the term ends, and the next term starts them all again.

@@ -185,7 +185,10 @@ class Replica:
         gap = not self._was_current or any(reader.has_gap for reader in self._readers)
         if not any(outcomes):
             with suppress(StreamDownError):
-                return Drained(self.held, gap or await is_missing_from_stream(self._shard))
+                # An offset shows that the topic has had events, which saves connecting again.
+                if not (gap or self._readers[0].offset):
+                    gap = await is_missing_from_stream(self._shard)
+                return Drained(self.held, gap)
         return Drained(self.held, gap, stream_reached=False)
 
     async def end(self) -> None:

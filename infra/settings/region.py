@@ -26,7 +26,7 @@ class RegionSettings(Section):
     witness: Secret | None = None
     """The URL of a PostgreSQL database in a third place."""
     mode: Literal["protected", "async"] = "protected"
-    lease_seconds: float = Field(default=4, ge=0.5, le=300)
+    lease_seconds: float = Field(default=3, ge=0.5, le=300)
     stream_wait_seconds: Seconds = 2
     """How long a commit waits for Kafka before the home records that it is unreplicated."""
     peer_wait_seconds: Seconds = 2

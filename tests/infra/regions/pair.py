@@ -126,6 +126,8 @@ class Pair(ExitStack):
                     "name": own.root.name,
                     "peer_url": f"http://127.0.0.1:{own.links['peer'].port}",
                     "witness": keep_secret(own.folder, "witness", witness),
+                    # Longer than the default, because a busy machine can stall a test's server.
+                    "lease_seconds": 5,
                     **settings,
                 }
         self.callback(self.mend)
