@@ -2,8 +2,10 @@
 
 from psycopg import AsyncConnection
 
+from projections.keys import key_of
+
 # What is due on a payment includes the lapse of a hold and the end of a shopper's challenge.
-_UNRESOLVED = """
+_UNRESOLVED = f"""
 SELECT payment_id FROM attempts
 WHERE status IN ('unknown', 'pending', 'queued') AND provider = %(provider)s
 UNION
@@ -15,7 +17,7 @@ SELECT payment_id FROM (
     SELECT payment_id FROM disputes WHERE status NOT IN ('won', 'lost')
 ) AS waiting
 WHERE EXISTS (
-    SELECT FROM attempts WHERE attempts.payment_id = waiting.payment_id
+    SELECT FROM attempts WHERE payment_key = {key_of("waiting.payment_id")}
     AND provider = %(provider)s AND status IN ('sent', 'requires_action', 'approved')
 )
 """

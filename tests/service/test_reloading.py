@@ -40,7 +40,7 @@ class Machines:
         shops, done, paid = self.clients(self.site.merchant()), Event(), []
 
         def pay(shop):
-            while not done.wait(0.05):
+            while not done.wait(0.1):
                 paid.append(shop.pay(via=("alpha", "beta")))
 
         with ThreadPoolExecutor() as pool:
