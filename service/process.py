@@ -1,8 +1,9 @@
 """Builds a process's `Service`, and builds it anew when the settings are reloaded."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -53,7 +54,7 @@ from infra.settings.installation import Installation
 from infra.tasks import end_tasks
 from orchestration.checkout_details import CheckoutDetails
 from orchestration.dispatch import Dispatcher
-from orchestration.ports import CommandBus, UnavailableError
+from orchestration.ports import CommandBus
 from orchestration.providers import Provider
 from orchestration.shared_breakers import SharedBreakers
 from orchestration.traffic import NoTraffic, TrafficControl
@@ -65,6 +66,7 @@ log = structlog.get_logger()
 WorkerFactory = Callable[[Service], dict[str, Worker]]
 
 _DRAIN_SECONDS = 10.0
+_FIRST_WRITER_SECONDS = 30.0
 # Longer than a decided call waits for its commit, and than its response waits for a writer.
 _LINGER_SECONDS = 60.0
 # A command waits for the read models, even through a rebuild, instead of failing.
@@ -77,7 +79,6 @@ class _ShardParts(NamedTuple):
     database: Database
     shard: Shard
     follower: Follower
-    reads: Reads
     relay: Relay | None
 
 
@@ -124,6 +125,7 @@ class Process:
         """The newest first. The others still have calls to finish."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_balancing = False
+        self._times_late = 0
 
     @property
     def shard_count(self) -> int:
@@ -148,7 +150,7 @@ class Process:
 
     async def add_shard(self, database: Database, mark: HighWaterFiles) -> None:
         """Competes for its lease and takes its commands. `reload` then makes it a `Service`."""
-        number, settings = self.shard_count, self.installation.settings.database
+        number = self.shard_count
         address = await self._listen(number)
         if self.region:
             paired = PairedShard(self.installation, number, database, self.region.peer)
@@ -156,13 +158,23 @@ class Process:
         self._assemble(database, mark, self.service.policy)
         self._run_shard(number, address, {})
         self._balance()
-        # Lists and reports read every shard, so they would wait for this one's first writer.
-        with suppress(UnavailableError, TimeoutError):
-            async with asyncio.timeout(settings.read_wait_seconds):
-                await self._reads[number].catch_up()
 
-    async def reload(self, loaded: Installation, providers: dict[str, Provider]) -> None:
-        """Gives all later work these settings and providers."""
+    async def until_added_shards_answer(self) -> None:
+        """Lists and reports read every shard, so they would wait for a new one's first writer."""
+        for each in self._parts[len(self.service.shards) :]:
+            reads = Reads(each.database, each.follower, _FIRST_WRITER_SECONDS, lambda: sys.maxsize)
+            await reads.catch_up()
+
+    async def reload(
+        self, loaded: Installation, providers: dict[str, Provider], *, is_late: bool
+    ) -> None:
+        """Gives all later work these settings and providers.
+
+        It `is_late` if an added shard may have data already. Earlier work then reads no more.
+        """
+        if is_late:
+            self._times_late += 1
+            self._reads[:] = map(self._reads_of, self._parts)
         self.installation.take_settings_of(loaded)
         replaced, terms = self._dispatchers[0], self.service.policy.providers.values()
         self._build(providers, self._policy(providers))
@@ -244,10 +256,7 @@ class Process:
             limits=WriterLimits(renew_seconds=self._lease.total_seconds() / 5),
             has_standby=region is not None,
         )
-        follower, wait = Follower(database), installation.settings.database.read_wait_seconds
-        wait = wait if self._serving else _COMMAND_LINE_READ_SECONDS
-        hurry = partial(hurry_at_the_holder, shard, self._forwarder)
-        reads = Reads(database, follower, wait, lambda: len(self.service.shards), hurry)
+        follower = Follower(database)
         relay = None if region else events_relay(installation, database, number)
         shard.handle(Written, follower.offer)
         shard.watch(follower.released)
@@ -255,11 +264,21 @@ class Process:
         shard.handle(ShareDelivery, self._transfers.start)
         if self._serving:
             shard.handle(ProviderCall, self._dispatch)
-        self._parts.append(_ShardParts(database, shard, follower, reads, relay))
+        self._parts.append(_ShardParts(database, shard, follower, relay))
         self._shards.append(shard)
         self._databases.append(database)
-        self._reads.append(reads)
+        self._reads.append(self._reads_of(self._parts[-1]))
         self._breakers.stores.append(PostgresBreakers(database))
+
+    def _reads_of(self, parts: _ShardParts) -> Reads:
+        wait, times_late = self.installation.settings.database.read_wait_seconds, self._times_late
+        return Reads(
+            parts.database,
+            parts.follower,
+            wait if self._serving else _COMMAND_LINE_READ_SECONDS,
+            lambda: len(self.service.shards) if times_late == self._times_late else 0,
+            partial(hurry_at_the_holder, parts.shard, self._forwarder),
+        )
 
     async def _listen(self, number: int) -> str:
         def decide(command: Command[Any], max_wait: Duration | None) -> Awaitable[Any]:
@@ -297,6 +316,7 @@ class Process:
                 number=number,
                 guard=OutageGuard(self._databases[number], enabled=self._has_alternatives),
                 **parts._asdict(),
+                reads=self._reads[number],
                 shards=services,
                 installation=installation,
                 bus=self._bus,

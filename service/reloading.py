@@ -147,8 +147,7 @@ class _Reloader:
         removed = old.providers.keys() - providers.keys() if is_home else set[str]()
         await require_no_work(process.service.shards, removed)
         raise_limit(file.settings)
-        if count > old.database.shard_count:
-            await self._add_shards(file)
+        is_late = count > old.database.shard_count and await self._add_shards(file)
         if is_home and file.settings.providers != old.providers:
             await ask_for_webhooks(file, self._url)
         try:
@@ -159,10 +158,11 @@ class _Reloader:
             await process.withhold(())
         create_watched_folders(file)
         self._served = served
-        await process.reload(file, providers)
+        await process.reload(file, providers, is_late=is_late)
         log.info("reloaded", changed=[each.setting for each in found])
 
-    async def _add_shards(self, file: Installation) -> None:
+    async def _add_shards(self, file: Installation) -> bool:
+        """Returns whether they may have data already, because the others did not wait."""
         process, region, count = self._process, self._process.region, len(file.high_water)
         opened = {}
         async with AsyncExitStack() as stack:
@@ -182,6 +182,8 @@ class _Reloader:
             process.resources.push_async_exit(stack.pop_all())
         for number, database in opened.items():
             await process.add_shard(database, file.high_water[number])
+        await process.until_added_shards_answer()
+        return await registered_shards(self._house) > len(process.service.shards)
 
     async def _finish_adding(self, registered: int, count: int) -> None:
         if (region := self._process.region) and region.role == "home":

@@ -14,9 +14,11 @@ from domain.core.refusals import conflict, not_found
 from domain.core.values import MINUTE
 from domain.recovery.regions import Renewal, standby_renews
 from infra.event_store.feed import feed_position
+from infra.postgres.serving_processes import ask_to_reload
 from infra.projector.batches import complete_commits
 from infra.regions import tail
 from infra.regions.comparison import digests, last_comparison
+from infra.regions.new_shards import ServingRegion, serving_here
 from infra.regions.paired_shard import PairedShard
 from infra.regions.peer import Grant, PeerState, dump
 from infra.regions.readiness import readiness
@@ -93,6 +95,12 @@ class RegionCalls:
         if self._region.role != "home":
             raise UnavailableError("This region is not the home.")
         await end_sessions(self._service.database, digests)
+
+    async def on_reload(self) -> None:
+        await ask_to_reload(self._service.database)
+
+    async def on_serving(self) -> ServingRegion:
+        return await serving_here(self._service.database)
 
     async def on_secret_holders(self) -> object:
         return await holders(self._service.database)

@@ -14,6 +14,7 @@ from devtools.simulation.regions import OneKey, PlainSealer, paired_shards
 from devtools.simulation.scheduler import Process
 from devtools.simulation.settings import LEASE_SECONDS, SWEEPS
 from devtools.simulation.stores import marketplace
+from devtools.simulation.stores.breakers import MemoryBreakers
 from devtools.simulation.stores.leases import MemoryLeases
 from domain.core.decision import Command
 from domain.core.ids import HOUSE
@@ -36,6 +37,7 @@ from orchestration.dispatch import Dispatcher
 from orchestration.ports import CommandBus
 from orchestration.providers import Provider, RawEvent
 from orchestration.recovery import RecoveryWorker
+from orchestration.shared_breakers import SharedBreakers
 from orchestration.traffic import NoTraffic, TrafficControl
 from orchestration.transfers import TransferDispatcher, sweep
 from orchestration.webhooks.processing import WebhookProcessor
@@ -70,10 +72,7 @@ class Node:
         self.region = RegionState(self.paired_shards) if plan.paired else None
         self.providers = {name: self._connect(name) for name in settings.providers}
         self.policy = settings.policy(self.providers)
-        breaker = settings.breakers.rules()
-        self.traffic = TrafficControl(
-            {name: each.traffic_rules(breaker) for name, each in settings.providers.items()}
-        )
+        self.traffic = TrafficControl(settings.traffic_rules())
         self.shards = [self._shard(number) for number in range(plan.shards)]
         self.bus: CommandBus = ShardRouter(self.shards)
         if plan.has_loss:
@@ -87,6 +86,8 @@ class Node:
 
         if self.region:
             process.create_task(self.region.keep_refreshing())
+        if serving:
+            process.create_task(self._share_breakers())
         reveal, details = self.service.texts.reveal, site.scene.checkout_details.load
         dispatcher = Dispatcher(
             self.bus,
@@ -166,6 +167,15 @@ class Node:
             await check_batches(poster, quiet_since=quiet_since)
             await report_overdue(poster)
         await bank_matcher(self.service).follow_settlement()
+
+    async def _share_breakers(self) -> None:
+        def is_standby() -> bool:
+            return self.region is not None and self.region.role == "standby"
+
+        shared = SharedBreakers(self.traffic, self.clock, is_standby, self.process.name)
+        shared.stores += (MemoryBreakers(each.breakers, each.reach) for each in self.databases)
+        await shared.load()
+        await shared.run()
 
     def _connect(self, name: str) -> Provider:
         protocol, region = self.site.settings.providers[name].protocol, self.region

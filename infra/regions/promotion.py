@@ -235,10 +235,10 @@ class Promotion:
 
     async def _ask_to_step_down(self) -> list[ShardPosition] | None:
         with suppress(UnavailableError):
-            shards = (await self._shards[0].peer.step_down(self.epoch)).shards
-            if all(each.role == "deposed" and self._is_old_home(each) for each in shards):
+            home = await self._shards[0].peer.step_down(self.epoch)
+            if all(each.role == "deposed" and self._is_old_home(each) for each in home.shards):
                 self._say("The old home has stepped down.")
-                return [shards[shard.number].mark for shard in self._waiting]
+                return [home.of_shard(shard.number).mark for shard in self._waiting]
         return None
 
     async def _wait_out(self, lease_ends_at: float) -> None:

@@ -15,6 +15,7 @@ from domain.core.values import Duration, Instant
 from infra.event_store.rows import Row
 from infra.inbox.spool import Spooled
 from orchestration.providers import RawEvent
+from orchestration.shared_breakers import SharedBreaker
 
 
 @dataclass
@@ -51,6 +52,7 @@ class DatabaseState(Server):
         self.log = MemoryLog(lambda: scene.scheduler.now + self.clock_error)
         self.models = MemoryModels()
         self.inbox = inbox.MemoryInbox(self._note_change)
+        self.breakers: dict[str, SharedBreaker] = {}
         self.region_row = RegionRow()
         self.relayed = 0
         self.changes: list[str] = []
