@@ -182,7 +182,10 @@ class _Reloader:
             process.resources.push_async_exit(stack.pop_all())
         for number, database in opened.items():
             await process.add_shard(database, file.high_water[number])
-        await process.until_added_shards_answer()
+        try:
+            await process.until_added_shards_answer()
+        except UnavailableError as error:
+            raise UnavailableError(f"Shard {count - 1} has not started. {error}") from None
         return await registered_shards(self._house) > len(process.service.shards)
 
     async def _finish_adding(self, registered: int, count: int) -> None:

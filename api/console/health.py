@@ -55,7 +55,7 @@ async def fresh_health(service: Service) -> HealthSnapshot:
 
 
 async def provider_states(service: Service, found: HealthSnapshot) -> list[ProviderState]:
-    """Ask each shard's writer, because circuit breakers are kept only in its memory."""
+    """Ask each shard's writer, because what it has seen of calls is only in its memory."""
     shards = service.shards if service.region is None or service.region.role == "home" else []
     results = await asyncio.gather(
         *(or_timeout(each.shard.submit(ReadProviderHealth())) for each in shards)

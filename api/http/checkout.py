@@ -89,7 +89,8 @@ async def with_details(service: Service, command: TakePayment, body: NewPayment)
     terms = service.policy.providers
     takers = [n for n in request.tokens if n in terms and sends_details(terms[n], request)]
     for name in cards.keys() & takers:
-        if cards[name].is_for_testing and service.settings.providers[name].live:
+        own = service.settings.providers.get(name)
+        if cards[name].is_for_testing and own and own.live:
             detail = f"{name} is a live account, which takes no `test_` values."
             raise invalid("card_not_encrypted", detail, "payment_method.encrypted_cards")
     details = body.shopper.for_providers() if body.shopper else CheckoutDetails()

@@ -95,7 +95,7 @@ async def compare(
     shard: PairedShard, *, everything: bool, progress: Callable[[int, int], None] | None = None
 ) -> Comparison:
     last, own = await last_comparison(shard.database), await read_shard_state(shard.database)
-    until = min(own.position, (await shard.peer.state()).shards[shard.number].position)
+    until = min(own.position, (await shard.peer.state()).of_shard(shard.number).position)
     first = 0 if everything else last.revisit_from
     revisited = until if everything else min(until, first + _REVISITED_EVENTS)
     pages = {

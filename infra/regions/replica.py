@@ -258,10 +258,9 @@ class Replica:
     async def _ask_home(self) -> ShardState:
         held, shard = self.held, self._shard
         state = await shard.peer.state()
-        count, is_ahead = len(state.shards), shard.number >= len(state.shards)
-        if count > shard.installation.settings.database.shard_count or (
-            is_ahead and not self._epoch
-        ):
+        count, ours = len(state.shards), shard.installation.settings.database.shard_count
+        # A shard that is being added starts before the settings count it, and before the home's.
+        if shard.number < ours < count or (shard.number >= count and not self._epoch):
             raise DivergedError(f"the home has {count} shards, and this region has not")
         if state.name == shard.name:
             raise DivergedError(f"both regions are named {shard.name!r}")

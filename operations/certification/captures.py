@@ -13,8 +13,7 @@ FIX = (
     "or set `multiple_captures = false`."
 )
 SWITCH_ON = (
-    "Run `counterfoil provider add {} --update --multiple-captures`, and restart "
-    "`counterfoil serve`."
+    "Run `counterfoil provider add {} --update --multiple-captures`, and `counterfoil reload`."
 )
 
 

@@ -374,13 +374,13 @@ class Certification:
         if "source" in refusals:
             fix = (
                 "Add the provider's addresses to `webhook_sources`, see that your proxy passes on "
-                "the sender's address, and restart `counterfoil serve`."
+                "the sender's address, and run `counterfoil reload`."
             )
             return Step(False, "webhook source", "deliveries came from a barred address", fix)
         if refusals:
             detail = f"deliveries were refused: {'; '.join(sorted(refusals))}"
             return Step(False, "webhook signature", detail, self._secret_fix())
-        fix = f"{self._endpoint_fix()} If the provider is new, restart `counterfoil serve`."
+        fix = f"{self._endpoint_fix()} If the provider is new, run `counterfoil reload`."
         return Step(False, "webhook arrival", "none reached this installation", fix)
 
     def _check_details(self) -> None:
@@ -408,5 +408,5 @@ class Certification:
     def _secret_fix(self) -> str:
         return (
             f"{self.guide.secret} Give it with `counterfoil provider add {self.options.name} "
-            "--update --webhook-secret-file FILE`, and restart `counterfoil serve`."
+            "--update --webhook-secret-file FILE`, and run `counterfoil reload`."
         )

@@ -27,6 +27,7 @@ from infra.settings.database import read_url
 from infra.settings.installation import Installation
 from operations.doctor.automatic_work import stuck
 from operations.doctor.findings import SET_THE_CLOCK, Finding, Findings, fault, ok, warning
+from operations.doctor.served import check_served
 from orchestration.ports import UnavailableError
 
 _STATEMENT_SECONDS = 5.0
@@ -77,8 +78,9 @@ async def _check_shard(installation: Installation, number: int) -> Findings:
                 async for finding in _ledger(connection, installation, database.schema, number):
                     yield finding
                 if number == 0:
-                    async for finding in stuck(installation, connection):
-                        yield finding
+                    for check in (stuck, check_served):
+                        async for finding in check(installation, connection):
+                            yield finding
         if pooled_url := settings.pooled_url_of(number):
             async with Database(conninfo, database.schema, pooler=read_url(pooled_url, folder)):
                 yield ok("pooler", "It leads to the same database, with the same settings.")

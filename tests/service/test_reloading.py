@@ -95,6 +95,8 @@ def test_a_provider_is_added_and_is_removed_only_once_its_work_has_ended(machine
             settings["providers"]["gamma"] = machines.gamma
         added = [{"setting": "providers.gamma", "what": "added"}]
         assert site.json("status")["unserved_settings"] == added
+        findings = site.json("doctor", status=None)["findings"]
+        assert any("served: providers.gamma: added" in each["detail"] for each in findings)
         outcome = machines.reload()
         assert (outcome["changes"], whys(outcome)) == (added, [])
         # Adyen's protocol reports a capture or a void only by webhook.
