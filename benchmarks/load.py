@@ -180,11 +180,16 @@ def cpu_seconds(pid: int, *, with_children: bool = True) -> float:
     return own + sum(cpu_seconds(int(child)) for child in children)
 
 
+def process_cpu(site: Site) -> list[float]:
+    """The CPU seconds of each of `serve`'s processes, the parent's first."""
+    # PostgreSQL is a child too, if `serve` started it.
+    return [cpu_seconds(pid, with_children=False) for pid in site.server.pids]
+
+
 def site_cpu(site: Site) -> dict[str, float]:
     postmaster = next(site.folder.glob("postgres/**/postmaster.pid")).read_text().split()[0]
     return {
-        # PostgreSQL is its child, if it started it.
-        "serve": cpu_seconds(site.server.process.pid, with_children=False),
+        "serve": sum(process_cpu(site)),
         "PostgreSQL": cpu_seconds(int(postmaster)),
         "sandbox": cpu_seconds(site.sandbox.process.pid),
     }

@@ -1,9 +1,9 @@
 """Captured, projected payments over HTTP against a bare FastAPI route."""
 
 import argparse
-from statistics import median
 
-from benchmarks.load import bare_route, drive, payment_requests, served_site
+from benchmarks.figures import report
+from benchmarks.load import bare_route, drive, payment_requests, process_cpu, served_site
 from benchmarks.work import PRICING, check_against_sandbox, describe, take_payments
 from tests.site import Site
 
@@ -29,16 +29,21 @@ def main(argv: list[str]) -> None:
         keys = [site.merchant(pricing=PRICING).key]
         drive(bare_url, payment_requests(*keys), seconds=1)
         take_payments(site, keys, 2)
-        ratios, tails, payments, before = [], [], 0, bytes_stored(site)
+        ratios, tails, sizes = [], [], []
         for _ in range(options.rounds):
             bare = drive(bare_url, payment_requests(*keys), seconds=options.seconds / 2)
+            stored, spent = bytes_stored(site), process_cpu(site)
             run, cpu = take_payments(site, keys, options.seconds)
-            payments += run.good
+            spent = [now - then for then, now in zip(spent, process_cpu(site), strict=True)]
+            grown = {name: (n - stored[name]) / run.good for name, n in bytes_stored(site).items()}
             ratios.append(run.rate / bare.rate)
             tails.append(run.percentile_ms(95))
-            print(f"  bare {bare.rate:,.0f}/s; {describe(run, cpu)}", flush=True)
+            sizes.append(sum(grown.values()))
+            shares = ", ".join(f"{each / sum(spent):.0%}" for each in spent)
+            parts = ", ".join(f"{name} {size:,.0f}" for name, size in sorted(grown.items()))
+            print(f"  bare {bare.rate:,.0f}/s; {describe(run, cpu)}")
+            print(f"    serve's processes: {shares}; bytes each: {parts}", flush=True)
         check_against_sandbox(site)
-        grown = {name: size - before[name] for name, size in bytes_stored(site).items()}
-    sizes = ", ".join(f"{name} {size / payments:,.0f}" for name, size in sorted(grown.items()))
-    print(f"  bytes stored for each, with indexes: {sizes}")
-    print(f"  median ratio {median(ratios):.3f}, median P95 {median(tails):.0f} ms")
+    report("payments over HTTP against the bare route", ratios, at_least=0.16)
+    report("their P95, ms", tails, at_most=200)
+    report("bytes stored for each, with indexes", sizes, at_most=5_000)

@@ -1,7 +1,7 @@
 """What each process of a `serve` tells the others, so that any of them can answer for all."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from prometheus_client import REGISTRY
@@ -44,8 +44,8 @@ def _own_state(service: Service) -> ServeState:
     )
 
 
-@contextmanager
-def answering_siblings(current: Callable[[], Service]) -> Iterator[None]:
+@asynccontextmanager
+async def answering_siblings(current: Callable[[], Service]) -> AsyncIterator[None]:
     with (
         PROCESSES.answering(_STATE, lambda: _own_state(current())),
         PROCESSES.answering(_METRICS, lambda: list(REGISTRY.collect())),

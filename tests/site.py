@@ -11,6 +11,7 @@ import uuid
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from pathlib import Path
 
 import httpx
 import psycopg
@@ -19,6 +20,8 @@ from infra.settings.installation import SETTINGS_FILE, Installation, parse_setti
 from tests.launcher import launch, run_command
 
 COUNTERFOIL = [sys.executable, "-P", "-m", "api.cli"]
+AS_INSTALLED = {"COUNTERFOIL_PROCESSES": None}
+"""For `Site.serve`'s `env`: as many processes as `serve` runs by default."""
 ENDED = {"authorized", "captured", "canceled", "failed"}
 
 _parsed = cache(parse_settings)
@@ -135,12 +138,23 @@ def checked(response):
     return response.json()
 
 
+def _command_line(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return None
+
+
 class Server:
     def __init__(self, site, port=0, env=None):
         self.log = site.root / f"serve-{uuid.uuid4().hex[:6]}.log"
         command = ["api.cli", "serve", "--dir", site.folder, "--port", port or free_port()]
         # The warm share would send one test's payment in thirty to another provider.
-        environment = os.environ | {"COUNTERFOIL_ROUTING__WARM_PERCENT": "0"} | (env or {})
+        environment = os.environ | {"COUNTERFOIL_ROUTING__WARM_PERCENT": "0"}
+        if "PYTEST_VERSION" in os.environ:
+            # The tests start hundreds of servers.
+            environment.setdefault("COUNTERFOIL_PROCESSES", "1")
+        environment |= env or {}
+        environment = {name: value for name, value in environment.items() if value is not None}
         with self.log.open("wb") as log:
             self.process = launch(*command, stderr=log, env=environment)
         self.url = eventually(self._announced_url)
@@ -163,6 +177,14 @@ class Server:
     @property
     def is_running(self):
         return self.process.poll() is None
+
+    @property
+    def pids(self):
+        """Those of its own processes, the parent's first. PostgreSQL may be its child too."""
+        parent, own = self.process.pid, Path(f"/proc/{self.process.pid}")
+        children = (own / f"task/{parent}/children").read_text().split()
+        program = (own / "cmdline").read_bytes()
+        return [parent, *(int(pid) for pid in children if _command_line(pid) == program)]
 
     def errors(self):
         return [line for line in self.log.read_text().splitlines() if '"level": "error"' in line]

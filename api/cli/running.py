@@ -1,12 +1,7 @@
 """`init`, `serve` and `sandbox`."""
 
-import asyncio
-import logging
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
-import structlog
 import typer
 
 from api.cli.common import (
@@ -17,16 +12,9 @@ from api.cli.common import (
     fail,
     print_json,
     run,
-    until_signalled,
 )
-from infra.observability.logs import service_log
-from infra.regions.other_domains import require_tls_in_public
-from infra.settings.installation import Installation
+from infra.processes import MAX_PROCESSES
 from service.install import install
-from service.region_roles import serve_until
-from service.reloading import hang_up
-
-log = structlog.get_logger()
 
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")]
 
@@ -82,48 +70,18 @@ def serve(
         ),
     ] = 0,
     request_log: Annotated[bool, typer.Option(help="Log a line for each request.")] = True,
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MAX_PROCESSES, help="By default one for each core, and two a shard at most."
+        ),
+    ] = None,
 ) -> None:
     """Run the API, the console and all background work."""
-    with service_log() as stderr:
-        log_request = stderr.add_request if request_log else None
-        try:
-            run(_serve(folder, host, port, notice_seconds, log_request), logging.INFO)
-        except typer.Exit:
-            raise
-        except Exception:
-            log.exception("serve_crashed")
-            raise typer.Exit(1) from None
-
-
-async def _serve(
-    folder: Path,
-    host: str,
-    port: int,
-    notice_seconds: float,
-    log_request: Callable[[str], None] | None,
-) -> None:
     # FastAPI takes longer to import than most commands take to run.
-    from api.http.held_copy import unless_held, wait_while_held
-    from api.http.server import listen, serving, url_of
+    from api.cli import serving
 
-    installation = Installation.load(folder)
-    await require_tls_in_public(installation.settings.region)
-    with listen(host, port) as listener, installation.database():
-        url, signalled = url_of(listener), None
-        while True:
-            signalled = await wait_while_held(installation, listener, url, signalled)
-            if signalled and signalled.done():
-                return
-            # The port stays open while a standby starts again with its home's new settings.
-            async with serving(
-                installation, listener.dup(), notice_seconds=notice_seconds, log_request=log_request
-            ) as service:
-                log.info("serving", url=url)
-                signalled = signalled or asyncio.create_task(until_signalled(hang_up))
-                await unless_held(service, serve_until(signalled, service, url))
-            if signalled.done():
-                return
-            installation = Installation.load(folder)
+    serving.serve(serving.Options(folder, host, port, notice_seconds, request_log, processes))
 
 
 def sandbox(port: PortOption = 8900) -> None:

@@ -26,18 +26,9 @@ _LOADS = SharedNumbers(MAX_PROCESSES)
 class Acceptor:
     """Accepts this process's share of the connections, until it is closed."""
 
-    def __init__(
-        self,
-        listener: socket.socket,
-        protocol: Callable[[], asyncio.Protocol],
-        connections: Sized,
-        most: int,
-        weight: Callable[[], float],
-    ) -> None:
+    def __init__(self, listener: socket.socket, most: int, weight: Callable[[], float]) -> None:
         """A process with twice the `weight` of another gets half as many connections."""
         self._listener = listener
-        self._protocol = protocol
-        self._connections = connections
         self._most = most
         self._weight = weight
         self._loop = asyncio.get_running_loop()
@@ -46,19 +37,26 @@ class Acceptor:
         self._pause: asyncio.TimerHandle | None = None
         self._waiting_since = 0.0
         self._waiting_on: list[float] = []
+        self._is_accepting = False
+
+    def start(self, protocol: Callable[[], asyncio.Protocol], connections: Sized) -> None:
+        self._protocol, self._connections, self._is_accepting = protocol, connections, True
         self._backlog = select.poll()
-        self._backlog.register(listener, select.POLLIN)
-        listener.setblocking(False)
-        self._loop.add_reader(listener, self._accept)
+        self._backlog.register(self._listener, select.POLLIN)
+        self._listener.setblocking(False)
+        self._loop.add_reader(self._listener, self._accept)
         self.publish_load()
 
     def publish_load(self) -> None:
-        if self._listener.fileno() >= 0:
+        if self._is_accepting:
             count = len(self._connections) + len(self._starting)
             load = (count + 1) * self._weight() if count < self._most else math.inf
             self._loads[PROCESSES.number] = load
 
     def close(self) -> None:
+        if not self._is_accepting:
+            return
+        self._is_accepting = False
         if self._pause:
             self._pause.cancel()
         self._loop.remove_reader(self._listener)

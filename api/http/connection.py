@@ -182,12 +182,18 @@ class HttpConnection(HttpToolsProtocol):
         self.flow.resume_reading()
 
 
-def limited_to(connections: int) -> type[HttpConnection]:
+def limited_to(
+    connections: int, on_close: Callable[[], None] = lambda: None
+) -> type[HttpConnection]:
     """The protocol class for one server, which keeps at most this many connections open."""
 
     class Limited(HttpConnection):
         most_connections = connections
         by_last_input = OrderedDict()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            on_close()
 
     return Limited
 

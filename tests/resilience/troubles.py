@@ -9,10 +9,11 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tests.infra.regions.pair import Pair
 from tests.service.servers import Postgres
-from tests.site import eventually, free_port
+from tests.site import AS_INSTALLED, eventually, free_port
 
 # The default. On a busy machine a shorter lease lapses again before any payment gets through.
 LEASE_SECONDS = 5
@@ -48,7 +49,7 @@ class Node:
 
     def start(self):
         env = {"COUNTERFOIL_DATABASE__FORWARDING_PORT": str(self.forwarding_port)}
-        self.server = self.region.serve(self.port, env)
+        self.server = self.region.serve(self.port, env | AS_INSTALLED)
 
 
 class Deployment(Pair):
@@ -73,7 +74,7 @@ class Deployment(Pair):
     def writer(self):
         def holder():
             ((address,),) = self.home.sql("SELECT coalesce(address, '') FROM shard")
-            return [n for n in self.nodes if address.endswith(f":{n.forwarding_port}")]
+            return [n for n in self.nodes if urlsplit(address).port == n.forwarding_port]
 
         return eventually(holder)[0]
 
@@ -149,8 +150,11 @@ def _killed(node):
 
 @contextmanager
 def _frozen(node):
-    node.server.process.send_signal(signal.SIGSTOP)
+    pids = node.server.pids
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
     try:
         yield
     finally:
-        node.server.process.send_signal(signal.SIGCONT)
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)

@@ -9,7 +9,8 @@ import termios
 
 import structlog
 
-from api.cli import build_app, running
+from api.cli import build_app
+from api.cli import serving as serve_command
 from api.cli.common import until_signalled
 
 
@@ -51,5 +52,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     work, _, name = sys.argv[1].partition(":")
-    running._serve = lambda *_: globals()[work](name)
+    serve_command._lead = lambda *_, **__: globals()[work](name)
     build_app("serve")(["serve"])
