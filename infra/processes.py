@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import os
 import pickle
+import secrets
 import signal
 import socket
 import sys
@@ -53,6 +54,8 @@ class ProcessGroup:
 
     def __init__(self) -> None:
         self.number = 0
+        self.name: str | None = None
+        """What the processes of this group have in common, if there are several."""
         self.count = 1
         """It can be lowered after the fork. The processes beyond it then end."""
         self.most_pooled = sys.maxsize
@@ -72,6 +75,7 @@ class ProcessGroup:
         self.count = count
         if count == 1:
             return
+        self.name = secrets.token_hex(8)
         for shared in SharedNumbers.made:
             _ = shared.cells
         self._mailboxes = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(count)]

@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
 
-from api.http.server import listen, serving, url_of
+from api.http.server import listen, prepare_run, serving, url_of
 from infra.settings.installation import Installation
 from service.install import install
 from service.sandbox_link import control
@@ -174,7 +174,9 @@ async def set_stage(
         )
         await stack.enter_async_context(prepare(folder))
         url = url_of(listener)
-        service = await stack.enter_async_context(serving(Installation.load(folder), listener))
+        installation = Installation.load(folder)
+        run = await prepare_run(installation, url)
+        service = await stack.enter_async_context(serving(installation, listener, run))
         session = await stack.enter_async_context(aiohttp.ClientSession())
         yield Stage(
             console, service, session, url=url, sandbox_url=sandbox_url, admin_key=admin_key

@@ -1,12 +1,14 @@
 """Balances the shards' leases across the serving processes.
 
 Each process records in the first shard how many leases it holds. A process with two more than
-another gives one up, and all but the least loaded wait before taking a free lease. Neither safety
-nor failover depends on this: if the first shard is down, leases just stay uneven.
+another gives one up. So does one with one more, if its `serve` has two more than the other's, since
+they may be on different machines. All but the least loaded wait before taking a free lease. Neither
+safety nor failover depends on this: if the first shard is down, leases just stay uneven.
 """
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -41,7 +43,7 @@ class LeaseBalancer:
     def __init__(self, house: Database, lease: timedelta) -> None:
         self._house = house
         self._lease = max(lease, timedelta(seconds=4 * _BEAT_SECONDS))
-        self._id = secrets.token_hex(8)
+        self._id = f"{PROCESSES.name or secrets.token_hex(8)}-{secrets.token_hex(4)}"
         self._others: list[tuple[int, str]] = []
         self.shards: Sequence[Shard] = ()
 
@@ -56,8 +58,8 @@ class LeaseBalancer:
         if not self._others:
             # The processes of one `serve` start together, so each has shards to take first.
             return 0.0 if shard % PROCESSES.count == PROCESSES.number else _SIBLING_DELAY_SECONDS
-        held = len(self._held())
-        return _TAKEOVER_DELAY_SECONDS if any(leases < held for leases, _ in self._others) else 0.0
+        *others, own = self._loads()
+        return _TAKEOVER_DELAY_SECONDS if min(others)[:2] < own[:2] else 0.0
 
     async def run(self) -> None:
         await PROCESS_WORKERS.supervise("spreader", self._keep_balancing)
@@ -89,9 +91,17 @@ class LeaseBalancer:
         able = all(shard.is_reachable for shard in self.shards)
         self._others = await self._house.fetch_all(_BEAT, own | {"able": able})
 
+    def _loads(self) -> list[tuple[int, int, str]]:
+        """Each process's leases, those of its `serve`, and its id. This one's come last."""
+        processes, by_serve = [*self._others, (len(self._held()), self._id)], Counter[str]()
+        for leases, name in processes:
+            by_serve[name.partition("-")[0]] += leases
+        return [(leases, by_serve[name.partition("-")[0]], name) for leases, name in processes]
+
     def _surplus(self) -> Shard | None:
-        held = self._held()
-        loads = [*self._others, own := (len(held), self._id)]
+        loads = self._loads()
         # If the counts do not add up, a lease is changing hands or a listed process has died.
-        settled = sum(leases for leases, _ in loads) == len(self.shards)
-        return held[-1] if settled and own == max(loads) and own[0] > min(loads)[0] + 1 else None
+        settled = sum(leases for leases, _, _ in loads) == len(self.shards)
+        own = loads[-1]
+        has_more = (own[0] - 1, own[1] - 1) > min(loads)[:2]
+        return self._held()[-1] if settled and own == max(loads) and has_more else None
