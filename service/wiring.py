@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from infra.event_store.absent_shards import admit_absent, open_to_serve
 from infra.event_store.databases import open_databases
 from infra.kafka.feeds import check_clusters
 from infra.observability.workers import PROCESS_WORKERS
@@ -83,7 +84,8 @@ async def open_process(
         stack.push_async_callback(installation.close)
         providers = installation.connect_providers()
         stack.push_async_callback(close_providers, providers.values())
-        databases = await stack.enter_async_context(open_databases(installation))
+        opening = open_to_serve if serving else open_databases
+        databases = await stack.enter_async_context(opening(installation))
         await recognize_secret(installation, databases)
         region, fraud, others = None, None, {}
         if settings.region.is_paired:
@@ -94,6 +96,10 @@ async def open_process(
         if serving:
             following = partial(follow_rotations, installation.keyring, databases[0])
             lasting = [PROCESS_WORKERS.supervise("secret_rotations", following)]
+            if absent := [number for number, each in enumerate(databases) if each.is_absent]:
+                log.warning("started_without_shards", shards=absent)
+                admitting = partial(admit_absent, installation, databases)
+                lasting.append(PROCESS_WORKERS.supervise("absent_shards", admitting))
             lasting += [region.run()] if region else []
             stack.push_async_callback(end_tasks, list(map(asyncio.create_task, lasting)))
             fraud = await stack.enter_async_context(open_fraud(installation))

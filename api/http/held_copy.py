@@ -19,7 +19,7 @@ from api.console.outage_page import outage_page, wants_page
 from api.http.problems import problem
 from api.http.status_page import page_response, render
 from infra.clock import system_clock
-from infra.event_store.databases import open_databases
+from infra.event_store.absent_shards import open_to_serve
 from infra.postgres.backups.holding import hold_if_behind, restoration_of
 from infra.postgres.database import Database
 from infra.settings.base import SettingsError
@@ -42,8 +42,8 @@ async def wait_while_held(
     signalled: asyncio.Task[None] | None,
 ) -> asyncio.Task[None] | None:
     """Wait for the hold to end. If the returned signal task is done, the caller must not serve."""
-    async with open_databases(installation) as databases:
-        found = await restoration_of(databases)
+    async with open_to_serve(installation) as databases:
+        found = await restoration_of([each for each in databases if not each.is_absent])
         if found is None:
             return signalled
         signalled = signalled or asyncio.create_task(until_signalled(hang_up))

@@ -1,26 +1,31 @@
 """Opens and migrates the databases of an installation's shards."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from infra.clock import system_clock
 from infra.event_store.shard_identity import is_served, recognize, registered_shards
 from infra.postgres.backups.holding import hold_if_behind
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate
-from infra.processes import PROCESSES
 from infra.settings.database import read_url
 from infra.settings.installation import Installation
 
 
-@asynccontextmanager
-async def open_database(installation: Installation, number: int = 0) -> AsyncIterator[Database]:
+@contextmanager
+def database_of(installation: Installation, number: int) -> Iterator[Database]:
     settings = installation.settings.database
     pooled_url = settings.pooled_url_of(number)
     pooler = read_url(pooled_url, installation.folder) if pooled_url else None
     with installation.database(number) as conninfo:
-        size = min(settings.pool_size, PROCESSES.most_pooled)
-        database = Database(conninfo, settings.schema_of(number), pool_size=size, pooler=pooler)
+        yield Database(
+            conninfo, settings.schema_of(number), pool_size=settings.pool_size, pooler=pooler
+        )
+
+
+@asynccontextmanager
+async def open_database(installation: Installation, number: int = 0) -> AsyncIterator[Database]:
+    with database_of(installation, number) as database:
         await migrate(database)
         async with database:
             yield database

@@ -61,6 +61,12 @@ async def recognize(databases: Sequence[Database], settings: Settings) -> None:
         await register(databases)
 
 
+async def is_as_listed(database: Database, number: int, settings: Settings) -> bool:
+    """Whether this shard is already the one that the settings say, of as many as they list."""
+    listed = settings.installation, settings.region.domain, number, settings.database.shard_count
+    return (await _read(database))[:4] == listed
+
+
 async def recognize_new(database: Database, number: int, settings: Settings) -> None:
     """Refuse a shard to be added whose database is another's, and otherwise mark it as ours."""
     identity = await _read(database)

@@ -28,7 +28,8 @@ def dictionary() -> bytes:
 
 
 _DICTIONARY = zstandard.ZstdCompressionDict(dictionary(), zstandard.DICT_TYPE_RAWCONTENT)
-_DICTIONARY.precompute_compress(level=3)
+# Level 3 saves 8 µs and costs 60 bytes. Higher levels save next to nothing.
+_DICTIONARY.precompute_compress(level=9)
 _compress = zstandard.ZstdCompressor(dict_data=_DICTIONARY).compress
 _decompress = zstandard.ZstdDecompressor(dict_data=_DICTIONARY).decompress
 

@@ -140,6 +140,8 @@ class Database(Pooled):
         self._conninfo = _at_the_primary(conninfo)
         self._pooler = pooler
         self._gives_sessions = False
+        self.is_absent = False
+        """It was down when this process started, and is not used until it has been checked."""
         self.schema = schema
         self.read_schema = f"{schema}_read"
         self._pool = AsyncConnectionPool(
@@ -163,6 +165,17 @@ class Database(Pooled):
                     await self._check_pooled(pooled)
         await self._pool.open()
         return self
+
+    async def answers(self) -> bool:
+        try:
+            await (await _connect(self._conninfo)).close()
+        except UnavailableError:
+            return False
+        return True
+
+    async def admit(self) -> None:
+        await self._pool.open()
+        self.is_absent = False
 
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close(timeout=1.0)
@@ -198,6 +211,8 @@ class Database(Pooled):
             )
 
     async def connect(self, name: str = "counterfoil") -> AsyncConnection:
+        if self.is_absent:
+            raise UnavailableError("The database is unavailable.")
         connect = partial(_connect, self._conninfo, application_name=name)
         connection = await connect()
         try:

@@ -123,13 +123,35 @@ async def check_secret(installation: Installation, shards: Sequence[AsyncConnect
 
 async def recognize_secret(installation: Installation, databases: Sequence[Database]) -> None:
     """Refuses a secret that is not the data's, and records it if none is on record."""
+    present = [each for each in databases if not each.is_absent]
+    if databases[0].is_absent:
+        await _recognize_by_copies(installation, present)
+        return
     async with AsyncExitStack() as stack:
-        shards = [await stack.enter_async_context(each.pooled(None)) for each in databases]
+        shards = [await stack.enter_async_context(each.pooled(None)) for each in present]
         used = await check_secret(installation, shards)
     # Another process may have recorded its own secret meanwhile.
     if not used and (used := await take_into_use(databases[0], [installation.keyring.first])):
         _require_ids(installation, used)
     installation.keyring.used = used
+
+
+async def _recognize_by_copies(installation: Installation, shards: Sequence[Database]) -> None:
+    copies = [used for each in shards if (used := await each.query(used_ids))]
+    if not copies:
+        raise UnavailableError("The first shard is down, and no other knows the secret's id yet.")
+    for used in copies:
+        _require_ids(installation, used)
+    installation.keyring.used = max(copies, key=len)
+
+
+async def keep_copy_of_ids(keyring: Keyring, database: Database) -> None:
+    """Keeps the first shard's list in another shard, for a start while the first is down."""
+    copied = await database.query(used_ids)
+    while True:
+        if keyring.used and list(keyring.used) != copied:
+            copied = await take_into_use(database, keyring.used, afresh=True)
+        await asyncio.sleep(POLL_SECONDS / 2)
 
 
 async def take_into_use(house: Database, ids: Sequence[str], *, afresh: bool = False) -> list[str]:

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import contextmanager
 from os import kill
 
+import psycopg
 import pytest
 
 from infra.settings.installation import keep_secret
@@ -12,7 +13,7 @@ from tests.devtools.sandbox.clients import RETURN_URL, finish_challenge
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.orchestration.notifications.support import Receiver, subscribe
 from tests.service.servers import Postgres
-from tests.site import Site, checked, eventually
+from tests.site import Server, Site, checked, eventually, payment_body
 
 
 @pytest.fixture(scope="module")
@@ -118,4 +119,32 @@ def test_payments_go_on_and_the_first_shard_s_webhooks_are_kept_for_it(
         cut_off.wait_for(payment, amount_refunded=400)
     subjects = [x["attempts"][0]["provider_reference"] for x in shop.everything("/v1/payments")]
     assert site.sql("SELECT id FROM inbox WHERE subject = ANY(%s)", subjects) == []
+    assert site.server.errors() == []
+
+
+def test_a_process_that_starts_meanwhile_serves_the_others_and_later_all(
+    site, first_server, postgres
+):
+    keys = [site.merchant(shard=number).key for number in (0, 1)]
+    with psycopg.connect(postgres, autocommit=True) as second:
+        eventually(lambda: second.execute(f"TABLE {site.schema}_1.secret_keys").fetchall())
+    secret = site.folder / site.settings.secret.file
+
+    with stopped(first_server):
+        site.server.stop()
+        right = secret.read_text()
+        secret.write_text("0" * 64)
+        try:
+            with pytest.raises(RuntimeError, match="has changed"):
+                Server(site)
+        finally:
+            secret.write_text(right)
+        site.serve()
+        cut_off, shop = map(site.client, keys)
+        assert shop.charge(via=["gamma"], metadata={"to": "Ann"})["metadata"] == {"to": "Ann"}
+        assert shop.get("/readyz") == {"status": "degraded", "shards_down": [0]}
+        assert cut_off.post("/v1/payments", payment_body()).status_code == 503
+
+    wait_until_whole(site)
+    assert cut_off.charge(via=["gamma"])
     assert site.server.errors() == []

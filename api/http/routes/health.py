@@ -39,7 +39,7 @@ async def check_alive() -> Health:
 async def check_ready(request: Request) -> Readiness:
     """Answers 200 when this process can take payments and answer reads.
 
-    If only some shards fail later, it answers `degraded`, so that a load balancer keeps it in
+    If only some shards are down, it answers `degraded`, so that a load balancer keeps it in
     service for the merchants of the others.
     """
     service = service_of(request)
@@ -52,8 +52,9 @@ async def check_ready(request: Request) -> Readiness:
         raise UnavailableError(reason)
     shard_problems = await asyncio.gather(*map(_shard_problem, shards, state.shards))
     down = [number for number, reason in enumerate(shard_problems) if reason]
-    if not down:
+    if all(shards[number].database.is_absent for number in down):
         _WAS_READY.cells[0] = 1
+    if not down:
         return Readiness()
     if len(down) == len(shards) or not _WAS_READY.cells[0]:
         raise UnavailableError(str(shard_problems[down[0]]))

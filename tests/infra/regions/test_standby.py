@@ -362,7 +362,7 @@ def test_a_webhook_whose_effect_was_lost_is_applied_again(pair):
     home.sql("INSERT INTO inbox_pauses VALUES ('gamma', 'CAPTURE')")
     payment = shop.pay(via=["gamma"])
     # As the standby would find it if the inbox had reached it, and the log's last events had not.
-    done = "UPDATE inbox SET state = 'done' WHERE state = 'paused' RETURNING 1"
+    done = "DELETE FROM inbox_unfinished WHERE state = 'paused' RETURNING 1"
     eventually(lambda: home.sql(done))
     home.sql("DELETE FROM inbox_pauses")
     pair.settle()

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
 
+from infra.inbox.payloads import unpack
 from infra.security.keyring import KeyringSealer
 from infra.security.sealing import AesSealer
 from infra.settings.installation import Installation
@@ -30,6 +31,10 @@ def readable(site):
     )
     keyring = Installation.load(site.folder).keyring
     for schema, table in tables:
+        if table == "inbox_payloads":
+            stored = f"{schema}.inbox_events JOIN {schema}.{table} USING (number)"
+            for row in site.sql(f"SELECT id, type, subject, payload, format FROM {stored}"):
+                text += unpack(*row).payload.decode(errors="replace")
         if purpose := _SEALED_TABLES.get(table):
             for (sealed,) in site.sql(f"SELECT sealed FROM {schema}.{table}"):
                 text += (opened := KeyringSealer(keyring, purpose).unseal(sealed))
