@@ -1,24 +1,31 @@
-"""`counterfoil reconcile` on a small and a large file, 99% of whose lines match.
+"""Lines booked by `counterfoil reconcile`, against payments taken over HTTP.
 
-Payments for both files are seeded once, through the writer, and projected by a rebuild. Each file
-is then imported by the real command, with no service running, until its read models have caught up.
+Each size has a database with just its payments, and a file of which 99% of the lines match. Each
+round imports that into a copy of the database, by the real command, with no service running. The
+time includes the command's start and the read models.
 """
 
 import argparse
+import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import median
 
+from benchmarks.figures import report
+from benchmarks.load import drive, is_captured, payment_requests, served_site
 from benchmarks.seeding import facts_of, seed
+from benchmarks.work import PRICING, describe, take_payments
 from domain.merchants.pricing import Pricing
 from infra.settings.installation import Installation
 from tests.devtools.sandbox.process import SandboxProcess
-from tests.site import COUNTERFOIL, Site
+from tests.site import COUNTERFOIL, Site, eventually
 
 CONTRACT = Pricing(rate_ppm=22_000, fixed={"USD": 10})
 HEADER = (
@@ -65,31 +72,98 @@ def timed(arguments: list, count: int, plural: str) -> tuple[bytes, float]:
     return output, seconds
 
 
-def reconcile(site: Site, numbers: range) -> float:
-    path = site.root / f"from{numbers.start}.csv"
-    write_file(path, numbers)
-    arguments = ["reconcile", "--dir", site.folder, "--provider", "alpha", "--json", path]
-    output, seconds = timed(arguments, len(numbers), "lines")
-    outcome, ours = json.loads(output), sum(map(is_ours, numbers))
-    if (outcome["matched"], outcome["case_count"]) != (ours, len(numbers) - ours):
+def importing(site: Site, path: Path) -> list:
+    return ["reconcile", "--dir", site.folder, "--provider", "alpha", "--json", path]
+
+
+def check_outcome(output: bytes, lines: int) -> None:
+    outcome, ours = json.loads(output), sum(map(is_ours, range(lines)))
+    if (outcome["matched"], outcome["case_count"]) != (ours, lines - ours):
         raise RuntimeError(f"{outcome['matched']} matched, with {outcome['case_count']} cases")
+
+
+def import_seconds(seeded: Site, path: Path, lines: int, *, is_last: bool) -> float:
+    """The last import of all needs no copy."""
+    with copy.copy(seeded) as site:
+        if not is_last:
+            # A folder's high-water mark outlives it, so each copy has a name of its own.
+            site.folder = site.root / f"copy-{time.time_ns()}"
+            subprocess.run(["cp", "-a", seeded.folder, site.folder], check=True)
+            os.sync()
+        with Installation.load(site.folder).database():
+            output, seconds = timed(importing(site, path), lines, "lines")
+            check_outcome(output, lines)
+            if site.sql("SELECT count(*) FROM unsettled") != [(0,)]:
+                raise RuntimeError("some payments are left unsettled")
+    shutil.rmtree(site.folder)
     return seconds
+
+
+def with_a_service(path: Path, lines: int, seconds: float, connections: int) -> tuple[float, float]:
+    """Returns the rate of payments alone, and the P95 of those taken during an import."""
+    with served_site(lambda site: seed(site.folder, lines, is_ours)) as site:
+        keys = [site.merchant(pricing=PRICING).key]
+        take_payments(site, keys, 2)
+        alone, cpu = take_payments(site, keys, seconds)
+        print(f"  {describe(alone, cpu)}", flush=True)
+        command, requests = [*COUNTERFOIL, *importing(site, path)], payment_requests(*keys)
+        with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as job:
+            eventually(lambda: site.sql("SELECT id FROM settlement_files"))
+            live = drive(
+                site.server.url,
+                lambda: requests() if job.poll() is None else b"",
+                connections=connections,
+                is_good=is_captured,
+            )
+            output.seek(0)
+            check_outcome(output.read(), lines)
+    if live.good != len(live.latencies):
+        raise RuntimeError(f"only {live.good} live payments were captured: {dict(live.statuses)}")
+    print(
+        f"  together: {lines / live.seconds:,.0f} lines/s, and {live.rate:,.0f} payments/s on "
+        f"{connections} connections with a P95 of {live.percentile_ms(95):.0f} ms",
+        flush=True,
+    )
+    return alone.rate, live.percentile_ms(95)
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", type=int, default=100_000)
-    parser.add_argument("--large", type=int, default=1_000_000)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[20_000, 100_000, 1_000_000])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--largest-rounds", type=int, help="for the largest size, if fewer")
+    parser.add_argument("--seconds", type=float, default=8, help="of payments alone, each round")
+    parser.add_argument("--connections", type=int, default=16, help="paying during an import")
     options = parser.parse_args(argv)
-    total = options.small + options.large
+    sizes = sorted(set(options.sizes))
+    served, times = [], {size: [] for size in sizes}
 
     with tempfile.TemporaryDirectory() as folder:
         with SandboxProcess() as sandbox:
             site = Site(Path(folder), sandbox)
-        with Installation.load(site.folder).database():
-            seed(site.folder, total, is_ours)
-            small = reconcile(site, range(options.small))
-            large = reconcile(site, range(options.small, total))
-            if site.sql("SELECT count(*) FROM unsettled") != [(0,)]:
-                raise RuntimeError("some payments are left unsettled")
-    print(f"  {options.large / options.small:g} times the lines, {large / small:.1f} times as long")
+        path = site.root / "lines.csv"
+        for start, size in zip([0, *sizes], sizes, strict=False):
+            with Installation.load(site.folder).database():
+                seed(site.folder, size, is_ours, start)
+            write_file(path, range(size))
+            is_largest = size == sizes[-1]
+            for left in reversed(range((is_largest and options.largest_rounds) or options.rounds)):
+                if not start:
+                    served.append(with_a_service(path, size, options.seconds, options.connections))
+                is_last = is_largest and not left
+                times[size].append(import_seconds(site, path, size, is_last=is_last))
+
+    rates, tails = zip(*served, strict=True)
+    for size, rounds in times.items():
+        # Only the smallest size has its rounds beside those of the payments.
+        beside = rates if size == sizes[0] else [median(rates)] * len(rounds)
+        ratios = [size / seconds / rate for seconds, rate in zip(rounds, beside, strict=True)]
+        report(f"Lines booked for each payment taken, at {size:,} lines", ratios, at_least=4)
+    if len(sizes) > 1:
+        smaller, larger = sizes[-2:]
+        report(
+            f"Time for {larger:,} lines over that for {smaller:,}",
+            [seconds / median(times[smaller]) for seconds in times[larger]],
+            at_most=1.1 * larger / smaller,
+        )
+    report("P95 of payments during an import, in ms", tails, at_most=200)

@@ -6,15 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
 from hashlib import blake2b
 from multiprocessing import get_context
 from pathlib import Path
 
-import uvloop
-
-from api.cli.common import progress_bar
+from api.cli.common import progress_bar, run, service_in
 from benchmarks.load import served_site
 from domain.core.decision import Command, Decision
 from domain.core.ids import book_of, derive_id
@@ -23,19 +20,15 @@ from domain.ledger.journal import balance_id
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
 from domain.merchants.pricing import Pricing
 from infra.clock import system_clock
-from infra.event_store.databases import open_database
 from infra.event_store.mapper import decode, encode
-from infra.event_store.postgres import PostgresLeases
-from infra.event_store.writer import Writer, WriterLimits
-from infra.projector.rebuild import rebuild
 from infra.security.api_keys import new_key
 from infra.settings.installation import Installation
-from orchestration.traffic import NoTraffic
 from tests.memory import SHOP, MemoryBooks, provider_terms
 from tests.site import Site
 
 MERCHANTS = [f"mer_0000000000{number + 1:02}" for number in range(10)]
-SEEDED_AT_ONCE = 1_000
+SEEDED_AT_ONCE = 500
+_WORTH_ANALYZING = 5_000
 
 
 @contextmanager
@@ -45,22 +38,27 @@ def seeded_site(count: int) -> Iterator[tuple[Site, dict[str, str]]]:
         yield site, keys
 
 
-def seed(folder: Path, count: int, wanted: Callable[[int], bool] | None = None) -> dict[str, str]:
-    """Payments 0 to `count`, or the `wanted` ones, projected. Returns each merchant's API key.
+def seed(
+    folder: Path, count: int, wanted: Callable[[int], bool] | None = None, start: int = 0
+) -> dict[str, str]:
+    """Payments `start` to `count`, or the `wanted` ones, projected. Returns the merchants' keys.
 
-    No service may be running, and the caller keeps the database up.
+    No service may be running, and the caller keeps the database up. A later `start` adds to an
+    earlier seeding, whose keys stay.
     """
     domain = Installation.load(folder).settings.region.domain
-    keys = {book: new_key(domain, "merchant", book) for book in MERCHANTS}
+    keys = {book: new_key(domain, "merchant", book) for book in ([] if start else MERCHANTS)}
     digests = {book: key.digest for book, key in keys.items()}
-    began = time.perf_counter()
+    began, numbers = time.perf_counter(), range(start, count)
     # A child inherits its parent's peak memory, so this process must stay small.
-    seeder = get_context("spawn").Process(target=_seed_apart, args=(folder, count, wanted, digests))
+    seeder = get_context("spawn").Process(
+        target=_seed_apart, args=(folder, numbers, wanted, digests)
+    )
     seeder.start()
     seeder.join()
     if seeder.exitcode:
         raise RuntimeError("the payments could not be seeded")
-    print(f"  {count:,} seeded in {time.perf_counter() - began:.0f} s", flush=True)
+    print(f"  {len(numbers):,} seeded in {time.perf_counter() - began:.0f} s", flush=True)
     return {book: key.secret for book, key in keys.items()}
 
 
@@ -112,38 +110,29 @@ class Seed(Command[None]):
                     step(stream.replace(model_id, payment_id), event)
 
 
-async def _seed(folder: Path, count: int, wanted, digests: dict[str, str]) -> None:
-    async with open_database(Installation.load(folder)) as database:
-        lease = await PostgresLeases(database, timedelta(seconds=60)).take("", serving=True)
-        writer = Writer(
-            lease,
-            policy=Policy(),
-            traffic=NoTraffic(),
-            clock=system_clock,
-            on_release=lambda position, effects: None,
-            limits=WriterLimits(cache=SEEDED_AT_ONCE),
-        )
-        running = asyncio.create_task(writer.run())
+async def _seed(folder: Path, numbers: range, wanted, digests: dict[str, str]) -> None:
+    """The projector takes the events as the writer has folded them, while PostgreSQL has a core."""
+    async with service_in(folder) as service:
         profile = MerchantProfile(name="Shop", pricing=Pricing(rate_ppm=29_000))
         for book, digest in digests.items():
-            await writer.submit(
+            await service.bus.submit(
                 CreateMerchant(merchant_id=book, profile=profile, key_digest=digest)
             )
         with progress_bar("Seeding payments") as progress:
-            for start in range(0, count, SEEDED_AT_ONCE):
-                numbers = range(start, min(count, start + SEEDED_AT_ONCE))
-                payments = [facts_of(number) for number in numbers if not wanted or wanted(number)]
-                await writer.submit(Seed(payments=payments))
-                progress(start, count)
+            for done in range(0, len(numbers), SEEDED_AT_ONCE):
+                some = filter(wanted or (lambda _: True), numbers[done : done + SEEDED_AT_ONCE])
+                seeding = Seed(payments=list(map(facts_of, some)))
+                await asyncio.gather(service.reads.catch_up(), service.bus.submit(seeding))
+                progress(done, len(numbers))
         # Lets the last snapshots be saved.
-        await writer.submit(Seed(payments=[]))
-        running.cancel()
-        await lease.end()
-        with progress_bar("Projecting events") as progress:
-            await rebuild(database, progress)
+        await service.bus.submit(Seed(payments=[]))
+        async with service.reads.fresh(None) as connection:
+            # Payments that came over days would have had their statistics collected.
+            if len(numbers) >= _WORTH_ANALYZING:
+                await connection.execute("SET LOCAL default_statistics_target = 5; ANALYZE")
 
 
 def _seed_apart(*args) -> None:
     gc.freeze()
     gc.set_threshold(1_000_000)
-    uvloop.run(_seed(*args))
+    run(_seed(*args))

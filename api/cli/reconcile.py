@@ -19,12 +19,13 @@ from api.cli.common import (
     run,
     service_in,
 )
+from api.cli.import_processes import MAX_PROCESSES, checked_files, default_processes
 from api.cli.settlement import MAX_SHOWN, DateOrderOption, DecimalMarkOption, EncodingOption
 from domain.core.money import format_money
 from domain.operations.wording import account_title, case_title, counted
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
-from reconciliation.importing.importer import check_file, import_files, in_zones, preview_files
+from reconciliation.importing.importer import CheckedFile, import_files, in_zones, preview_files
 from reconciliation.readers import ReadOptions, SettlementFileError
 from service.workers.settlement import line_poster_for
 
@@ -33,6 +34,12 @@ ProviderOption = Annotated[
 ]
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Show what would be booked, and book nothing.")
+]
+ProcessesOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=MAX_PROCESSES, help="How many work at once. For large files, one for each core."
+    ),
 ]
 
 
@@ -57,6 +64,7 @@ def reconcile(
     decimal_mark: DecimalMarkOption = None,
     date_order: DateOrderOption = None,
     dry_run: DryRunOption = False,
+    processes: ProcessesOption = None,
 ) -> None:
     """Import, match and book settlement files. It is always safe to run again.
 
@@ -65,7 +73,7 @@ def reconcile(
     """
     options = ReadOptions(encoding, decimal_mark, date_order)
 
-    async def work() -> dict[str, Any]:
+    async def work(checked: list[CheckedFile]) -> dict[str, Any]:
         async with service_in(folder) as service:
             with progress_bar("Reconciling lines") as progress:
                 poster = line_poster_for(service, provider, actor())
@@ -78,10 +86,16 @@ def reconcile(
     gc.set_threshold(1_000_000)
     try:
         protocol = protocol_of(folder, provider)
-        options = in_zones(options, Installation.load(folder).settings, provider)
-        with progress_bar("Reading files") as progress:
-            checked = [check_file(path, protocol, options, progress) for path in files]
-        outcome = run(work())
+        settings = Installation.load(folder).settings
+        with checked_files(
+            folder,
+            files,
+            protocol,
+            in_zones(options, settings, provider),
+            processes=processes or default_processes(files),
+            shards=settings.database.shard_count,
+        ) as checked:
+            outcome = run(work(checked))
     except (SettlementFileError, SettingsError) as error:
         fail(str(error))
     if as_json:

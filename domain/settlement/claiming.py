@@ -1,6 +1,7 @@
 """Claiming each line of a file once, whichever files it comes in and however often."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from domain.core.decision import Command, Decision
@@ -88,14 +89,15 @@ class ClaimLines(Command[list[Claim]]):
     """How often reversals had stopped the file's imports in this shard when this one began."""
 
     def streams(self) -> list[str]:
-        own = [layout_id(self.shard), *map(self._stream, self.lines)]
+        own = [layout_id(self.shard), *self._line_streams]
         if self.shard:
             return own
         twins = [stream for each in self.lines for stream in self._elsewhere(each)]
         return [*own, *house_streams(self.provider), *filter(None, [self.file_id]), *twins]
 
-    def _stream(self, imported: ImportedLine) -> str:
-        return claim_stream(line_id(self.provider, imported.line.key), self.shard)
+    @cached_property
+    def _line_streams(self) -> list[str]:
+        return [claim_stream(line_id(self.provider, x.line.key), self.shard) for x in self.lines]
 
     def _elsewhere(self, imported: ImportedLine) -> list[str]:
         """Return the line's ids under other providers, unless it names a payment of this one."""
@@ -113,7 +115,8 @@ class ClaimLines(Command[list[Claim]]):
             for claimed in self.to_take_over:
                 take_over(decision, claimed)
             account, claim = provider_account(decision, self.provider), self._claim
-        return for_each(self.lines, lambda each: claim(decision, account, self._stream(each), each))
+        lines = zip(self._line_streams, self.lines, strict=True)
+        return for_each(lines, lambda each: claim(decision, account, *each))
 
     def _claim_or_refer(
         self, decision: Decision, account: ProviderAccount, stream: str, imported: ImportedLine

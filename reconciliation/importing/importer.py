@@ -34,13 +34,24 @@ from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, 
 from reconciliation.importing.pipeline import stage
 from reconciliation.importing.preview import MAX_CASES_LISTED, DryRun
 from reconciliation.importing.wrong_provider import wrong_provider_reason
-from reconciliation.readers import Progress, ReadOptions, SettlementFileError, Summary
+from reconciliation.readers import (
+    Progress,
+    ReadOptions,
+    SettlementFile,
+    SettlementFileError,
+    Summary,
+)
+from reconciliation.readers.summary import LineSource
 from reconciliation.readers.tables import file_version
 
 _NAME_LENGTH = 200
 _COMMANDS_BETWEEN_WAITS = 20
 # How long an import waits for the provider to answer the voids and refunds that it triggered.
 _UNDO_WAITS, _UNDO_WAIT_SECONDS = 30, 0.1
+
+
+Chunk = tuple[list[Line], dict[str, Instant]]
+"""Some lines, and by their keys when their money becomes available, where that matters."""
 
 
 class CheckedFile(NamedTuple):
@@ -53,6 +64,8 @@ class CheckedFile(NamedTuple):
     version: tuple[int, int, int]
     account_keys: list[str]
     """The keys of the lines that concern no payment, such as fees and payouts."""
+    spooled: Callable[[], Generator[Chunk, None, None]] | None = None
+    """Gives its lines as they were read, if they were kept."""
 
 
 class Outcome(NamedTuple):
@@ -84,11 +97,12 @@ def check_file(
     options: ReadOptions,
     progress: Progress | None = None,
     name: str | None = None,
+    lines: LineSource = SettlementFile.lines,
 ) -> CheckedFile:
     """Read the entire file first, so that a damaged one is refused before any of it is booked."""
     version = file_version(path)
     keys: list[str] = []
-    summary = readers.inspect(path, options, progress, lambda line: keys.append(line.key))
+    summary = readers.inspect(path, options, progress, lambda line: keys.append(line.key), lines)
     if summary.unbookable:
         line, _, cause = summary.unbookable.removeprefix(f"{path}, line ").partition(": ")
         raise SettlementFileError(path, int(line), cause)
@@ -101,12 +115,19 @@ def check_file(
     return CheckedFile(path, printable[:_NAME_LENGTH], options, summary, version, keys)
 
 
-def _chunks(file: CheckedFile) -> Generator[list[Line], None, None]:
-    lines = iter(readers.read(file.path, file.options))
+def _chunks(file: CheckedFile) -> Generator[Chunk, None, None]:
+    if file.spooled:
+        yield from file.spooled()
+        return
+    options, available = file.options, dict[str, Instant]()
+    if options.on_available:
+        options = replace(options, on_available=available.__setitem__)
+    lines = iter(readers.read(file.path, options))
     while chunk := list(islice(lines, LINES_PER_COMMAND)):
         if file_version(file.path) != file.version:
             raise SettlementFileError(file.path, None, "it changed while it was being imported")
-        yield chunk
+        yield chunk, dict(available)
+        available.clear()
 
 
 async def _claims(
@@ -128,12 +149,10 @@ async def _claims(
         return ImportedLine(line, max(booked_at, available.get(line.key, 0)), target)
 
     options = in_zones(file.options, poster.settings, poster.provider)
-    if options.on_available:
-        # A line that is not available yet can be left out, since it is fetched once it is.
-        options = replace(options, on_available=available.__setitem__)
     chunks = _chunks(file._replace(options=options))
-    while lines := await asyncio.to_thread(next, chunks, None):
-        now = poster.clock()
+    while chunk := await asyncio.to_thread(next, chunks, None):
+        (lines, available), now = chunk, poster.clock()
+        # A line that is not available yet can be left out, since it is fetched once it is.
         lines = [line for line in lines if available.get(line.key, 0) <= now]
         yield ClaimLines(
             actor=poster.actor,
@@ -143,7 +162,6 @@ async def _claims(
             has_booking_dates=summary.has_booking_dates,
             other_providers=poster.other_providers,
         )
-        available.clear()
 
 
 def _fingerprint(line_id: str) -> int:
@@ -325,7 +343,8 @@ def _file_document(poster: LinePoster, file: CheckedFile) -> dict[str, Any]:
 async def _refuse_others_files(poster: LinePoster, files: Sequence[CheckedFile]) -> None:
     for file in files:
         with closing(_chunks(file)) as chunks:
-            cause = await wrong_provider_reason(poster, file.summary, chunks, file.account_keys)
+            lines = map(itemgetter(0), chunks)
+            cause = await wrong_provider_reason(poster, file.summary, lines, file.account_keys)
         if cause:
             raise SettlementFileError(file.path, None, cause)
 

@@ -1,8 +1,9 @@
 """A settlement file of any known format, as a stream of lines."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 
 from domain.settlement.lines import Line
@@ -39,19 +40,26 @@ class SettlementFile:
         self.has_booking_dates = (
             self.protocol == "stripe" or "booked" in self._table.header.positions
         )
+        # Adyen's keys count equal rows, and a workbook's row costs as much to skip as to parse.
+        self.has_independent_rows = self.protocol == "stripe" and self._table.delimiter is not None
 
     def __iter__(self) -> Iterator[Line]:
         return self.lines(on_defect=_refuse)
 
-    def lines(self, on_defect: Callable[[SettlementFileError], None]) -> Iterator[Line]:
-        """The callback is given each line whose amounts can be read but which is unfit to book."""
+    def lines(
+        self, on_defect: Callable[[SettlementFileError], None], wanted: Iterable[bool] | None = None
+    ) -> Iterator[Line]:
+        """The callback is given each line whose amounts can be read but which is unfit to book.
+
+        Rows that are independent can be skipped: `wanted` says of each whether to parse it.
+        """
         table = self._table
         cells = Cells(table, self._options)
         reader = (
             _ADYEN_READERS[self.format](cells) if self.protocol == "adyen" else StripeReader(cells)
         )
         with closing(table.rows(self._progress)) as rows:
-            for number, row in rows:
+            for number, row in rows if wanted is None else compress(rows, wanted):
                 try:
                     line = reader.line(number, row)
                 except RowError as error:

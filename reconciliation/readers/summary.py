@@ -1,7 +1,7 @@
 """What a whole file adds up to, and what is wrong with it, before anything is booked."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import file_digest
 from pathlib import Path
@@ -9,13 +9,16 @@ from pathlib import Path
 from domain.settlement.claims import ABOUT_A_PAYMENT
 from domain.settlement.lines import Line
 from reconciliation.readers.errors import SettlementFileError
-from reconciliation.readers.files import read
+from reconciliation.readers.files import SettlementFile, read
 from reconciliation.readers.layouts import Protocol
 from reconciliation.readers.options import Progress, ReadOptions
 from reconciliation.readers.tables import accessing, file_version
 
 MAX_TYPES = 500
 MAX_LISTED = 100
+
+LineSource = Callable[[SettlementFile, Callable[[SettlementFileError], None]], Iterator[Line]]
+"""Gives a file's lines and reports their defects, as `SettlementFile.lines` does."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ def inspect(
     options: ReadOptions | None = None,
     progress: Progress | None = None,
     on_account_line: Callable[[Line], None] = lambda line: None,
+    lines: LineSource = SettlementFile.lines,
 ) -> Summary:
     """Reads the whole file. Unless the result is `unbookable`, `read` then yields every line."""
     with accessing(path):
@@ -141,7 +145,7 @@ def inspect(
             )
         tally = _Tally(path, summary)
         days, accounts = set(), set()
-        for line in file.lines(on_defect=tally.defect):
+        for line in lines(file, tally.defect):
             tally.add(line)
             days.add(line.date)
             accounts.add(line.account)

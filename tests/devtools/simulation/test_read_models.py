@@ -107,7 +107,10 @@ def moments_of(run, wanted):
         if is_news and not unfinished:
             models.project(log[models.position : row.position])
             asking = answers(
-                SimpleNamespace(models=models), models, run.providers.by_name, real=False
+                SimpleNamespace(models=models, log=SimpleNamespace(epoch=1)),
+                models,
+                run.providers.by_name,
+                real=False,
             )
             said = run_alone(asking)
             if found := wanted & {name for name, rows in said.items() if rows}:
