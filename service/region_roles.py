@@ -112,7 +112,7 @@ class _RoleFollower:
             try:
                 await shared_settings.adopt(installation, offered)
             except SettingsError as error:
-                await serving_processes.note_refusal(house, str(error))
+                await serving_processes.note_refusal(house, installation.folder, str(error))
                 raise
             log.info("settings_adopted")
             adopted = Installation.load(installation.folder).settings

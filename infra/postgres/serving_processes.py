@@ -110,12 +110,12 @@ async def ask_to_reload(house: Database) -> None:
     )
 
 
-async def note_refusal(house: Database, why: str) -> None:
-    """For settings that this process could not even put in its file."""
+async def note_refusal(house: Database, folder: Path, why: str) -> None:
+    """For settings that could not even be put in the file of this folder's processes."""
     await house.run(
         "UPDATE serving_processes SET refusal = %(why)s"
-        " WHERE host = %(host)s AND pid = %(pid)s AND refusal IS DISTINCT FROM %(why)s",
-        {"why": why, "host": socket.gethostname(), "pid": os.getpid()},
+        " WHERE host = %(host)s AND folder = %(folder)s AND refusal IS DISTINCT FROM %(why)s",
+        {"why": why, "host": socket.gethostname(), "folder": str(folder.resolve())},
     )
 
 

@@ -13,6 +13,9 @@ from infra.settings.installation import SETTINGS_FILE
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.site import Site, eventually, payment_body
 
+IS_BALANCED = """SELECT count(*) = 2 AND sum(leases) = %s AND max(leases) - min(leases) <= 1
+FROM processes WHERE until > now()"""
+
 
 class Machines:
     def __init__(self, site):
@@ -37,7 +40,7 @@ class Machines:
     @contextmanager
     def under_load(self):
         """Every payment must be taken at once, and leave one charge."""
-        shops, done, paid = self.clients(self.site.merchant()), Event(), []
+        shops, done, paid = self.clients(self.site.merchant(shard=0)), Event(), []
 
         def pay(shop):
             while not done.wait(0.1):
@@ -173,6 +176,8 @@ def test_a_shard_is_used_only_once_every_process_has_it(machines):
 
         shutil.copy(site.folder / SETTINGS_FILE, machines.other.folder)
         assert machines.reload()["ok"]
+        # The process that had the shard first hands it to the other.
+        eventually(lambda: site.sql(IS_BALANCED, number + 1) == [(True,)])
         shops = machines.clients(site.merchant(**wanted))
         for payer, reader in (shops, shops[::-1]):
             assert reader.read(payer.charge())["status"] == "captured"

@@ -117,7 +117,11 @@ async def hold(
         async with database.pooled(None) as connection, connection.transaction():
             await begin_epoch(connection, database.schema, epoch, actor, now, None, lossless=False)
             # Since the backup, a session may have been ended and a link used up.
-            await connection.execute("DELETE FROM console_sessions; DELETE FROM console_links")
+            # The processes that it lists are the original's.
+            await connection.execute(
+                "DELETE FROM console_sessions; DELETE FROM console_links;"
+                " DELETE FROM serving_processes"
+            )
             await _mark(connection, held, since, now, actor)
 
 
