@@ -7,7 +7,7 @@ first instant that was still open.
 is split by the requested time, or by a close's cut-off.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping
 from itertools import count
 from typing import Any
@@ -52,7 +52,7 @@ class _Day:
 
     def __init__(self, sequence: int) -> None:
         self.first = self.last = sequence
-        self.sums: Counter[tuple[str, str]] = Counter()
+        self.sums: Totals = defaultdict(int)
 
 
 async def _project(batch: Batch) -> None:
@@ -60,9 +60,9 @@ async def _project(batch: Batch) -> None:
     for _, book, sequence, recorded_at, _, _, entry, _ in batch.events(EntryPosted):
         key = (book, entry.effective_at // DAY * DAY, recorded_at // DAY)
         day = days.get(key) or days.setdefault(key, _Day(sequence))
-        day.last = sequence
+        day.last, sums = sequence, day.sums
         for account, currency, amount in entry.postings:
-            day.sums[account, currency] += amount
+            sums[account, currency] += amount
     if not days:
         return
     cursor = await batch.connection.execute(

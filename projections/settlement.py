@@ -161,6 +161,12 @@ async def _project(batch: Batch) -> None:
 async def _project_lines(batch: Batch) -> None:
     # A posting counts only if it came after the line was last claimed.
     restarts = {line_id_of(e.stream): e.position for e in batch.events(*_RESTARTS)}
+    posted = {
+        key
+        for logged in batch.events(LinesPosted)
+        for key in logged.event.line_ids
+        if logged.position > restarts.get(key, 0)
+    }
     if lines := batch.changed(ClaimedLine):
         first = {logged.stream: logged for logged in batch.events(LineClaimed, LineClaimedAgain)}
         new = {logged.stream for logged in batch.events(LineClaimed)}
@@ -173,14 +179,13 @@ async def _project_lines(batch: Batch) -> None:
             await batch.connection.execute(
                 "UPDATE settlement_lines SET state = 'reversed' WHERE id = ANY(%s)", [[*restarts]]
             )
-        await insert(batch, "settlement_lines", rows, _KEEP_MATCHED if earlier else "")
         await insert(batch, "settlement_batches", _batch_changes(batch, rows, earlier), _ADD_UP)
-    posted = [
-        key
-        for logged in batch.events(LinesPosted)
-        for key in logged.event.line_ids
-        if logged.position > restarts.get(key, 0)
-    ]
+        # Most lines are claimed and posted within one batch, and their rows are written once.
+        for row in rows:
+            if row["id"] in posted and row["state"] != "reversed":
+                row["state"] = "matched"
+                posted.remove(row["id"])
+        await insert(batch, "settlement_lines", rows, _KEEP_MATCHED if earlier else "")
     if posted:
         await batch.connection.execute(
             # In this form the planner cannot choose the index of all claimed lines.

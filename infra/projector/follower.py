@@ -16,10 +16,14 @@ log = structlog.get_logger()
 
 # Waiting lets a payment's two commits share a batch, so its row is written once.
 _GATHER_SECONDS = 0.2
+# A busy shard always has payments between their commits. While each wait brings this many events,
+# it is repeated, so that few payments are written twice and each statement serves many.
+_BUSY_EVENTS = 100
+_MOST_WAITS = 5
 # Small enough that requests on the same event loop are not kept waiting.
-_LIVE_BATCH_EVENTS = 1_500
+_LIVE_BATCH_EVENTS = 6_000
 _BATCH_SECONDS = 60.0
-_MOST_OFFERED_EVENTS = 20_000
+_MOST_OFFERED_EVENTS = 30_000
 
 
 class Follower:
@@ -78,9 +82,10 @@ class Follower:
             self._offered.clear()
             while True:
                 self._advance(projector.position)
-                if projector.position >= self._released:
-                    await self._gather()
+                await self._gather(projector.position)
                 if projector.position < self._released:
+                    # A reader that this batch does not satisfy asks again.
+                    self._hurry.clear()
                     with bounded(connection, _BATCH_SECONDS):
                         await self._step(projector)
 
@@ -111,12 +116,21 @@ class Follower:
             [name],
         )
 
-    async def _gather(self) -> None:
-        self._news.clear()
-        self._hurry.clear()
-        await self._news.wait()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), _GATHER_SECONDS)
+    async def _gather(self, position: int) -> None:
+        """Wait for events, and then for more of them unless a reader is waiting."""
+        if position >= self._released:
+            self._news.clear()
+            self._hurry.clear()
+            await self._news.wait()
+        for _ in range(_MOST_WAITS):
+            before = self._released
+            if self._hurry.is_set() or before - position >= _LIVE_BATCH_EVENTS:
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GATHER_SECONDS):
+                    await self._hurry.wait()
+            if self._released - before < _BUSY_EVENTS:
+                return
 
     def _advance(self, position: int) -> None:
         self.position = position
