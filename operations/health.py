@@ -52,7 +52,7 @@ SELECT count(*), min(at) FROM payments LEFT JOIN dead_letter_times USING (id) WH
 # An entry's effective time may be yesterday's, so the age counts from its source's last event.
 _IN_TRANSIT = """
 SELECT count(*), min((
-    SELECT recorded_at FROM events WHERE stream = source_id ORDER BY version DESC LIMIT 1
+    SELECT max(recorded_at) FROM stream_rows(ARRAY[source_id])
 )) FROM due_deliveries
 """
 _RESCORING = "SELECT count(*), min(created_at) FROM screenings WHERE queued"

@@ -40,7 +40,7 @@ from reconciliation.importing.line_poster import hand_over
 
 _ALLOCATED = {each.topic for each in (LineClaimed, LineClaimedAgain, LineMoved, LineTakenOver)}
 HISTORIES = """
-SELECT stream, version, topic, state FROM events WHERE stream = ANY(%s) ORDER BY stream, version
+SELECT stream, version, topic, state FROM stream_events(%s) ORDER BY stream, version
 """
 
 

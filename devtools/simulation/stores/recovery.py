@@ -70,7 +70,7 @@ def _recent_events(database: DatabaseState, values: Any) -> Rows:
     return [(x.position, x.stream, x.topic, x.state) for x in page if x.recorded_at >= since]
 
 
-@_means("\nSELECT stream, version, topic, state FROM events WHERE stream = ANY")
+@_means("\nSELECT stream, version, topic, state FROM stream_events(")
 def _histories(database: DatabaseState, values: Any) -> Rows:
     rows = (row for row in database.log.rows if row.stream in values[0])
     return sorted((row.stream, row.version, row.topic, row.state) for row in rows)
