@@ -35,7 +35,7 @@ from infra.providers.stripe import adapter as stripe
 from infra.providers.stripe import finder
 from infra.regions import copiers, home, promotion, replica, shard_state
 from infra.security import checkout_details, sealing
-from operations.recovery import confirmation, lost_charges
+from operations.recovery import confirmation, lost_charges, lost_transfers
 from projections import (
     bank_queries,
     funds,
@@ -106,7 +106,9 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
     for module in (home, replica, promotion):
         yield module, "set_triggers", _nothing
     yield promotion, "continue_sequences", _nothing
-    yield relay, "read_feed", Database.read_feed
+    for module in (relay, lost_transfers):
+        yield module, "read_feed", Database.read_feed
+    yield lost_transfers, "feed_position", Database.feed_position
     yield copiers, "load_tables", Database.load_tables
     yield copiers, "apply_lines", Database.apply_lines
     yield promotion, "PostgresLeases", MemoryLeases

@@ -24,7 +24,10 @@ class Checked(NamedTuple):
     entries: Entries
 
 
-async def check_chains(connection: AsyncConnection, after: int, until: int) -> Checked:
+async def check_chains(
+    connection: AsyncConnection, after: int, until: int, *, with_keys: bool = False
+) -> Checked:
+    """The keys of new events can wait for the next pass, since the fence has just made them."""
     rows = await read_feed(connection, after, until)
     chains, entries = ChainChecker(), {}
     chains.last = await _events_before(connection, rows, after)
@@ -37,7 +40,9 @@ async def check_chains(connection: AsyncConnection, after: int, until: int) -> C
     if not gap and len(rows) < until - after:
         gap = Problem("broken_feed", f"The feed has no position {after + len(rows) + 1}.")
     problems = [*chains.problems.values(), *filter(None, [gap])]
-    return Checked(problems or [*filter(None, [await check_keys(connection, rows)])], entries)
+    if with_keys and not problems and (wrong_key := await check_keys(connection, rows)):
+        problems.append(wrong_key)
+    return Checked(problems, entries)
 
 
 async def _events_before(

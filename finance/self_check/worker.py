@@ -218,7 +218,9 @@ class Steps:
         cursor, problems = self.cursor, list[Problem]()
         until = min(cursor.checked, cursor.position + _CHECKED_EVENTS)
         if cursor.position < until:
-            problems, entries = await check_chains(self._live, cursor.position, until)
+            problems, entries = await check_chains(
+                self._live, cursor.position, until, with_keys=True
+            )
             problems += await self._pair(entries)
         cursor.position = until
         if until == cursor.checked:

@@ -1,4 +1,4 @@
-"""An event as it is stored, and the hash that chains it to the one before it in its book."""
+"""An event as the log holds it, and the hash that chains it to the one before it in its book."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

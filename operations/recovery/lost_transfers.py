@@ -23,6 +23,7 @@ from domain.transfers.transfer import (
     TransferReceived,
     TransferRequested,
 )
+from infra.event_store.feed import feed_position, read_feed
 from infra.postgres.database import Database
 from infra.regions.freeze import unchecked_losses
 from orchestration.ports import CommandBus
@@ -31,12 +32,6 @@ from orchestration.transfers import by_shard, deliver
 # A margin for the difference between the clocks of the shards' writers.
 _OVERLAP = 10 * MINUTE
 _PAGE = 5_000
-_PAST_THE_END = 2**62
-_EVENTS = """
-SELECT position, stream, topic, state FROM (
-    SELECT * FROM events WHERE position < %s ORDER BY position DESC LIMIT %s
-) AS page WHERE recorded_at >= %s ORDER BY position DESC
-"""
 _SENT = {e.topic for e in (TransferRequested, TransferDelivered, SharesMoved, SharesDelivered)}
 
 
@@ -96,8 +91,9 @@ async def start_of_loss(databases: Sequence[Database]) -> Instant | None:
 
 async def events_since(database: Database, since: Instant) -> AsyncIterator[tuple[str, str, bytes]]:
     """The log has no index by time, so it is read backwards from its end."""
-    before = _PAST_THE_END
-    while rows := await database.fetch_all(_EVENTS, [before, _PAGE, since]):
-        before = rows[-1][0]
-        for _, stream, topic, state in rows:
-            yield stream, topic, state
+    for until in range(await database.query(feed_position), 0, -_PAGE):
+        page = await database.query(read_feed, max(until - _PAGE, 0), until)
+        if not (rows := [row for row in page if row.recorded_at >= since]):
+            return
+        for row in reversed(rows):
+            yield row.stream, row.topic, row.state

@@ -52,6 +52,9 @@ class Database(DatabaseState, Pooled):
             return Cursor(meaning(self, parameters) or [])
         return Cursor(statements.run(self, query, parameters))
 
+    async def feed_position(self) -> int:
+        return self.log.position
+
     async def read_feed(self, after: int, until: int) -> list[Row]:
         return self.log.rows[after:until]
 

@@ -63,13 +63,6 @@ def _confirm(database: DatabaseState, values: Any) -> None:
         each.confirmed.update(values[0])
 
 
-@_means("\nSELECT position, stream, topic, state FROM (")
-def _recent_events(database: DatabaseState, values: Any) -> Rows:
-    before, most, since = values
-    page = database.log.rows[: before - 1][::-1][:most]
-    return [(x.position, x.stream, x.topic, x.state) for x in page if x.recorded_at >= since]
-
-
 @_means("\nSELECT stream, version, topic, state FROM stream_events(")
 def _histories(database: DatabaseState, values: Any) -> Rows:
     rows = (row for row in database.log.rows if row.stream in values[0])

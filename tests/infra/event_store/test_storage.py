@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -16,6 +17,7 @@ from infra.postgres.migrations import migrations
 from tests.infra.event_store.commands import Credit, take
 from tests.infra.event_store.test_fence import next_row
 
+ROOT = Path(__file__).parents[3]
 PARTITIONS = "SELECT count(*) FROM pg_inherits WHERE inhparent = 'event_log'::regclass"
 
 TEXT = st.text(st.characters(min_codepoint=1, exclude_categories=["Cs"]), max_size=20)
@@ -145,3 +147,12 @@ async def test_an_insert_that_names_a_partition_is_fenced_too(rig):
     stale = pack(await next_row(rig), 0, None)
     with pytest.raises(psycopg.Error, match="fenced"):
         await rig.sql(f"INSERT INTO event_log_0 VALUES ({','.join(['%s'] * len(stale))})", *stale)
+
+
+def test_no_query_of_the_product_finds_events_by_a_column_without_an_index():
+    """Such a query is right, and quick in a test, but reads the whole log."""
+    scan = re.compile(r"FROM events[\s\"f]+WHERE (stream|book|claim) [=>I]")
+    packages = ["api", "service", "operations", "finance", "reconciliation", "infra", "projections"]
+    files = [path for package in packages for path in (ROOT / package).rglob("*.py")]
+    assert files
+    assert [path.name for path in files if scan.search(path.read_text())] == []
