@@ -43,7 +43,7 @@ class LeaseBalancer:
     def __init__(self, house: Database, lease: timedelta) -> None:
         self._house = house
         self._lease = max(lease, timedelta(seconds=4 * _BEAT_SECONDS))
-        self._id = f"{PROCESSES.name or secrets.token_hex(8)}-{secrets.token_hex(4)}"
+        self._id = f"{PROCESSES.name or secrets.token_hex(8)}-{PROCESSES.number:02}"
         self._others: list[tuple[int, str]] = []
         self.shards: Sequence[Shard] = ()
 
