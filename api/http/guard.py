@@ -11,6 +11,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 
 from api.http.problems import ProblemError, documented
 from domain.core.ids import HOUSE, book_of, is_id, is_merchant_id
@@ -77,11 +78,13 @@ async def read_body(request: Request, limit: int) -> bytes:
     size = int(declared) if declared.isdecimal() else 0
     chunks = []
     if size <= limit:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
+        size, more = 0, True
+        while more and size <= limit:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunks.append(message.get("body", b""))
+            size, more = size + len(chunks[-1]), message.get("more_body", False)
     if size > limit:
         raise ProblemError(413, "body_too_large", f"A body may be {limit:,} bytes at most.", "body")
     return b"".join(chunks)

@@ -19,6 +19,8 @@ _GROUPED = re.compile(
 _AFTER_ABBREVIATION = re.compile(r"(?<=[A-Za-z])\.(?=[0-9])")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _BARE = re.compile(r"\W*[0-9]+\W*|\w+://\S+")
+# Our ids and most tokens. The digits in one are neither alone nor in groups.
+_ONE_WORD = re.compile(r"[a-z]+_[0-9A-Za-z]+")
 _SOME_DIGITS = re.compile(r"\d{4}")
 # Issuer prefixes with their lengths. One number in ten passes the checksum, so without these a
 # tenth of all timestamps and long ids would be refused.
@@ -45,6 +47,8 @@ def holds_card_number(text: str, *, allow_bare: bool = False) -> bool:
     """
     if len(text) < _SHORTEST or not _SOME_DIGITS.search(text):
         return False
+    if _ONE_WORD.fullmatch(text):
+        return False
     # A number pasted from a page or a form has no-break spaces, tabs or full-width digits.
     plain = " ".join(unicodedata.normalize("NFKC", text).split())
     ungrouped = _UNGROUPED.findall(_AFTER_ABBREVIATION.sub(" ", plain) if " " in plain else plain)
@@ -64,10 +68,10 @@ def _in_groups(text: str) -> Iterator[str]:
 def refuse_card_numbers(fields: dict[str, Any]) -> None:
     """Check every field, nested ones too, so that a field that is added later is covered."""
     for name, value in fields.items():
-        if value is None:
+        if value is None or type(value) in (int, bool):
             continue
         if type(value) is str:
-            if holds_card_number(value, allow_bare=True):
+            if len(value) >= _SHORTEST and holds_card_number(value, allow_bare=True):
                 detail = "holds what looks like a card number, which could never be erased."
                 raise invalid("card_number_refused", f"{name}: {detail}", name)
         elif type(value) is dict:

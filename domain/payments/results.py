@@ -214,7 +214,8 @@ def _authorization_approved(
 ) -> None:
     payment = context.payment
     wanted = attempt.status in OPEN and not payment.ending and not payment.approval
-    attempt = context.record_attempt(attempt, AttemptApproved(source=source, answer=response))
+    approval = AttemptApproved(source=source, answer=response, at=context.effective_at)
+    attempt = context.record_attempt(attempt, approval)
     if not wanted:
         if response.captured:
             surplus_captured(context, attempt, response.captured)

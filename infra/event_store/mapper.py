@@ -19,7 +19,7 @@ def encode(event: Event) -> bytes:
     if EVENTS.get(event.topic) is not type(event):
         raise UnknownEventError(f"{type(event).__name__} is not in the catalog of events")
     # Optional fields default to None and are left out, so adding one changes no stored byte.
-    state = event.model_dump_json(exclude_none=True).encode()
+    state = event.__pydantic_serializer__.to_json(event, exclude_none=True)
     if len(state) > MAX_EVENT_BYTES:
         raise BrokenInvariantError(f"{event.topic} is {len(state)} bytes long")
     return state
