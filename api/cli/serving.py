@@ -7,24 +7,28 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 import structlog
 import typer
 
-from api.cli.common import run, until_signalled
+from api.cli.common import Outcome, run, until_signalled
 from api.http.held_copy import unless_held, wait_while_held
 from api.http.server import listen, prepare_run, serving, url_of
 from infra.observability.logs import service_log
+from infra.observability.workers import RESTART_SECONDS
 from infra.processes import PROCESSES
 from infra.regions.other_domains import require_tls_in_public
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from infra.tasks import run_together
+from orchestration.ports import UnavailableError
 from service import processes
+from service.parts import Service
 from service.region_roles import serve_until
 from service.reloading import hang_up
 
@@ -106,15 +110,22 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
         await processes.fit_to_the_database(installation, was_chosen=was_chosen)
         for number in range(1, PROCESSES.count):
             PROCESSES.hand_over(number, _LISTENER, listener.fileno())
-        url, signalled = url_of(listener), None
+        url = url_of(listener)
+        signalled: asyncio.Task[None] | None = None
+
+        def may_wait() -> bool:
+            return signalled is not None and not signalled.done()
+
         while True:
-            signalled = await wait_while_held(installation, listener, url, signalled)
+            signalled = await _outlasting_outages(
+                partial(wait_while_held, installation, listener, url, signalled), may_wait
+            )
             if signalled and signalled.done():
                 return
             period = await prepare_run(installation, url)
             # The port stays open while a standby starts again with its home's new settings.
-            async with serving(
-                installation, listener.dup(), period, options.notice_seconds, log_request
+            async with _serving(
+                installation, listener, period, options, log_request, may_wait
             ) as service:
                 await period.until_all_take_requests()
                 log.info("serving", url=url, processes=PROCESSES.count)
@@ -139,8 +150,46 @@ async def _follow(options: Options, log_request: LogRequest) -> None:
     listener: asyncio.Future[socket.socket] = loop.create_future()
     with PROCESSES.receiving(_LISTENER, listener.set_result):
         PROCESSES.open_mailbox()
-        period = None
+        period, has_served = None, False
+
+        def may_wait() -> bool:
+            return has_served and not processes.is_leaving()
+
         while period := await processes.next_run(period):
-            installation, own = Installation.load(options.folder), (await listener).dup()
-            async with serving(installation, own, period, options.notice_seconds, log_request):
+            installation, own = Installation.load(options.folder), await listener
+            async with _serving(installation, own, period, options, log_request, may_wait):
+                has_served = True
                 await period.until_over()
+
+
+@asynccontextmanager
+async def _serving(
+    installation: Installation,
+    listener: socket.socket,
+    period: processes.Run,
+    options: Options,
+    log_request: LogRequest,
+    may_wait: Callable[[], bool],
+) -> AsyncIterator[Service]:
+    async with AsyncExitStack() as stack:
+
+        def start() -> Awaitable[Service]:
+            return stack.enter_async_context(
+                serving(installation, listener.dup(), period, options.notice_seconds, log_request)
+            )
+
+        yield await _outlasting_outages(start, may_wait)
+
+
+async def _outlasting_outages(
+    step: Callable[[], Awaitable[Outcome]], may_wait: Callable[[], bool]
+) -> Outcome:
+    """Only the first start gives up on the database. Nobody is watching a later one."""
+    while True:
+        try:
+            return await step()
+        except UnavailableError as error:
+            if not may_wait():
+                raise
+            log.warning("restart_waiting", why=str(error))
+            await asyncio.sleep(RESTART_SECONDS)

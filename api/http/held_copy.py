@@ -20,11 +20,12 @@ from api.http.problems import problem
 from api.http.status_page import page_response, render
 from infra.clock import system_clock
 from infra.event_store.absent_shards import open_to_serve
+from infra.observability.workers import PROCESS_WORKERS
 from infra.postgres.backups.holding import hold_if_behind, restoration_of
 from infra.postgres.database import Database
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
-from infra.tasks import end_tasks, run_together
+from infra.tasks import end_tasks, ends_this_task, run_together
 from operations.status import status_document
 from orchestration.ports import UnavailableError
 from service.reloading import hang_up
@@ -33,6 +34,7 @@ from service.wiring import Service
 log = structlog.get_logger()
 
 _POLL_SECONDS = 1.0
+_WORKER = "hold_watch"
 
 
 async def wait_while_held(
@@ -80,11 +82,19 @@ async def _watch_high_water(service: Service) -> None:
 
 
 async def _until(databases: Sequence[Database], *, held: bool) -> None:
+    PROCESS_WORKERS.expect(_WORKER)
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        with suppress(UnavailableError):
+        try:
             if bool(await restoration_of(databases)) == held:
                 return
+        except UnavailableError:
+            pass
+        except (Exception, asyncio.CancelledError) as error:
+            if ends_this_task(error):
+                raise
+            # No supervisor restarts this watch, and the process would end with it.
+            PROCESS_WORKERS.crashed(_WORKER, error)
 
 
 async def _answer(request: web.BaseRequest) -> web.Response:

@@ -11,6 +11,7 @@ from infra.event_store.store import HeldElsewhere
 from infra.observability import workers
 from infra.tasks import end_tasks
 from service import region_roles as roles
+from tests import site
 from tests.launcher import launch
 from tests.operations.monitoring.support import lines_of
 
@@ -51,6 +52,23 @@ def test_a_cancellation_that_no_signal_caused_is_a_crash_with_its_traceback(tmp_
 def test_an_error_without_a_text_is_still_told(tmp_path):
     status, (line,) = serve(tmp_path, "timing_out:")
     assert (status, line["text"]) == (2, "TimeoutError()")
+
+
+def test_serve_outlasts_a_fault_in_its_watch_and_an_outage_while_it_restarts(
+    postgres, tmp_path, monkeypatch
+):
+    faulty = "tests.operations.monitoring.restarts"
+    monkeypatch.setattr(site, "launch", lambda _, *words, **how: launch(faulty, *words, **how))
+    with site.Site(tmp_path, None, postgres) as own:
+        served = own.serve()
+        site.eventually(
+            lambda: served.log.read_text().count('"serving"') == 2 or not served.is_running
+        )
+        assert served.is_running
+        site.eventually(served.is_ready)
+    events = [line["event"] for line in lines_of(served)]
+    assert events.count("worker_crashed") == 1
+    assert events.count("restart_waiting") >= 2
 
 
 class StraysOnce:
