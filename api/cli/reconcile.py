@@ -1,6 +1,7 @@
 """`counterfoil reconcile`: taking a provider's settlement files into the books."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,6 +78,7 @@ def reconcile(
         async with service_in(folder) as service:
             with progress_bar("Reconciling lines") as progress:
                 poster = line_poster_for(service, provider, actor())
+                poster = replace(poster, is_alone=lambda: service.shard.is_holder)
                 if dry_run:
                     return await preview_files(poster, checked, progress)
                 return (await import_files(poster, checked, progress))._asdict()

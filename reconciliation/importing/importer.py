@@ -45,7 +45,9 @@ from reconciliation.readers.summary import LineSource
 from reconciliation.readers.tables import file_version
 
 _NAME_LENGTH = 200
-_COMMANDS_BETWEEN_WAITS = 20
+_COMMANDS_BETWEEN_WAITS = 12
+# A payment needs two commits, and each may wait while its writer decides this many lines.
+_LINES_BESIDE_PAYMENTS = 50
 # How long an import waits for the provider to answer the voids and refunds that it triggered.
 _UNDO_WAITS, _UNDO_WAIT_SECONDS = 30, 0.1
 
@@ -154,14 +156,17 @@ async def _claims(
         (lines, available), now = chunk, poster.clock()
         # A line that is not available yet can be left out, since it is fetched once it is.
         lines = [line for line in lines if available.get(line.key, 0) <= now]
-        yield ClaimLines(
-            actor=poster.actor,
-            provider=poster.provider,
-            file_id=stream,
-            lines=tuple(map(imported, lines, await poster.targets(lines))),
-            has_booking_dates=summary.has_booking_dates,
-            other_providers=poster.other_providers,
-        )
+        found = tuple(map(imported, lines, await poster.targets(lines)))
+        size = LINES_PER_COMMAND if poster.is_alone() else _LINES_BESIDE_PAYMENTS
+        for start in range(0, len(found), size):
+            yield ClaimLines(
+                actor=poster.actor,
+                provider=poster.provider,
+                file_id=stream,
+                lines=found[start : start + size],
+                has_booking_dates=summary.has_booking_dates,
+                other_providers=poster.other_providers,
+            )
 
 
 def _fingerprint(line_id: str) -> int:

@@ -56,6 +56,8 @@ class LinePoster:
     actor: str = "system"
     on_posted: Callable[[list[MatchResult]], None] | None = None
     """Called with the result of every line that is posted, whichever file it came from."""
+    is_alone: Callable[[], bool] = lambda: False
+    """Whether no service is running, so that no payment waits while a writer decides lines."""
 
     @property
     def other_providers(self) -> tuple[str, ...]:
