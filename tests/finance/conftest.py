@@ -73,7 +73,8 @@ def _empty(connection, database):
     connection.execute(f"UPDATE {log}.shard SET position = 0")
     # A finding that an earlier test's audit left behind would stop every later export.
     checks = "last_verification", "self_check_findings"
-    for table in ("events", "books", "snapshots", "beneficiaries", "text_keys", *checks):
+    events = "event_log", "event_keys", "event_samples"
+    for table in (*events, "books", "snapshots", "beneficiaries", "text_keys", *checks):
         connection.execute(f"DELETE FROM {log}.{table}")
     tables = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [models])
     for (table,) in tables.fetchall():
