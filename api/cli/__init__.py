@@ -99,4 +99,9 @@ def main() -> None:
         sys.stdout = io.TextIOWrapper(
             buffered, sys.stdout.encoding, sys.stdout.errors, line_buffering=True
         )
-    build_app(*sys.argv[1:2])(prog_name="counterfoil")
+    # Importing makes many objects and little garbage, so collecting would only delay the start.
+    gc.disable()
+    app = build_app(*sys.argv[1:2])
+    gc.freeze()
+    gc.enable()
+    app(prog_name="counterfoil")
