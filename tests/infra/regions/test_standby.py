@@ -33,7 +33,7 @@ def shared(new_pair):
     pair.kafka.expire(topics.events(0, 1), 10)
     pair.kafka.expire(topics.inbox(0, 1), 1)
     pair.second.start()
-    eventually(lambda: pair.second.server.log.read_text().count('"event": "serving"') == 2)
+    eventually(lambda: '"event": "reloaded"' in pair.second.server.log.read_text())
     return pair, shop, early
 
 
