@@ -219,9 +219,7 @@ class _Import:
             self.without_sums.add(stream)
         claimed = stage(_claims(poster, file, stream), partial(self._claim, router, stream))
         count = 0
-        async with aclosing(
-            stage(stage(claimed, self._post), lambda x: self._record(stream, *x))
-        ) as done:
+        async with aclosing(stage(claimed, partial(self._post, stream))) as done:
             async for _ in done:
                 if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
                     # Other requests wait for the read models, so do not let those fall far behind.
@@ -244,13 +242,8 @@ class _Import:
             self.without_sums.discard(stream)
         return [claim.to_post for claim in claims if claim.to_post]
 
-    async def _post(self, lines: list[ClaimedLine]) -> tuple[list[ClaimedLine], list[MatchResult]]:
-        return lines, await self.poster.submit_to_merchants(lines, may_defer=True)
-
-    async def _record(
-        self, stream: str, lines: list[ClaimedLine], results: list[MatchResult]
-    ) -> None:
-        await self.poster.record(lines, results)
+    async def _post(self, stream: str, lines: list[ClaimedLine]) -> None:
+        results = await self.poster.post(lines, may_defer=True)
         for currency, asked_at in (result.capture for result in results if result.capture):
             spans = self.spans[stream]
             if currency not in spans:

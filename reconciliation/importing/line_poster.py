@@ -107,10 +107,10 @@ class LinePoster:
     ) -> list[MatchResult]:
         lines = list(lines)
         results = await self.submit_to_merchants(lines, may_defer=may_defer)
-        await self.record(lines, results)
+        await self._record_all(lines, results)
         return results
 
-    async def record(self, lines: Sequence[ClaimedLine], results: list[MatchResult]) -> None:
+    async def _record_all(self, lines: Sequence[ClaimedLine], results: list[MatchResult]) -> None:
         """Record each result with its claim. Only the house book can record an exception."""
         shard_of = {each.id: each.shard for each in lines}
         by_shard: dict[int, list[MatchResult]] = defaultdict(list)

@@ -130,12 +130,13 @@ def with_a_cent_more(capture):
 
 def keyed_by_file(chunks):
     return lambda file: (
-        [line._replace(key=f"{file.name}:{line.key}") for line in chunk] for chunk in chunks(file)
+        ([line._replace(key=f"{file.name}:{line.key}") for line in lines], available)
+        for lines, available in chunks(file)
     )
 
 
 def without_the_last_line(chunks):
-    return lambda *source: (chunk[:-1] or chunk for chunk in chunks(*source))
+    return lambda *source: ((lines[:-1] or lines, rest) for lines, rest in chunks(*source))
 
 
 def whatever_the_debts(limit):
