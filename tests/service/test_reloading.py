@@ -9,8 +9,9 @@ from threading import Event
 
 import pytest
 
-from infra.settings.installation import SETTINGS_FILE
+from infra.settings.installation import SETTINGS_FILE, keep_secret
 from tests.devtools.sandbox.process import SandboxProcess
+from tests.service.servers import Postgres
 from tests.site import Site, eventually, payment_body
 
 IS_BALANCED = """SELECT count(*) = 2 AND sum(leases) = %s AND max(leases) - min(leases) <= 1
@@ -205,6 +206,26 @@ def test_a_process_that_was_frozen_while_a_shard_was_added_gives_no_partial_answ
     for answer in (each.result() for each in asked):
         assert answer.status_code == 503 or (answer.is_success and made["id"] in answer.text)
     eventually(lambda: late.http.get(paths[1]).is_success)
+
+
+@pytest.mark.long
+def test_the_processes_of_one_serve_all_reload_even_without_the_first_shard(postgres, tmp_path):
+    with (
+        Postgres() as first,
+        SandboxProcess() as sandbox,
+        Site(tmp_path, sandbox, first.url()) as site,
+    ):
+        server = site.serve(env={"COUNTERFOIL_PROCESSES": "2"})
+        with site.edit() as settings:
+            settings["database"]["more_shards"] = [{"url": keep_secret(site.folder, "1", postgres)}]
+        assert [each["ok"] for each in site.json("reload")["processes"]] == [True, True]
+        site.merchant(shard=1).charge()
+
+        with site.edit() as settings:
+            settings["routing"] = {"max_cascades": 7}
+        first.kill()
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: server.log.read_text().count("routing.max_cascades") == 2)
 
 
 def test_an_open_breaker_is_known_to_every_process_and_after_a_restart(new_site):
