@@ -159,8 +159,8 @@ class ProviderHealth(NamedTuple):
     name: str
     mode: ProviderMode
     breaker: BreakerState
-    """The breaker, the estimates and the alerts are those of this process alone."""
     approval_ppm: int
+    """The estimates and the alerts are those of this process alone."""
     p95_seconds: float
     alerts: tuple[str, ...]
 

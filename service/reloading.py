@@ -19,6 +19,7 @@ from infra.open_files import raise_limit
 from infra.postgres import serving_processes
 from infra.postgres.cluster import ClusterError
 from infra.postgres.migrations import MigrationError
+from infra.processes import PROCESSES
 from infra.regions.new_shards import add_at_the_standby, take_role
 from infra.regions.paired_shard import PairedShard
 from infra.regions.shard_state import read_shard_state
@@ -34,6 +35,8 @@ from service.sandbox_link import ask_for_webhooks
 
 log = structlog.get_logger()
 
+# For when the first shard is down. Children ignore SIGHUP, which a closing terminal sends too.
+_RELOAD_FROM_THE_PARENT = signal.SIGUSR1
 _BEAT_SECONDS = 0.5
 _CANNOT = (SettingsError, UnavailableError, MigrationError, ClusterError, OSError)
 
@@ -49,6 +52,8 @@ def hang_up() -> None:
 @asynccontextmanager
 async def reloading(process: Process, url: str) -> AsyncIterator[None]:
     reloader = _Reloader(process, url)
+    if not PROCESSES.is_parent:
+        asyncio.get_running_loop().add_signal_handler(_RELOAD_FROM_THE_PARENT, hang_up)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reloader.listing.leave)
         await reloader.beat()
@@ -121,6 +126,10 @@ class _Reloader:
     async def _ask_the_others(self) -> None:
         try:
             await serving_processes.ask_to_reload(self._house)
+        except UnavailableError as error:
+            log.warning("reload_not_passed_on", why=str(error))
+            PROCESSES.signal_children(_RELOAD_FROM_THE_PARENT)
+        try:
             if (region := self._process.region) and region.role == "home":
                 await region.peer.call("reload")
         except UnavailableError as error:
