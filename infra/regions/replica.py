@@ -185,10 +185,7 @@ class Replica:
         gap = not self._was_current or any(reader.has_gap for reader in self._readers)
         if not any(outcomes):
             with suppress(StreamDownError):
-                # An offset shows that the topic has had events, which saves connecting again.
-                if not (gap or self._readers[0].offset):
-                    gap = await is_missing_from_stream(self._shard)
-                return Drained(self.held, gap)
+                return Drained(self.held, gap or await is_missing_from_stream(self._shard))
         return Drained(self.held, gap, stream_reached=False)
 
     async def end(self) -> None:
