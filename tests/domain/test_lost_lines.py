@@ -53,9 +53,7 @@ class Books(LossyBooks):
         self.do(UnpostLines(book=FAR, lines=(claimed,), entries=entries))
         self.do(ReverseLines(revisions={claimed.id: claimed.revision}))
 
-    async def fetch_all(self, query, values):
-        if "stream = ANY" not in query:
-            return await super().fetch_all(query, values)
+    async def fetch_all(self, _, values):
         return [(s, v, event.topic, encode(event)) for s, v, event in self.log if s in values[0]]
 
     def lines_recovered(self):

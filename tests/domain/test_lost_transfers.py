@@ -1,6 +1,7 @@
 """A loss cuts two shards at different points, and recovery leaves each seller with what is due."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import orjson
 import pytest
@@ -19,6 +20,7 @@ from domain.recovery.losses import RecoverCharge
 from domain.transfers.commands import MakeTransfer
 from domain.transfers.transfer import TransferTerms, transfer_id
 from finance.audit.transit import Record, problem_of, source_of
+from infra.event_store.feed import feed_position, read_feed
 from infra.event_store.mapper import encode
 from infra.providers.adyen.requests import request
 from operations.recovery.lost_charges import _recovery_from_line
@@ -44,12 +46,15 @@ class LossyBooks(Marketplace):
     async def submit(self, command):
         return self.do(command)
 
-    async def query(self, _):
+    async def query(self, ask, *stretch):
+        if ask is feed_position:
+            return len(self.log)
+        if ask is read_feed:
+            return [
+                SimpleNamespace(stream=s, topic=e.topic, state=encode(e), recorded_at=self.now)
+                for s, _, e in self.log[slice(*stretch)]
+            ]
         return 0, self.now
-
-    async def fetch_all(self, _, values):
-        rows = [(n, s, event.topic, encode(event)) for n, (s, _, event) in enumerate(self.log)]
-        return rows[: values[0]][::-1]
 
     def recover(self):
         """Nothing in it ever waits, so it needs no event loop."""
@@ -130,8 +135,8 @@ class LossyBooks(Marketplace):
 
 
 class EmptyShard:
-    async def query(self, _):
-        return None
+    async def query(self, ask):
+        return 0 if ask is feed_position else None
 
     async def fetch_all(self, *_):
         return []
