@@ -19,9 +19,9 @@ from tests.site import Site
 
 
 def memory_mb(site: Site) -> float:
-    """The peak. Linux only."""
-    status = Path(f"/proc/{site.server.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+    """The peaks of all its processes, so pages that they share count for each. Linux only."""
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in site.server.pids)
+    return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 
 def measure(site: Site, keys: list[str], kinds: dict[str, Reading], seconds: float) -> dict:

@@ -182,8 +182,9 @@ class Server:
     def pids(self):
         """Those of its own processes, the parent's first. PostgreSQL may be its child too."""
         parent, own = self.process.pid, Path(f"/proc/{self.process.pid}")
-        children = (own / f"task/{parent}/children").read_text().split()
-        program = (own / "cmdline").read_bytes()
+        children, program = [], _command_line(parent)
+        with suppress(OSError):
+            children = (own / f"task/{parent}/children").read_text().split()
         return [parent, *(int(pid) for pid in children if _command_line(pid) == program)]
 
     def errors(self):

@@ -22,7 +22,7 @@ from domain.core.values import SECOND, Duration
 from domain.payments.context import ProviderCall
 from domain.transfers.share import ShareDelivery
 from domain.transfers.transfer import TransferDelivery
-from infra.event_store.forwarding import NotDeliveredError, codecs_for
+from infra.event_store.forwarding import NotDeliveredError, codecs_for, encoded_result
 from infra.event_store.routing import RetryingCommandBus, ShardRouter, for_shard_of
 from infra.event_store.shard import PROJECTIONS, Shard
 from infra.event_store.writer import WriterLimits
@@ -124,7 +124,8 @@ class Node:
 
         async def decide() -> bytes:
             decide_here = holder.shards[int(number)].decide_here
-            return results.dump_json(await decide_here(commands.validate_json(sent), max_wait))
+            result = await decide_here(commands.validate_json(sent), max_wait)
+            return encoded_result(results, result)
 
         self.site.scene.tally.path("forwarded", type(command).__name__)
         seconds = _FORWARD_SECONDS + (max_wait or 0) / SECOND

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import os
 import shutil
 import signal
 import uuid
@@ -70,6 +71,8 @@ class Region(Site):
         return super().client(key, merchant_id, self)
 
     def signal(self, number):
+        for child in self.server.pids[1:]:
+            os.kill(child, number)
         self.server.process.send_signal(number)
 
     def shards(self, columns):
