@@ -52,6 +52,8 @@ class Losses:
         self._paying_out: asyncio.Task[None] | None = None
         self.loss: Loss | None = None
         """The loss of data that the operator accepted."""
+        self.command_ended_at = 0.0
+        """When the operator last finished a command on a held copy, by the event loop's time."""
 
     async def strike(self) -> None:
         plan = self._scene.plan
@@ -123,9 +125,11 @@ class Losses:
 
         async def run(work: Callable[[Node], Awaitable[Result]], seconds: float) -> Result:
             network = self._scene.network
-            return await _until_done(
+            result = await _until_done(
                 lambda: network.request(command.process, lambda: work(command), seconds)
             )
+            self.command_ended_at = asyncio.get_running_loop().time()
+            return result
 
         await run(lambda node: restored_copy(node.service).check(_quietly), _COMMAND_SECONDS)
         await self._bookkeeper.import_again(run)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devtools.simulation import http_api, lost_splits, operators
 from devtools.simulation.bank import AnsweringBank, Bank
@@ -133,9 +133,7 @@ class Run:
             self.bank.pay_now_and_then(),
             self.losses.strike(),
         )
-        if not (await asyncio.wait([work], timeout=plan.seconds + _CLIENTS_SECONDS))[0]:
-            raise StalledError("The faults have stopped, and requests are still not answered.")
-        work.result()
+        await self._until_answered(work)
         await self.losses.recover()
         await self.clients.wind_down()
         await self._until_at_rest(bookkeeper)
@@ -168,6 +166,16 @@ class Run:
             await self._until_at_rest(bookkeeper)
         self._has_ended = True
         post.cancel()
+
+    async def _until_answered(self, work: asyncio.Future[Any]) -> None:
+        """A held copy rightly answers 503, so each command of a restore starts the time anew."""
+        now = asyncio.get_running_loop().time
+        since = now() + self.scene.plan.seconds
+        while not (await asyncio.wait([work], timeout=since + _CLIENTS_SECONDS - now()))[0]:
+            if self.losses.command_ended_at <= since:
+                raise StalledError("The faults have stopped, and requests are still not answered.")
+            since = self.losses.command_ended_at
+        work.result()
 
     async def _deliver(self, name: str, headers: dict[str, str], body: bytes) -> int | None:
         try:

@@ -1,7 +1,7 @@
 """P1: compares each payment in the providers' own books with our record of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from devtools.simulation.model import captures
 from devtools.simulation.model.evidence import Evidence, Json, Violation
@@ -13,6 +13,7 @@ _AT_REST = ("authorized", "captured", "canceled", "failed")
 def check(evidence: Evidence) -> Iterator[Violation]:
     charges: dict[str, list[Json]] = defaultdict(list)
     refunds: dict[str, list[Json]] = defaultdict(list)
+    lost = changed_in(evidence.loss)
     for name, books in evidence.providers.items():
         for charge in books.charges:
             if charge["status"] != "declined":
@@ -22,11 +23,12 @@ def check(evidence: Evidence) -> Iterator[Violation]:
         for what, made in (("charge", books.charges), ("refund", books.refunds)):
             asked = Counter(each["reference"] for each in made if each["status"] != "declined")
             for reference, count in asked.items():
-                if reference and count > 1 + evidence.second_tabs.count(reference):
+                is_lost_refund = what == "refund" and reference in lost
+                allowed = _charges_refunded(reference, made) if is_lost_refund else 1
+                if reference and count > allowed + evidence.second_tabs.count(reference):
                     yield Violation("P1", f"{name} made the {what} {reference} {count} times")
 
     # A payment whose charge was lost may be charged once more. That one must then be undone.
-    lost = changed_in(evidence.loss)
     # So must what a shopper has paid from a second tab.
     tabs = Counter(each.partition("-")[0] for each in evidence.second_tabs)
     twice = [x for x, own in charges.items() for _ in own[1 + (x in lost) + tabs[x] :]]
@@ -44,6 +46,16 @@ def check(evidence: Evidence) -> Iterator[Violation]:
             yield from _differences(payment, charges.pop(payment["id"], []), refunds)
     for payment_id in charges:
         yield Violation("P1", f"a provider has charged for {payment_id}, which we do not have")
+
+
+def _charges_refunded(reference: str, refunds: Sequence[Json]) -> int:
+    """A lost refund undoes a charge that has become a surplus, so its retry refunds the kept one.
+
+    `_differences` still demands that the kept charge has exactly the merchant's refunds.
+    """
+    own = [each for each in refunds if each["reference"] == reference]
+    is_of_one_payment = len({each["payment_id"] for each in own}) == 1
+    return len({each["charge_id"] for each in own}) if is_of_one_payment else 1
 
 
 def _unfinished(payment: Json) -> Iterator[Violation]:

@@ -128,15 +128,17 @@ def was_adopted_after_its_refund(case: Json, evidence: Evidence) -> bool:
     """The case is about a charge that the lost log refunded, and that a retry or a lookup found.
 
     The merchant was then told that the payment is captured, so a person has to decide. That holds
-    even if the refund failed, since the lost log did not want the charge.
+    even if the refund failed, since the lost log did not want the charge. A check may find the
+    charge too, but only if the refund's request was late, so that the provider could not show it.
     """
     if case["kind"] != "conflicting_reports":
         return False
     lost = made_in(evidence.loss)
     sent = {row["stream"] for row in evidence.log if row["topic"] == "attempt.started.v1"}
+    late = b" ".join(evidence.late_bodies or ())
     return any(
         charge["payment_id"] == case["payment_id"]
-        and charge["reference"] in sent
+        and (charge["reference"] in sent or f"{charge['reference']}-r1".encode() in late)
         and f"{charge['reference']}-r1" in lost
         and case["subject"].startswith("ref_")
         and case["amount"] == charge["captured"]

@@ -152,3 +152,54 @@ def test_a_case_may_stay_open_for_an_adopted_charge_only_if_a_lost_log_had_refun
     )
 
     assert ("a case is open" in said) == is_found
+
+
+def loss_of(*streams):
+    first = {"version": 1, "topic": "attempt.operation_opened.v1", "state": "{}", "book": ""}
+    return Loss(0, [first | {"stream": each} for each in streams])
+
+
+def refund_of(charge, reference):
+    copied = {name: charge[name] for name in ("payment_id", "currency")}
+    own = {"id": "re_1", "status": "succeeded", "amount": 500, "failures": 0}
+    return copied | own | {"charge_id": charge["id"], "reference": reference}
+
+
+@pytest.mark.parametrize(("late", "is_found"), [("found-r1", False), ("found", True), ("", True)])
+def test_a_check_may_adopt_a_surplus_only_if_its_refund_was_late(sound, late, is_found):
+    evidence, _ = sound
+    alpha = evidence.providers["alpha"]
+    charge = alpha.charges[0] | {"reference": "found", "captured": 500, "refunded": 500}
+    alpha = alpha._replace(charges=[charge], refunds=[refund_of(charge, "found-r1")])
+    case = {"kind": "conflicting_reports", "subject": "ref_1", "amount": 500, "summary": ""}
+
+    said = found(
+        evidence,
+        providers={"alpha": alpha},
+        loss=loss_of("found", "found-r1"),
+        late_bodies=[late.encode()],
+        open_cases=[case | {"payment_id": charge["payment_id"]}],
+    )
+
+    assert ("a case is open" in said) == is_found
+
+
+@pytest.mark.parametrize(
+    ("lost", "second", "is_found"),
+    [
+        ("ref_1", {"id": "ch_kept"}, False),
+        ("ref_2", {"id": "ch_kept"}, True),
+        ("ref_1", {}, True),
+        ("ref_1", {"id": "ch_kept", "payment_id": "pay_another"}, True),
+    ],
+)
+def test_only_a_lost_refund_may_run_again_and_only_on_its_payments_other_charge(
+    sound, lost, second, is_found
+):
+    evidence, _ = sound
+    alpha = evidence.providers["alpha"]
+    refunds = [refund_of(alpha.charges[0] | each, "ref_1") for each in ({}, second)]
+
+    said = found(evidence, providers={"alpha": alpha._replace(refunds=refunds)}, loss=loss_of(lost))
+
+    assert ("made the refund ref_1 2 times" in said) == is_found
