@@ -8,6 +8,7 @@ from infra.event_store.shard_identity import is_served, recognize, registered_sh
 from infra.postgres.backups.holding import hold_if_behind
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate
+from infra.processes import PROCESSES
 from infra.settings.database import read_url
 from infra.settings.installation import Installation
 
@@ -17,10 +18,9 @@ def database_of(installation: Installation, number: int) -> Iterator[Database]:
     settings = installation.settings.database
     pooled_url = settings.pooled_url_of(number)
     pooler = read_url(pooled_url, installation.folder) if pooled_url else None
+    pool_size = min(settings.pool_size, PROCESSES.most_pooled)
     with installation.database(number) as conninfo:
-        yield Database(
-            conninfo, settings.schema_of(number), pool_size=settings.pool_size, pooler=pooler
-        )
+        yield Database(conninfo, settings.schema_of(number), pool_size=pool_size, pooler=pooler)
 
 
 @asynccontextmanager

@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from infra.cores import usable_cores
+from infra.event_store.databases import database_of
 from infra.processes import PROCESSES
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
@@ -181,7 +182,7 @@ def test_a_child_that_writes_is_reached_at_the_fixed_forwarding_port(new_site):
 
 @pytest.mark.parametrize(
     ("room", "was_chosen", "count", "pool"),
-    [(46, False, 8, 5), (21, False, 5, 4), (21, True, 8, 2), (3, False, 1, None)],
+    [(46, False, 8, 5), (21, False, 5, 4), (21, True, 8, 2), (3, False, 1, 8)],
 )
 async def test_the_pools_and_then_the_processes_shrink_to_fit_the_database(
     site, monkeypatch, room, was_chosen, count, pool
@@ -191,9 +192,11 @@ async def test_the_pools_and_then_the_processes_shrink_to_fit_the_database(
 
     monkeypatch.setattr(processes, "room_for_pools", room_for_pools)
     monkeypatch.setattr(PROCESSES, "count", 8)
-    monkeypatch.setattr(PROCESSES, "most_pooled", None)
-    await processes.fit_to_the_database(Installation.load(site.folder), was_chosen=was_chosen)
-    assert (PROCESSES.count, PROCESSES.most_pooled) == (count, pool)
+    monkeypatch.setattr(PROCESSES, "most_pooled", sys.maxsize)
+    installation = Installation.load(site.folder)
+    await processes.fit_to_the_database(installation, was_chosen=was_chosen)
+    with database_of(installation, 1) as database:
+        assert (PROCESSES.count, database._pool.max_size) == (count, pool)
 
 
 async def test_more_processes_than_the_database_has_room_for_are_refused(site, monkeypatch):
