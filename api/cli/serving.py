@@ -127,16 +127,22 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
             async with _serving(
                 installation, listener, period, options, log_request, may_wait
             ) as service:
-                await period.until_all_take_requests()
-                log.info("serving", url=url, processes=PROCESSES.count)
+                # A child may be ready first, so signals are handled from here on.
                 signalled = signalled or asyncio.create_task(until_signalled(hang_up))
                 until_stopped = unless_held(service, serve_until(signalled, service, url))
-                await run_together(until_stopped, period.until_over())
+                await run_together(until_stopped, _announce(period, url))
                 if signalled.done():
                     processes.leave()
             if signalled.done():
                 return
             installation = Installation.load(options.folder)
+
+
+async def _announce(period: processes.Run, url: str) -> None:
+    """Logs when every process serves, and then watches the children."""
+    await period.until_all_take_requests()
+    log.info("serving", url=url, processes=PROCESSES.count)
+    await period.until_over()
 
 
 async def _follow(options: Options, log_request: LogRequest) -> None:
