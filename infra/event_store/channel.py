@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
+MAX_LINES = 1000
 
 _FULL_BYTES = 256 * 1024
 _SIZE_BYTES = 4
@@ -37,7 +38,7 @@ class Channel:
             asyncio.get_running_loop().call_soon(self._flush)
         self._lines.append(line)
         self._bytes += len(line) + 1
-        if self._bytes > _FULL_BYTES:
+        if self._bytes > _FULL_BYTES or len(self._lines) == MAX_LINES:
             self._flush()
 
     async def receive(self) -> tuple[str, bytes]:

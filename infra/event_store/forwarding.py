@@ -2,16 +2,20 @@
 
 A command is the line `NUMBER NAME MAX_WAIT REQUEST_ID JSON`, and its result is the line
 `NUMBER OUTCOME SECONDS_WAITED JSON`. A field that has no value is empty.
+
+A signature also covers a nonce that the receiver chose for the connection, and the number of the
+message on it. So a recorded message cannot be replayed.
 """
 
 import asyncio
 import re
+import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from contextvars import Context
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from typing import Any, get_type_hints
 from urllib.parse import urlsplit
 
@@ -24,7 +28,7 @@ from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError
 from domain.core.values import SECOND, Duration
 from domain.payments.commands import Reply
-from infra.event_store.channel import MAX_LINE_BYTES, Channel
+from infra.event_store.channel import MAX_LINE_BYTES, MAX_LINES, Channel
 from infra.processes import PROCESSES
 from infra.security.keyring import Keyring
 from infra.security.request_signing import RequestSigner, SignatureError
@@ -43,7 +47,8 @@ _CLOSE_SECONDS = 1
 _IDLE_SECONDS = 10
 _PURPOSE = "forwarded commands"
 _GREETING = re.compile(rb"counterfoil ([0-9]{1,2})\n")
-_READY = b"ready\n"
+_READY = re.compile(rb"ready ([0-9a-f]{32})\n")
+_NUMBER = re.compile(rb"(?m)^[0-9]{1,20}")
 _NO_ANSWER = "The writer did not answer."
 
 
@@ -56,6 +61,10 @@ def codecs_for(name: str) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
 def encoded_result(results: TypeAdapter[Any], result: object) -> bytes:
     # A payment's optional fields default to None, and leaving them out halves the time to read it.
     return results.dump_json(result, exclude_none=type(result) is Reply)
+
+
+def _message_ids(nonce: bytes) -> Iterator[bytes]:
+    return (b"%b %d" % (nonce, number) for number in count())
 
 
 class NotDeliveredError(UnavailableError):
@@ -141,7 +150,7 @@ class Forwarder:
             raise BrokenInvariantError("The writer could not decide the command; see its log.")
         if outcome == b"undelivered":
             raise NotDeliveredError(orjson.loads(body))
-        raise UnavailableError("The writer could not confirm the request.")
+        raise UnavailableError(orjson.loads(body))
 
     async def close(self) -> None:
         await end_tasks(self._connecting.values())
@@ -168,9 +177,10 @@ class Forwarder:
                     reader, writer = await asyncio.open_connection(place.hostname, place.port)
                     unless_ready.callback(writer.transport.abort)
                     writer.write(b"counterfoil %d\n" % int(place.path[1:] or 0))
-                    if await reader.readline() != _READY:
+                    if not (ready := _READY.fullmatch(await reader.readline())):
                         return
-                made = _Connection(Channel(reader, writer, self._signer.sign))
+                ids, sign = _message_ids(ready[1]), self._signer.sign
+                made = _Connection(Channel(reader, writer, lambda lines: sign(next(ids), lines)))
                 unless_ready.pop_all()
                 others = self._connections.items()
                 self._connections = {at: c for at, c in others if not c.reading.done()}
@@ -219,23 +229,23 @@ class _Receiver:
             writer.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        channel = Channel(reader, writer)
+        channel, nonce = Channel(reader, writer), secrets.token_hex(16).encode()
         try:
             with suppress(OSError, EOFError):
-                writer.write(_READY)
-                while True:
-                    self._take(channel, *await channel.receive())
+                writer.write(b"ready %b\n" % nonce)
+                for message_id in _message_ids(nonce):
+                    self._take(channel, message_id, *await channel.receive())
                     await writer.drain()
         finally:
             channel.close()
 
-    def _take(self, channel: Channel, signature: str, lines: bytes) -> None:
+    def _take(self, channel: Channel, message_id: bytes, signature: str, lines: bytes) -> None:
         try:
-            self._signer.check(signature, lines)
+            self._signer.check(signature, message_id, lines)
         except SignatureError as error:
             why = orjson.dumps(f"The writer refused: {error}")
-            for number in re.findall(rb"(?m)^[0-9]+", lines):
-                channel.send(b"%b undelivered  %b" % (number, why))
+            for number in islice(_NUMBER.finditer(lines), MAX_LINES):
+                channel.send(b"%b undelivered  %b" % (number[0], why))
         else:
             for line in lines.split(b"\n"):
                 _start(self._answer(channel, line), self._commands)
@@ -244,7 +254,7 @@ class _Receiver:
         number, name, max_wait, request_id, sent = line.split(b" ", 4)
         trace = Trace(request_id.decode()) if request_id else None
         TRACE.set(trace)
-        outcome, body = b"unconfirmed", b""
+        outcome, body = b"unconfirmed", b'"The writer does not know this command."'
         try:
             if (kind := name.decode()) in Command.types:
                 commands, results = codecs_for(kind)
@@ -256,8 +266,8 @@ class _Receiver:
             outcome, body = b"refused", orjson.dumps(facts)
         except NotDeliveredError:
             outcome, body = b"undelivered", b'"The lease is changing hands."'
-        except UnavailableError:
-            pass
+        except UnavailableError as error:
+            body = orjson.dumps(str(error))
         except Exception:
             log.exception("forwarded_command_failed", command=name.decode())
             outcome = b"crashed"

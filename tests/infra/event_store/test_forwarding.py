@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 import pytest
 
 from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError, conflict
 from infra.event_store import forwarding
+from infra.event_store.channel import MAX_LINES, Channel
 from infra.event_store.forwarding import Forwarder, NotDeliveredError, codecs_for, receive_commands
 from infra.projector.hurrying import HurryProjector
 from infra.security.keyring import Keyring
@@ -59,6 +61,7 @@ async def test_a_failure_keeps_its_meaning(error, kind):
             await send(1)
     assert type(raised.value) is kind
     assert kind is not RefusalError or raised.value.detail == "Two\nlines."
+    assert kind is not UnavailableError or str(raised.value) == "no commit"
 
 
 async def test_a_command_with_another_secret_is_never_decided():
@@ -68,9 +71,38 @@ async def test_a_command_with_another_secret_is_never_decided():
         decided.append(command)
 
     async with writer_that(decide, Keyring(lambda: "other")) as send:
-        with pytest.raises(NotDeliveredError, match="secret is not the same"):
-            await send(1)
+        errors = await asyncio.gather(*map(send, range(MAX_LINES + 1)), return_exceptions=True)
+    assert all(type(x) is NotDeliveredError and "secret is not the same" in str(x) for x in errors)
     assert not decided
+
+
+async def test_a_message_that_arrives_again_is_not_decided_again(monkeypatch):
+    decided, messages, forwarder = [], [], Forwarder(KEYRING)
+    write = asyncio.StreamWriter.write
+
+    def recording(writer, data):
+        if b" HurryProjector " in data:
+            messages.append((writer, data))
+        write(writer, data)
+
+    async def decide(command, _):
+        decided.append(command.position)
+        return True
+
+    monkeypatch.setattr(asyncio.StreamWriter, "write", recording)
+    async with receive_commands(decide, KEYRING, "127.0.0.1", 0) as address:
+        await forwarder.forward(address, HurryProjector(position=1), None)
+        ((its_connection, message),) = messages
+        write(its_connection, message)
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(address).port)
+        write(writer, b"counterfoil 0\n" + message)
+        await reader.readline()
+        _, answer = await Channel(reader, writer).receive()
+        writer.close()
+        with pytest.raises(NotDeliveredError):
+            await forwarder.forward(address, HurryProjector(position=2), None)
+        await forwarder.close()
+    assert answer.startswith(b"0 undelivered") and decided == [1]
 
 
 async def test_only_a_command_that_was_never_sent_counts_as_undelivered(monkeypatch):
