@@ -105,6 +105,7 @@ class Process:
         self.resources = AsyncExitStack()
         """What the shards need until their writers have stopped."""
         self.on_reload: list[Callable[[Service], None]] = []
+        self.known_usable = installation.settings.database.shard_count
         self._fraud, self._other_domains = fraud, other_domains
         self._workers_of, self._serving = workers_of, serving
         self._forwarder = Forwarder(installation.keyring)
@@ -309,12 +310,14 @@ class Process:
         if region and self._serving:
             providers = {name: _leased(each, region) for name, each in providers.items()}
         self._traffic.configure(installation.settings.traffic_rules())
-        keys, sealer = KeyChecker(self._reads), challenge_sealer(installation.keyring)
+        guards = [OutageGuard(each, enabled=self._has_alternatives) for each in self._databases]
+        keys = KeyChecker(list(self._reads), list(zip(self._databases, guards, strict=True)))
+        sealer = challenge_sealer(installation.keyring)
         services: list[Service] = []
         services += (
             Service(
                 number=number,
-                guard=OutageGuard(self._databases[number], enabled=self._has_alternatives),
+                guard=guards[number],
                 **parts._asdict(),
                 reads=self._reads[number],
                 shards=services,
@@ -330,6 +333,7 @@ class Process:
                 region=region,
                 other_domains=self._other_domains,
                 newest=lambda: self.service,
+                known_usable=lambda: self.known_usable,
             )
             for number, parts in enumerate(self._parts)
         )

@@ -91,6 +91,7 @@ class _Reloader:
         with suppress(UnavailableError, SettingsError):
             own = self._served.shards
             beat = await self.listing.beat(self._served, self._answered, self._refusal)
+            self._process.known_usable = beat.registered_shards
             self._is_behind = beat.registered_shards > own
             # A process that started while the others were adding a shard was not asked.
             has_grown = beat.most_shards > max(own, self._most_shards)

@@ -9,7 +9,7 @@ from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, print_json
 from domain.core.ids import HOUSE
 from domain.merchants.keys import IssueKey
 from infra.security.api_keys import new_key
-from operations.api_keys import revoke_and_list_issued
+from operations.api_keys import issue_in_shards, revoke_and_list_issued
 
 
 def register(app: typer.Typer) -> None:
@@ -31,7 +31,7 @@ async def issue(
     async with service_in(folder) as service:
         key = new_key(service.settings.region.domain, role)
         command = IssueKey(actor=actor(), book=HOUSE, role=role, digest=key.digest)
-        issued = await service.bus.submit(command)
+        issued = await issue_in_shards(service.bus, service.shards, command)
     if as_json:
         print_json({"id": issued.id, "api_key": key.secret})
     else:
@@ -44,7 +44,7 @@ async def revoke(
 ) -> None:
     """Revoke any key, a merchant's too."""
     async with service_in(folder) as service:
-        left = await revoke_and_list_issued(service.bus, service.shards[0].reads, actor(), key_id)
+        left = await revoke_and_list_issued(service.bus, service.shards, actor(), key_id)
     print(f"Revoked {key_id}.")
     if left:
         print(f"Keys issued with it still work. After a leak, revoke them: {' '.join(left)}")

@@ -283,6 +283,7 @@ def _as_service(node: Node) -> Any:
             reads=node.reads[number],
             shards=shards,
             usable_shards=node.count_shards,
+            known_usable=lambda: len(shards),
             at=partial(for_shard_of, by_shard=shards),
             installation=SimpleNamespace(keyring=None),
             settings=node.site.settings,

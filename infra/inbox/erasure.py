@@ -10,6 +10,7 @@ _FINISHED = f"subject = ANY(%(subjects)s) AND {IS_FINISHED}"
 _LEFT = f"""
 SELECT DISTINCT subject FROM inbox_events AS webhook {WITH_PAYLOAD}
 WHERE subject = ANY(%(subjects)s) AND payload IS NOT NULL
+UNION SELECT subject FROM inbox_spool WHERE subject = ANY(%(subjects)s)
 """
 
 

@@ -38,7 +38,15 @@ class ShardInbox(NamedTuple):
 
 
 class InboxRouter:
-    def __init__(self, shards: Sequence[ShardInbox], references: References, clock: Clock) -> None:
+    def __init__(
+        self,
+        shards: Sequence[ShardInbox],
+        references: References,
+        clock: Clock,
+        usable: Callable[[], int],
+    ) -> None:
+        """Only the first `usable` shards are picked, since adding another may yet be given up."""
+        self._usable = usable
         self._shards = shards
         self._references = references
         self._clock = clock
@@ -110,8 +118,9 @@ class InboxRouter:
 
     async def _spool(self, events: Events) -> list[bool]:
         webhooks = [Spooled(self._named_shard(each), provider, each) for provider, each in events]
-        start = stable_random(events[0][1].id) % len(self._shards)
-        for shard in (*self._shards[start:], *self._shards[:start]):
+        usable = self._shards[: self._usable()]
+        start = stable_random(events[0][1].id) % len(usable)
+        for shard in (*usable[start:], *usable[:start]):
             try:
                 await shard.guard.call(shard.spool.add, webhooks, self._clock())
                 await shard.replicate()
@@ -140,7 +149,7 @@ class InboxRouter:
                 return shard_number(attempt_id)
             if attempt_id is None or None in known:
                 return UNKNOWN_SHARD
-            return stable_random(raw_event.subject) % len(self._shards)
+            return stable_random(raw_event.subject) % min(self._usable(), len(self._shards))
 
         return [[place(*event) for event in each] for each in deliveries]
 

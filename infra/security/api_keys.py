@@ -3,15 +3,23 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from psycopg import AsyncConnection
 
 from domain.core.ids import HOUSE, is_merchant_id, singleton_id
 from domain.merchants.keys import Role
 from infra.event_store.routing import for_shard_of
 from infra.postgres.backups.confirmations import UNPRIVILEGED, require_confirmed
+from infra.postgres.batcher import QueryBatcher
+from infra.postgres.database import Database
+from infra.postgres.outages import OutageGuard
 from infra.projector.reads import Reads
+from infra.security.platform_keys import PlatformKey, read_copies
+from orchestration.ports import UnavailableError
 from projections import merchants
 from projections.merchants import Caller
 from projections.revocations import revocation_marker
@@ -19,7 +27,9 @@ from projections.revocations import revocation_marker
 TRUST_SECONDS = 1.0
 """How long a process trusts a key without asking again. A revocation waits this long to answer."""
 
-_KEY = re.compile(r"cf_(?P<domain>[a-z0-9-]{1,20})_[a-z]{1,16}_(?P<book>[0-9a-f]{12})[0-9a-f]{64}")
+_KEY = re.compile(
+    r"cf_(?P<domain>[a-z0-9-]{1,20})_(?P<role>[a-z]{1,16})_(?P<book>[0-9a-f]{12})[0-9a-f]{64}"
+)
 _MAX_TRUSTED = 50_000
 
 
@@ -43,11 +53,19 @@ def _digest(secret: str) -> str:
     return sha256(secret.encode()).hexdigest()
 
 
+async def _look_up(connection: AsyncConnection, digest: str) -> Caller | None:
+    caller = await merchants.caller(connection, digest)
+    if caller and caller.role not in UNPRIVILEGED:
+        await require_confirmed(connection, caller.key_id)
+    return caller
+
+
 class _KnownKeys:
     """A cache of one shard's API keys. One query for revocations revalidates all of them."""
 
-    def __init__(self, reads: Reads) -> None:
-        self.reads = reads
+    def __init__(self, query: Callable[..., Awaitable[Any]]) -> None:
+        """`query` makes a fresh read, as `Reads.query` does."""
+        self._query = query
         self._callers: dict[str, Caller] = {}
         self._stamp: object = None
         self._trusted_until = 0.0
@@ -66,11 +84,7 @@ class _KnownKeys:
         callers = self._callers
         if caller := callers.get(digest):
             return caller
-        async with self.reads.fresh() as connection:
-            caller = await merchants.caller(connection, digest)
-            if caller and caller.role not in UNPRIVILEGED:
-                await require_confirmed(connection, caller.key_id)
-        if caller:
+        if caller := await self._query(_look_up, digest):
             if len(callers) >= _MAX_TRUSTED:
                 callers.clear()
             callers[digest] = caller
@@ -86,33 +100,67 @@ class _KnownKeys:
         # Timed from before the query, so that no key is trusted after its revocation has returned.
         until = asyncio.get_running_loop().time() + TRUST_SECONDS
         invalidations = self.invalidations
-        stamp = await self.reads.query(revocation_marker)
+        stamp = await self._query(revocation_marker)
         if stamp != self._stamp:
             self._stamp, self._callers = stamp, {}
         self._trusted_until, self._renewed_after = until, invalidations
 
 
+class _CopiedKeys:
+    """A cache of the other shards' copies of the platform keys."""
+
+    def __init__(self, shards: Sequence[tuple[Database, OutageGuard]]) -> None:
+        self._shards = shards
+        self._keys: dict[str, PlatformKey] = {}
+        self._trusted_until = 0.0
+        self._renewing = QueryBatcher(self._renew)
+
+    async def find(self, digest: str) -> PlatformKey | None:
+        if self._trusted_until <= asyncio.get_running_loop().time():
+            await self._renewing.ask(None)
+        return self._keys.get(digest)
+
+    async def _renew(self, askers: list[None]) -> list[None]:
+        until = asyncio.get_running_loop().time() + TRUST_SECONDS
+        self._keys, self._trusted_until = await read_copies(self._shards), until
+        return askers
+
+
 class KeyChecker:
     """Authenticates API keys, using a cache for each shard."""
 
-    def __init__(self, shards: Sequence[Reads]) -> None:
-        self._shards = list(map(_KnownKeys, shards))
+    def __init__(
+        self, reads: Sequence[Reads], shards: Sequence[tuple[Database, OutageGuard]]
+    ) -> None:
+        self._reads = reads
+        self._shards = [_KnownKeys(each.query) for each in reads]
+        # These have the copies to turn to, so they do not wait for a shard that is down.
+        self._platform = _KnownKeys(partial(shards[0][1].call, reads[0].query))
+        self._copies = _CopiedKeys(shards[1:])
         self._owners: dict[str, str] = {}
 
     async def caller(self, secret: str) -> Caller | None:
         if not (match := _KEY.fullmatch(secret)):
             return None
-        return await for_shard_of(f"key_{match['book']}", self._shards).caller(_digest(secret))
+        digest = _digest(secret)
+        if match["role"] != "platform":
+            return await for_shard_of(f"key_{match['book']}", self._shards).caller(digest)
+        try:
+            return await self._platform.caller(digest)
+        except UnavailableError:
+            if (copy := await self._copies.find(digest)) is None:
+                raise
+        return None if copy.is_revoked else Caller(copy.id, HOUSE, "platform", HOUSE)
 
     def invalidate(self) -> None:
         """Make the next check ask the database. A standby may have been behind at the last one."""
-        for shard in self._shards:
+        for shard in (*self._shards, self._platform):
             shard.invalidations += 1
 
     async def owner_of(self, book: str) -> str | None:
         """The merchant itself, or its parent, which never changes. None if there is no such one."""
         if book not in self._owners and is_merchant_id(book):
-            account = await for_shard_of(book, self._shards).reads.query(merchants.merchant, book)
+            account = await for_shard_of(book, self._reads).query(merchants.merchant, book)
             if account is None:
                 return None
             if len(self._owners) >= _MAX_TRUSTED:

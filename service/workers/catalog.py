@@ -7,6 +7,7 @@ from infra.kafka.feeds import check_clusters, reporting_relay
 from infra.observability.workers import Worker
 from infra.projector.reads import ProjectedWork
 from infra.risk.store import PostgresChecks, ProjectedQueue
+from infra.security import platform_keys
 from infra.security.secret_keys import keep_copy_of_ids
 from infra.settings.base import duration
 from infra.tasks import run_together
@@ -87,6 +88,9 @@ def workers_of(service: Service) -> dict[str, Worker]:
             workers["proof_of_funds"] = partial(watch_funds, snapshots, database)
     else:
         workers["provider_modes"] = partial(upkeep.inherit_modes, all_reads[0], service.shard)
+        workers["platform_keys"] = partial(
+            platform_keys.keep_copying, service.shards, service.number
+        )
         if not service.region:
             workers["secret_ids"] = partial(
                 keep_copy_of_ids, service.installation.keyring, database

@@ -93,6 +93,14 @@ def assert_payments_go_on(site, shop):
     assert shop.get("/readyz") == {"status": "degraded", "shards_down": [0]}
 
 
+def platform_key(site, merchant):
+    """Its client acts for this merchant."""
+    issued = checked(site.admin.post("/v1/keys", {"role": "platform"}))
+    client = site.client(issued["api_key"], issued["id"])
+    client.http.headers["Counterfoil-Account"] = merchant.id
+    return client
+
+
 def wait_until_whole(site):
     eventually(lambda: site.admin.http.get("/readyz").json() == {"status": "ok"})
 
@@ -119,6 +127,39 @@ def test_payments_go_on_and_the_first_shard_s_webhooks_are_kept_for_it(
         cut_off.wait_for(payment, amount_refunded=400)
     subjects = [x["attempts"][0]["provider_reference"] for x in shop.everything("/v1/payments")]
     assert site.sql("SELECT id FROM inbox WHERE subject = ANY(%s)", subjects) == []
+    assert site.server.errors() == []
+
+
+def test_a_platform_key_goes_on_unless_it_was_revoked_or_may_have_been(
+    site, first_server, postgres
+):
+    shop, seller = site.merchant(shard=1), site.merchant(shard=1)
+    revoked, doubtful, platform = (platform_key(site, shop) for _ in range(3))
+    with psycopg.connect(postgres, autocommit=True) as second:
+        second.execute(f"SET search_path = {site.schema}_1")
+        second.execute(
+            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql"
+            " AS 'BEGIN RAISE cannot_connect_now; END';"
+            "CREATE TRIGGER down BEFORE INSERT ON platform_keys EXECUTE FUNCTION fail()"
+        )
+        assert "shard 1 is down" in site.admin.http.delete(f"/v1/keys/{revoked.id}").text
+        eventually(lambda: revoked.http.get("/v1/balances").status_code == 401)
+        second.execute("DROP TRIGGER down ON platform_keys")
+        checked(site.admin.http.delete(f"/v1/keys/{revoked.id}"))
+
+        with stopped(first_server):
+            # After a restore, the shard's epoch is later than that of its copies.
+            second.execute(
+                "UPDATE platform_keys SET epoch = epoch - 1 WHERE id = %s", [doubtful.id]
+            )
+            eventually(lambda: doubtful.http.get("/v1/balances").status_code == 503)
+            payment = platform.charge(splits=[{"merchant_id": seller.id, "amount": 600}])
+            assert platform.get("/v1/payment_methods", amount=1000, currency="EUR")["data"]
+            assert revoked.post("/v1/payments", payment_body()).status_code == 401
+            assert (shop.balance(), seller.balance()) == ((400, 0, 0), (600, 0, 0))
+
+    wait_until_whole(site)
+    assert len(site.charges(payment)) == 1
     assert site.server.errors() == []
 
 

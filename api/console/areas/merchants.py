@@ -1,6 +1,5 @@
 """Merchants: their balances at any date, keys and payouts."""
 
-import asyncio
 from datetime import date
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
@@ -15,13 +14,14 @@ from domain.core.ids import HOUSE, is_id, is_merchant_id
 from domain.core.money import EXPONENTS, format_money, major_units
 from domain.core.refusals import conflict, invalid, not_found
 from domain.core.values import to_datetime
-from domain.merchants.keys import IssueKey, RevokeKey
+from domain.merchants.keys import IssueKey
 from domain.merchants.merchant import Merchant, patched
 from domain.merchants.payout_schedule import WEEKDAYS, Interval
 from domain.operations.consequences import Consequences
 from finance.reports.calendar import parse_day
 from finance.reports.statements import balances_on
-from infra.security.api_keys import TRUST_SECONDS, new_key
+from infra.security.api_keys import new_key
+from operations.api_keys import revoke_and_list_issued
 from operations.merchants import change_merchant
 from projections import ledger, merchants, payout_queries
 from projections.paging import PageRequest
@@ -195,6 +195,6 @@ async def issue_key(request: ConsoleRequest) -> View:
 async def revoke_key(request: ConsoleRequest) -> Done:
     if not is_id(key_id := request.params["key_id"], "key"):
         raise not_found("key")
-    await request.service.bus.submit(RevokeKey(actor=request.me.actor, key_id=key_id))
-    await asyncio.sleep(TRUST_SECONDS)
+    service = request.service
+    await revoke_and_list_issued(service.bus, service.shards, request.me.actor, key_id)
     return Done("Revoked. The key no longer works.")

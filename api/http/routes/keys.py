@@ -21,7 +21,7 @@ from domain.core.ids import HOUSE, is_id
 from domain.core.refusals import not_found
 from domain.core.values import rfc3339
 from domain.merchants.keys import IssueKey, Role
-from operations.api_keys import revoke_and_list_issued
+from operations.api_keys import issue_in_shards, revoke_and_list_issued
 from projections import merchants
 
 router = guarded_router("Keys", "admin")
@@ -89,7 +89,8 @@ async def issue_key(request: Request, body: NewKey) -> Any:
         digest=key.digest,
         label=body.label,
     )
-    issued = await service_of(request).bus.submit(command)
+    service = service_of(request)
+    issued = await issue_in_shards(service.bus, service.shards, command)
     shown = {"id": issued.id, "role": issued.role, "api_key": key.secret}
     return json_response(shown, 201, replayed=key.replayed)
 
@@ -109,6 +110,6 @@ async def revoke_key(request: Request, key_id: str) -> Any:
         raise not_found("key")
     service = service_of(request)
     left = await revoke_and_list_issued(
-        service.bus, service.shards[0].reads, caller_of(request).key_id, key_id
+        service.bus, service.shards, caller_of(request).key_id, key_id
     )
     return {"id": key_id, "revoked": True, "keys_it_issued": left}

@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field
 from api.http import fields
 from api.http.guard import caller_of, guarded_router, json_response, service_of
 from api.http.method_schemas import OfferedMethod
-from domain.core.ids import HOUSE
 from domain.core.refusals import not_found
 from domain.core.values import SECOND
 from domain.payments.methods import METHODS
@@ -40,7 +39,7 @@ async def list_payment_methods(request: Request, query: Annotated[OfferQuery, Qu
     merchant = await service.reads.query(merchants.merchant, caller_of(request).book)
     if merchant is None:
         raise not_found("merchant")
-    platform = await service.at(HOUSE).reads.query(merchants.platform)
+    platform = await service.reads.query(merchants.platform)
     offers = on_offer(
         query.amount, query.currency, query.country, merchant.profile, platform, service.policy
     )

@@ -15,7 +15,7 @@ from infra.inbox.controls import InboxControls, Operator, WebhookId
 from infra.inbox.store import PostgresInbox
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate, migrations
-from infra.regions.tables import apply_lines, set_triggers
+from infra.regions.tables import apply_lines, pack, read_batches, set_triggers
 from orchestration.ports import UnavailableError
 from orchestration.providers import RawEvent
 from orchestration.webhooks.inbox import COMPARISON, ProcessingResult
@@ -175,6 +175,49 @@ async def test_expired_partitions_are_dropped_and_their_unfinished_webhooks_kept
     assert await stored.store("a", [notice("old"), notice("dead")], TODAY + 30 * DAY) == 0
     assert await stored.record_results("a", [], {"old"}, 8) == 0
     assert await database.fetch_column("SELECT state FROM inbox WHERE id = 'old'") == ["ignored"]
+
+
+async def test_a_standby_expires_its_own_partitions_and_can_then_be_the_home(
+    postgres, database, stored
+):
+    standby = Database(postgres, f"s{uuid.uuid4().hex[:12]}")
+    await migrate(standby)
+
+    async def take_role(region, role):
+        await region.run("UPDATE shard SET role = %s", [role])
+        return await region.query(set_triggers, region.schema, at_home=role == "home")
+
+    async def replicate():
+        await pack(database)
+        for _, lines in await read_batches(database, 0, 99):
+            await standby.query(apply_lines, tables, lines.splitlines())
+
+    async with standby:
+        await database.run("UPDATE region SET parcel = 0")
+        await take_role(database, "home")
+        # A standby that was once the home has the triggers, switched off.
+        await take_role(standby, "home")
+        tables = await take_role(standby, "standby")
+        for name, day in {"waiting": 0, "ancient": 0, "gone": 7, "young": 15}.items():
+            await stored.store("a", [notice(name)], TODAY + day * DAY)
+        await finish(stored, ancient="done", gone="done", young="done")
+        before = dict.fromkeys(("payloads_before", "ids_before"), TODAY + 8 * DAY)
+
+        # The second round applies old changes again, as a standby does after a crash.
+        for _ in range(2):
+            await replicate()
+            for region in (standby, database):
+                await maintenance.purge(region, **before)
+            assert await with_payloads(standby) == {"waiting": True, "young": True}
+            assert await partitions(standby) == await partitions(database)
+        assert await standby.fetch_all("TABLE changes") == []
+
+        await take_role(standby, "home")
+        promoted = PostgresInbox(standby)
+        assert (await due(promoted, now=TODAY))["waiting"].raw_event == notice("waiting")
+        assert await promoted.store("a", [notice("young"), notice("new")], TODAY + 15 * DAY) == 1
+        changed = await standby.fetch_column("SELECT split_part(line, ' ', 1) FROM changes")
+        assert sorted(changed) == ["inbox_events", "inbox_payloads", "inbox_unfinished"]
 
 
 async def test_no_partition_is_dropped_under_a_backup(database, stored):

@@ -8,6 +8,7 @@ import pytest
 
 from domain.core.values import DAY
 from infra.inbox.controls import InboxControls, Operator, WebhookId
+from infra.inbox.erasure import erase_payloads
 from infra.inbox.maintenance import unfinished
 from infra.inbox.router import InboxRouter, ShardInbox
 from infra.inbox.spool import PostgresSpool
@@ -50,7 +51,7 @@ class Shards:
     async def attempts(self, provider, refs):
         return {ref: self.refs[ref] for ref in refs if ref in self.refs}
 
-    def router(self, count=3):
+    def router(self, count=3, usable=3):
         async def replicate():
             pass
 
@@ -63,7 +64,7 @@ class Shards:
             )
             for each in self.databases[:count]
         ]
-        return InboxRouter(inboxes, self, lambda: NOW)
+        return InboxRouter(inboxes, self, lambda: NOW, lambda: usable)
 
     async def places(self):
         """Each stored event's id, with its shard."""
@@ -112,6 +113,24 @@ async def test_other_events_are_spread_and_stored_once_whatever_changes(shards):
 
     assert await shards.router(3).store("alpha", delivery) == 0
     assert await shards.places() == before
+
+
+async def test_a_shard_that_is_still_being_added_is_given_nothing(shards):
+    router = shards.router(usable=2)
+    await router.store("alpha", [event(f"evt_{number}") for number in range(20)])
+    shards.databases[0].is_down = True
+    for number in range(8):
+        await router.store("alpha", [event(f"late_{number}", 0)])
+
+    assert await unfinished(shards.databases[2:]) == []
+
+
+async def test_a_redaction_waits_for_a_spooled_webhook(shards):
+    shards.databases[0].is_down = True
+    await shards.router(2).store("alpha", [event("a", 0, subject="pi_9")])
+
+    redacted = {"pi_9": ("pay_1", "pay_1")}
+    assert await shards.databases[1].query(erase_payloads, redacted, ["pi_9"]) == {"pi_9"}
 
 
 async def test_a_redelivery_of_what_an_earlier_release_stored_is_not_stored_again(shards):
