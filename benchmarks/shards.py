@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from benchmarks.figures import report
 from benchmarks.load import drive, is_captured, payment_requests, process_cpu, served_site, site_cpu
-from benchmarks.work import PRICING
-from tests.site import Client, Site, checked, eventually
+from benchmarks.work import PRICING, wait_until_processed
+from tests.site import Client, Site, checked
 
 MERCHANTS = 16
 
@@ -40,9 +40,7 @@ def _spent(site: Site) -> list[float]:
     return [*process_cpu(site), site_cpu(site)["PostgreSQL"], commands.ru_utime + commands.ru_stime]
 
 
-def _live(
-    site: Site, shops: list[Client], schemas: list[str], count: int, connections: int
-) -> None:
+def _live(site: Site, shops: list[Client], count: int, connections: int) -> None:
     requests = payment_requests(*(shop.key for shop in shops))
     run = drive(
         site.server.url, requests, count=count, connections=connections, is_good=is_captured
@@ -50,9 +48,7 @@ def _live(
     if run.good != count:
         raise RuntimeError(f"{run.good} of {count} were captured: {dict(run.statuses)}")
     site.sandbox.wait_for_webhooks("alpha", 120)
-    for schema in schemas:
-        query = f"SELECT 1 FROM {schema}.inbox WHERE due_at IS NOT NULL LIMIT 1"
-        eventually(lambda query=query: not site.sql(query))
+    wait_until_processed(site)
     file = site.root / "settlement.csv"
     file.write_text(site.sandbox.settle("alpha"))
     imported = json.loads(site.run("reconcile", "--provider", "alpha", "--json", file).stdout)
@@ -73,11 +69,9 @@ def measure(shards: int, count: int, connections: int) -> Cost:
 
     with served_site(prepare) as site:
         shops = [site.merchant(pricing=PRICING, shard=n % shards) for n in range(MERCHANTS)]
-        found = site.sql("SELECT schemaname FROM pg_tables WHERE tablename = 'shard'")
-        schemas = [schema for (schema,) in found]
-        _live(site, shops, schemas, count // 10, connections * shards)
+        _live(site, shops, count // 10, connections * shards)
         before = _spent(site)
-        _live(site, shops, schemas, count, connections * shards)
+        _live(site, shops, count, connections * shards)
         *serve, database, importer = (
             (now - then) / count for then, now in zip(before, _spent(site), strict=True)
         )

@@ -18,8 +18,9 @@ from benchmarks.load import (
     served_site,
     site_cpu,
 )
+from benchmarks.work import wait_until_processed
 from infra.inbox.payloads import unpack
-from tests.site import Site, eventually
+from tests.site import Site
 
 PAYMENTS = 500
 PROMPT_SECONDS = 0.5
@@ -57,12 +58,6 @@ def deliveries(site: Site) -> Callable[[], bytes]:
 
 def count(site: Site, condition: str = "true") -> int:
     return site.sql(f"SELECT count(*) FROM inbox WHERE {condition}")[0][0]
-
-
-def wait_until_processed(site: Site) -> None:
-    with site.connect() as connection:
-        due = "SELECT 1 FROM inbox WHERE due_at IS NOT NULL LIMIT 1"
-        eventually(lambda: not connection.execute(due).fetchall(), 600)
 
 
 def measure(site, bare_url, make_delivery, options, *, processing: bool) -> None:

@@ -16,6 +16,17 @@ Reading = tuple[Callable[[], bytes], Callable[[bytes], bool]]
 """How to make the next request, and how to tell a good answer."""
 
 
+def wait_until_processed(site: Site) -> None:
+    """Waits for the webhooks in every shard. The shards must share one database."""
+    database = site.settings.database
+    due = " UNION ALL ".join(
+        f"SELECT FROM {schema}.inbox_unfinished WHERE due_at IS NOT NULL"
+        f" UNION ALL SELECT FROM {schema}.inbox_spool"
+        for schema in map(database.schema_of, range(database.shard_count))
+    )
+    eventually(lambda: site.sql(f"SELECT NOT EXISTS ({due})")[0][0], 600)
+
+
 def take_payments(
     site: Site,
     keys: Sequence[str],
@@ -36,7 +47,7 @@ def take_payments(
     finish()
     site.sandbox.wait_for_webhooks("alpha", 120)
     run.seconds = time.perf_counter() - began
-    eventually(lambda: not site.sql("SELECT 1 FROM inbox WHERE due_at IS NOT NULL LIMIT 1"))
+    wait_until_processed(site)
     return run, {name: spent - before[name] for name, spent in site_cpu(site).items()}
 
 
