@@ -11,6 +11,7 @@ import pytest
 
 from infra.settings.installation import SETTINGS_FILE, keep_secret
 from tests.devtools.sandbox.process import SandboxProcess
+from tests.orchestration.notifications.support import Receiver
 from tests.service.servers import Postgres
 from tests.site import Site, eventually, payment_body
 
@@ -140,6 +141,36 @@ def test_a_call_in_flight_ends_on_the_old_client_and_sighup_reaches_every_proces
     assert machines.reload()["ok"]
     shop.wait_for(slow, "captured")
     assert len(site.charges(slow)) == 1
+
+
+@pytest.mark.long
+def test_an_unknown_outcome_outlasts_a_wrong_key_and_is_resent_to_no_other_address(new_site):
+    site, sandbox = new_site, new_site.sandbox
+    with site.edit() as settings:
+        settings["payments"]["answer_wait_seconds"] = 0.1
+    site.serve()
+    shop, key = site.merchant(), site.folder / "secrets" / "gamma.api_key"
+    sandbox.delivery("gamma", paused=True)
+    sandbox.fault("gamma", "drop_response")
+    payment = shop.pay(via=("gamma",), capture="manual")
+    eventually(lambda: site.charges(payment))
+
+    with restoring(key):
+        key.write_text("revoked")
+        site.run("reload")
+        eventually(lambda: "not_processed" in str(shop.get(f"/v1/payments/{payment['id']}/events")))
+        sandbox.fault("gamma", "none")
+    with Receiver() as elsewhere:
+        with site.edit() as settings:
+            settings["providers"]["gamma"]["url"] = f"http://127.0.0.1:{elsewhere.server_port}/v72"
+        site.run("reload")
+        eventually(lambda: not site.sql("SELECT FROM due_work WHERE queue = 'gamma'"))
+        assert shop.read(payment)["status"] == "pending"
+
+        sandbox.heal()
+        shop.wait_for(payment, "authorized")
+        elsewhere.shutdown()
+    assert (elsewhere.calls, len(site.charges(payment))) == ([], 1)
 
 
 @pytest.mark.parametrize(
