@@ -16,7 +16,7 @@ _DIGITS = "encode(uuid_send(payment_key), 'hex')"
 PAYMENT_ID = f"""('pay_' || reverse({_DIGITS})) COLLATE "C\""""
 BOOK = f"""('mer_' || reverse(right({_DIGITS}, 12))) COLLATE "C\""""
 FULL_NAME = f"""CASE WHEN name < '0' THEN {PAYMENT_ID} || name ELSE name END"""
-"""SQL for the id that `short_name` was given. Ids go on from their payment's with `-` or `/`."""
+"""SQL for the id that `short_name` was given."""
 
 
 def payment_key(payment_id: str) -> str:
@@ -57,4 +57,6 @@ def operation(column: str) -> str:
 
 
 def short_name(object_id: str, payment_id: str | None) -> str:
-    return object_id.removeprefix(payment_id) if payment_id else object_id
+    """The id without its payment's, if the rest sorts before any whole id, as `-` and `/` do."""
+    rest = object_id.removeprefix(payment_id or "")
+    return rest if rest < "0" else object_id

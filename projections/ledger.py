@@ -121,7 +121,7 @@ def _owed(totals: _Totals) -> dict[str, list[int]]:
     return {code: [-totals.get((part, code), 0) for part in _PARTS] for code in used}
 
 
-MODEL = ReadModel(_SCHEMA, _project)
+MODEL = ReadModel(_SCHEMA, _project, revision=2)
 
 
 class Balance(NamedTuple):
