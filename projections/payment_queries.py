@@ -11,7 +11,7 @@ from domain.core.values import Instant
 from orchestration.recovery import WorkQuery
 from projections import provider_refs
 from projections.keys import PAYMENT_ID, key_named_by, keys_named_by, operation
-from projections.paging import Page, PageRequest, fetch_page
+from projections.paging import Page, PageRequest, fetch_page, merged_page
 from projections.stored_documents import COLUMNS, document_of
 
 
@@ -54,35 +54,52 @@ async def documents(
     return [document_of(found[each].pop()) if each in found else None for each in payment_ids]
 
 
-def _having(column: str, wanted: Lookup | None) -> dict[str, list[str]]:
+def _having(column: str, wanted: Lookup | None) -> list[dict[str, object]]:
     if wanted is None:
-        return {}
+        return [{}]
     # The indexes fold only ASCII letters.
-    lower = wanted.text.encode().lower().decode()
-    return {
-        f"{column} IS NOT NULL AND lower({column}) = ANY(%s)": [lower, wanted.folded],
-        f"coalesce(unusual->'{column}'->>'digest', {column}) = ANY(%s)": [*wanted[:2]],
-    }
+    spellings = {wanted.text.encode().lower().decode(), wanted.folded}
+    exact = f"coalesce(unusual->'{column}'->>'digest', {column}) = ANY(%s)"
+    return [
+        {f"{column} IS NOT NULL AND lower({column}) = %s": spelling, exact: [*wanted[:2]]}
+        for spelling in spellings
+    ]
 
 
-def conditions_of(wanted: PaymentFilter) -> dict[str, object]:
-    return {
+def alternatives_of(wanted: PaymentFilter) -> list[dict[str, object]]:
+    """Each payment that is wanted meets exactly one of these sets of conditions.
+
+    To save a sort, the planner would go through a large book in order. So each set has a single
+    spelling, whose index gives that order too, and a customer's payments are found beforehand.
+    """
+    by_customer = "SELECT payment_key FROM payments WHERE customers && %s::text[]"
+    common = {
         "status = %s": wanted.status,
-        **_having("reference", wanted.reference),
-        **_having("order_id", wanted.order_id),
-        "customers && %s::text[]": wanted.customer and [*wanted.customer[:2]],
+        f"payment_key = ANY(ARRAY({by_customer}))": wanted.customer and [*wanted.customer[:2]],
         "currency = %s": wanted.currency,
         "created_at > %s": wanted.created_after,
         "created_at < %s": wanted.created_before,
     }
+    return [
+        {**common, **reference, **order}
+        for reference in _having("reference", wanted.reference)
+        for order in _having("order_id", wanted.order_id)
+    ]
 
 
 async def payments(
     connection: AsyncConnection, book: str, wanted: PaymentFilter, page: PageRequest
 ) -> Page:
-    conditions = {"book = %s": book} | conditions_of(wanted)
-    select = f"SELECT sequence, {COLUMNS} FROM payments"
-    found = await fetch_page(connection, select, conditions, ("created_at", "sequence"), page)
+    select, order = f"SELECT sequence, {COLUMNS} FROM payments", ("created_at", "sequence")
+
+    async def fetch(each: PageRequest) -> list[dict[str, Any]]:
+        pages = [
+            await fetch_page(connection, select, {"book = %s": book} | conditions, order, each)
+            for conditions in alternatives_of(wanted)
+        ]
+        return [row for found in pages for row in found.rows]
+
+    found = await merged_page(fetch, order, page)
     return found._replace(rows=with_documents(found.rows))
 
 

@@ -11,7 +11,7 @@ from psycopg.rows import dict_row
 
 from domain.core.refusals import invalid
 from projections.paging import Page, PageRequest, cursor_values
-from projections.payment_queries import PaymentFilter, conditions_of, with_documents
+from projections.payment_queries import PaymentFilter, alternatives_of, with_documents
 from projections.stored_documents import COLUMNS
 
 PAYMENT_ORDER = ("created_at", "number", "sequence")
@@ -44,17 +44,21 @@ class Stretch(NamedTuple):
 
 
 async def payments(connection: AsyncConnection, page: PageRequest, wanted: PaymentFilter) -> Page:
+    """At least this shard's page, in any order, for `merged_page`."""
     bounds = {"created_at >= %s": page.since, "created_at <= %s": page.until}
-    given = {sql: x for sql, x in (conditions_of(wanted) | bounds).items() if x is not None}
-    where, values = ["true", *given], list(given.values())
-    if page.cursor is not None:
-        before = cursor_values(page.cursor, len(PAYMENT_ORDER))
-        where.append("created_at <= %s AND (created_at, m.number, sequence) < (%s, %s, %s)")
-        values += [before[0], *before]
-    cursor = await connection.cursor(row_factory=dict_row).execute(
-        _PAYMENTS.format(where=" AND ".join(where)), [*values, *[page.limit] * 2], prepare=False
-    )
-    return Page(with_documents(await cursor.fetchall()), None)
+    rows = []
+    for conditions in alternatives_of(wanted):
+        given = {sql: x for sql, x in (conditions | bounds).items() if x is not None}
+        where, values = ["true", *given], list(given.values())
+        if page.cursor is not None:
+            before = cursor_values(page.cursor, len(PAYMENT_ORDER))
+            where.append("created_at <= %s AND (created_at, m.number, sequence) < (%s, %s, %s)")
+            values += [before[0], *before]
+        cursor = await connection.cursor(row_factory=dict_row).execute(
+            _PAYMENTS.format(where=" AND ".join(where)), [*values, *[page.limit] * 2], prepare=False
+        )
+        rows += await cursor.fetchall()
+    return Page(with_documents(rows), None)
 
 
 async def events_before(connection: AsyncConnection, high: int, page: PageRequest) -> Stretch:

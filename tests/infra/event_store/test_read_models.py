@@ -12,8 +12,9 @@ from domain.merchants.merchant import CreateMerchant, MerchantProfile
 from infra.projector import follower
 from infra.projector.reads import Reads
 from infra.projector.rebuild import rebuild
-from projections import console_queries, ledger, payment_queries, settlement_queries
+from projections import console_queries, ledger, payment_queries, platform_reads, settlement_queries
 from projections.documents import payment_document
+from projections.keys import FULL_NAME, payment_key, short_name
 from projections.paging import PageRequest
 from projections.payment_queries import Lookup, PaymentFilter
 from projections.stored_documents import document_columns, document_of
@@ -47,6 +48,10 @@ async def test_payments_are_small_and_each_way_of_finding_one_reads_few_rows(rig
     def search(text):
         return lambda c: console_queries.payments(c, page, lookup=Lookup(text, text, text))
 
+    def listed(**texts):
+        wanted = PaymentFilter(**{name: Lookup(x, "?", "?") for name, x in texts.items()})
+        return lambda c: payment_queries.payments(c, book, wanted, page)
+
     def target(name):
         return lambda c: settlement_queries.targets(c, "alpha", [name], thorough=True)
 
@@ -55,18 +60,29 @@ async def test_payments_are_small_and_each_way_of_finding_one_reads_few_rows(rig
         lambda c: payment_queries.attempts_by_ref(c, "alpha", [f"ch_{ref}"]),
         lambda c: ledger.entries(c, book, page, payment_id=payment_id, for_merchant=True),
         *map(search, (payment_id, payment_id[-10:], attempt_id, f"PI_{ref}", f"Order-{ref}")),
+        listed(reference=f"order-{ref}"),
+        lambda c: platform_reads.payments(
+            c, page, PaymentFilter(reference=Lookup(f"order-{ref}", "?", "?"))
+        ),
         *map(target, (f"txn_{ref}", payment_id, attempt_id)),
     ]
     lists = [
         lambda c: payment_queries.payments(c, book, PaymentFilter(), page),
         lambda c: payment_queries.payments(c, book, PaymentFilter(status="failed"), page),
+        listed(order_id="unheard of"),
+        listed(customer="unheard of"),
         lambda c: console_queries.payments(c, page, book=book),
         lambda c: console_queries.unfinished_attempts(c, page, ["unknown"], None),
         lambda c: settlement_queries.providers_knowing(c, [f"pi_{ref}"]),
         lambda c: ledger.holdings(c, [(book, 2**62)]),
         payment_queries.unfinished_attempts,
     ]
+    await rig.sql("ANALYZE stored_payments")
     async with rig.database.pooled() as connection, connection.transaction():
+        # The planner takes these for a hundred million payments.
+        await connection.execute(
+            "UPDATE pg_class SET reltuples = 1e8 WHERE oid = 'stored_payments'::regclass"
+        )
 
         async def rows_read():
             return (await (await connection.execute(_ROWS_READ)).fetchone())[0]
@@ -76,6 +92,14 @@ async def test_payments_are_small_and_each_way_of_finding_one_reads_few_rows(rig
             answer = await ask(connection)
             assert await rows_read() - before < 30, number
             assert payment_id in str(answer) or ask in lists, number
+
+
+async def test_a_source_comes_back_whole_however_it_goes_on_from_its_payments_id(rig):
+    payment_id = facts_of(0)[0]
+    query = f'SELECT {FULL_NAME} FROM (SELECT %s::uuid, %s COLLATE "C") AS x (payment_key, name)'
+    for source in (*(payment_id + end for end in ("", "-alpha-1", "/2", "@7", ":x")), "lin_1"):
+        stored = payment_key(payment_id), short_name(source, payment_id)
+        assert await rig.sql(query, *stored) == [(source,)]
 
 
 async def test_a_providers_id_finds_nothing_at_another_provider_or_in_another_case(rig):
