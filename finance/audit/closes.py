@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from psycopg import AsyncConnection, sql
+from psycopg import AsyncConnection
 
 from domain.bank.chain import StatementReceived
 from domain.bank.funds import LedgerFigures, Proof
@@ -17,6 +17,7 @@ from domain.core.values import Instant
 from domain.ledger.journal import EntryPosted
 from domain.ledger.periods import BalancesFrozen, BooksCut, FundsFrozen, PeriodClosed
 from finance.audit.funds import FundsCheck
+from infra.event_store.feed import select_rows
 from infra.event_store.rows import Row
 from infra.projector.chains import Problem
 
@@ -57,13 +58,10 @@ class Closes:
         """
         wanted = (PeriodClosed, BooksCut, BalancesFrozen, FundsFrozen, StatementReceived)
         kinds = {kind.topic: kind for kind in wanted}
-        query = sql.SQL(
-            "SELECT {} FROM events"
-            " WHERE book_key(stream) = book_key(%s) AND topic = ANY(%s) ORDER BY sequence"
-        )
-        columns = sql.SQL(", ").join(map(sql.Identifier, Row._fields))
-        async for values in house.cursor().stream(query.format(columns), [HOUSE, list(kinds)]):
-            row = Row._make(values)
+        query = """SELECT * FROM event_log WHERE position = ANY(ARRAY(
+            SELECT position FROM events WHERE book_key(stream) = book_key(%s) AND topic = ANY(%s)
+        ))"""
+        for row in await select_rows(house, query, [HOUSE, list(kinds)]):
             # An unreadable event is reported by the hash chain check instead.
             with suppress(ValueError):
                 self.see(row, kinds[row.topic].model_validate_json(row.state))
