@@ -58,7 +58,8 @@ async def test_an_event_moved_to_another_book_is_named_in_both(history, database
     move = "UPDATE events SET stream = replace(stream, %s, %s) WHERE book = %s AND sequence = 5"
     su(move, history.shop[4:], history.other[4:], history.shop)
     problems = {p.book: p for p in (await verify_shards([database])).problems}
-    assert (problems[history.shop].sequence, problems.keys()) == (5, {history.shop, history.other})
+    assert problems.keys() == {history.shop, history.other, None}
+    assert (problems[history.shop].sequence, problems[None].kind) == (5, "broken_feed")
 
 
 PACKED = "position = (SELECT max(position) FROM event_log WHERE sample > 0 AND claim_key > '')"
