@@ -1,11 +1,5 @@
 -- `event_log` now has every event. It gets its guards, and `events` becomes a view of it.
-DROP TABLE events;
-
-INSERT INTO event_keys
-SELECT position, stream_key(stream, version), nullif(claim_key, '') FROM event_log;
-ALTER TABLE event_keys ADD CONSTRAINT one_event_per_version PRIMARY KEY (stream_key);
-CREATE UNIQUE INDEX one_event_per_claim ON event_keys (claim_key) WHERE claim_key IS NOT NULL;
-CREATE UNIQUE INDEX one_book_per_key ON books (book_key(book));
+ALTER TABLE events RENAME TO plain_events;
 
 -- The fence. It is a trigger so that no way of inserting can go round it. It runs after the rows
 -- are in, so the shard's row is locked only while the server works, never while it waits for a
@@ -165,3 +159,24 @@ CREATE FUNCTION stream_events(streams text[]) RETURNS SETOF events LANGUAGE sql 
 BEGIN ATOMIC
     SELECT * FROM events WHERE position = ANY(ARRAY(SELECT position FROM stream_rows(streams)));
 END;
+
+-- Whoever could read the table can read the view, and what its functions read.
+DO $$
+DECLARE
+    reader text;
+BEGIN
+    FOR reader IN
+        SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'plain_events'::regclass AND privilege_type = 'SELECT'
+    LOOP
+        EXECUTE 'GRANT SELECT ON events, event_log, event_keys, event_samples TO ' || reader;
+    END LOOP;
+END $$;
+DROP TABLE plain_events;
+
+INSERT INTO event_keys
+SELECT position, stream_key(stream, version), nullif(claim_key, '') FROM event_log;
+ALTER TABLE event_keys ADD CONSTRAINT one_event_per_version PRIMARY KEY (stream_key);
+CREATE UNIQUE INDEX one_event_per_claim ON event_keys (claim_key) WHERE claim_key IS NOT NULL;
+CREATE UNIQUE INDEX one_book_per_key ON books (book_key(book));

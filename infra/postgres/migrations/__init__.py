@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from psycopg import sql
 
-from infra.event_store.compacting import MisfiledEventError, compact_log
+from infra.event_store.compacting import ConversionError, compact_log
 from infra.postgres.database import Database
 
 MINIMUM_SERVER = 150000
@@ -30,6 +30,8 @@ async def migrate(database: Database) -> None:
             raise MigrationError("Counterfoil needs a database whose encoding is UTF8.")
         # A process that froze here would otherwise keep every other one from starting.
         await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+        # A limit that was set for the role would stop a large log's conversion at every start.
+        await connection.execute("SET LOCAL statement_timeout = 0")
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [database.schema])
         await connection.execute(
             sql.SQL(
@@ -50,9 +52,9 @@ async def migrate(database: Database) -> None:
             if number == _COMPACT_LOG:
                 try:
                     await compact_log(connection, database.schema)
-                except MisfiledEventError as error:
+                except ConversionError as error:
                     raise MigrationError(
-                        f"The log is damaged, and was left as it is: {error}. Run `counterfoil "
-                        "audit verify` with the release that wrote it, and restore a backup."
+                        f"The log in {database.schema} cannot be converted, and was left as it "
+                        f"is: {error}"
                     ) from None
             await connection.execute("INSERT INTO migrations (number) VALUES (%s)", [number])

@@ -105,3 +105,24 @@ async def test_damage_that_converting_would_hide_stops_it(old):
     )
     with pytest.raises(MigrationError, match="of mer_111111111111 is misfiled"):
         await migrate(old)
+
+
+async def test_a_view_of_the_old_table_is_named_before_anything_is_copied(old, monkeypatch):
+    monkeypatch.delattr(compacting.Appender, "append")
+    await old.run(f"CREATE VIEW {old.schema}.topics AS SELECT topic FROM events")
+    with pytest.raises(MigrationError, match="view topics depends on table events"):
+        await migrate(old)
+
+
+async def test_a_role_that_could_read_the_log_still_can(old):
+    role, before = old.schema, await old.fetch_all(EVERYTHING)
+    await old.run(
+        f"CREATE ROLE {role}; GRANT USAGE ON SCHEMA {old.schema} TO {role};"
+        f"GRANT SELECT ON events TO {role}"
+    )
+    await migrate(old)
+    async with old.own_connection() as connection:
+        await connection.execute(f"SET ROLE {role}")
+        assert await (await connection.execute(EVERYTHING)).fetchall() == before
+        query = "SELECT state FROM stream_events(ARRAY(SELECT stream FROM events LIMIT 1))"
+        assert await (await connection.execute(query)).fetchall()
