@@ -9,7 +9,7 @@ from domain.core.ids import HOUSE
 from domain.core.money import format_money
 from domain.core.refusals import conflict
 from domain.core.values import Instant
-from domain.operations.cases import CaseOpened, open_case
+from domain.operations.cases import CaseOpened, case_id, open_case
 from domain.settlement.allocation import (
     Target,
     allocate,
@@ -26,6 +26,7 @@ from domain.settlement.batching import for_each
 from domain.settlement.claims import (
     ABOUT_A_PAYMENT,
     AMOUNT_MISMATCH,
+    UNKNOWN_LINE,
     ClaimedLine,
     LineBatched,
     LineClaimed,
@@ -93,7 +94,10 @@ class ClaimLines(Command[list[Claim]]):
         if self.shard:
             return own
         twins = [stream for each in self.lines for stream in self._elsewhere(each)]
-        return [*own, *house_streams(self.provider), *filter(None, [self.file_id]), *twins]
+        # A case that was not loaded would have all of the lines decided a second time.
+        lines = zip(self._line_streams, self.lines, strict=True)
+        cases = [case_id(HOUSE, UNKNOWN_LINE, stream) for stream, x in lines if not x.target]
+        return [*own, *house_streams(self.provider), *filter(None, [self.file_id]), *twins, *cases]
 
     @cached_property
     def _line_streams(self) -> list[str]:

@@ -4,7 +4,7 @@ The library's own PostgreSQL recorder locks the table for each save and has no f
 is given an in-memory recorder instead, which the writer fills and commits.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 from uuid import UUID
@@ -111,6 +111,28 @@ class Aggregates:
             aggregate: Aggregate = cached or self._repository.get(stream, projector_func=_project)
             self._pinned[stream] = self._young[stream] = aggregate
             return aggregate
+
+    async def prefetch(
+        self, streams: Iterable[str], load: Callable[[list[str]], Awaitable[Loaded]]
+    ) -> None:
+        """Cache these streams, while batches are being decided and committed."""
+        generation = self._young
+        missing = [each for each in streams if each not in generation and each not in self._old]
+        if not missing:
+            return
+        loaded, fetched = await load(missing), dict[str, Aggregate]()
+        try:
+            for stored in (*loaded.snapshots, *loaded.events):
+                fact = self._mapper.to_domain_event(stored)
+                fetched[fact[0]] = fold(fetched.get(fact[0]), fact)
+        except Exception:
+            # A damaged stream is left to fail the command that reads it.
+            return
+        # Whatever was written meanwhile is newer. It is in the cache as long as that generation is.
+        if generation is self._young or generation is self._old:
+            for stream, aggregate in fetched.items():
+                if stream not in self._old:
+                    self._young.setdefault(stream, aggregate)
 
     def encode(self, facts: Sequence[Fact]) -> Sequence[StoredEvent]:
         self._event_store.put(facts)

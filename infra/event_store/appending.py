@@ -55,7 +55,7 @@ class Appender:
         adapters.register_dumper(bytes, adapters.get_dumper(bytes, PyFormat.BINARY))
         self._cursor = connection.cursor(binary=True)
         self._types = [adapters.types.get_oid(name) for name in PACKED_COLUMNS.values()]
-        self._position = position
+        self.position = position
         self._extend_at = 0
         self._counts = Counter[str]()
         self._samples: dict[str, Sample] = {}
@@ -75,8 +75,8 @@ class Appender:
 
     async def _prepare(self) -> None:
         """This is left until the next append, so that nothing can fail after a commit."""
-        if self._position >= self._extend_at:
-            await self._cursor.execute("SELECT extend_log(%s)", [self._position])
+        if self.position >= self._extend_at:
+            await self._cursor.execute("SELECT extend_log(%s)", [self.position])
             ((self._extend_at,),) = await self._cursor.fetchall()
         if new := self._new_samples:
             await self._cursor.execute(_ADD_SAMPLES, [list(new), list(new.values())])
@@ -94,7 +94,7 @@ class Appender:
                 content = self._new_samples.get(row.topic, last) + plain_body(row)[:_SAMPLE_BYTES]
                 self._new_samples[row.topic] = content[-_SAMPLE_BYTES:]
         if rows:
-            self._position = rows[-1].position
+            self.position = rows[-1].position
 
 
 async def cut_log(connection: AsyncConnection, after: int) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 from eventsourcing.persistence import JSONTranscoder, Mapper, StoredEvent
 
 from domain.core.catalog import EVENTS
-from domain.core.events import BrokenInvariantError, Event, Fact
+from domain.core.events import BrokenInvariantError, Event, Fact, make_fact
 
 MAX_EVENT_BYTES = 256 * 1024
 """Far above any event that the API's limits allow, and far below what a Kafka message holds."""
@@ -32,7 +32,8 @@ def decode(topic: str, state: bytes) -> Event:
         raise UnknownEventError(
             f"{topic} is unknown: a later release may have written it"
         ) from None
-    return kind.model_validate_json(state)
+    event: Event = kind.__pydantic_validator__.validate_json(state)
+    return event
 
 
 class EventMapper(Mapper[str]):
@@ -47,4 +48,4 @@ class EventMapper(Mapper[str]):
 
     def to_domain_event(self, stored_event: StoredEvent) -> Fact:
         event = decode(stored_event.topic, stored_event.state)
-        return Fact(str(stored_event.originator_id), stored_event.originator_version, event)
+        return make_fact((str(stored_event.originator_id), stored_event.originator_version, event))

@@ -17,6 +17,7 @@ from lz4.block import LZ4BlockError, compress, decompress
 from psycopg import DataError
 
 from domain.core.ids import book_of
+from domain.core.values import Instant
 from infra.event_store.rows import Row, make_row
 
 PACKED_COLUMNS = {
@@ -77,16 +78,25 @@ def pack(row: Row, term: int, sample: Sample | None) -> tuple[Any, ...]:
     return (*numbers, ends_commit, stream, topic, claim_key(claim), digest, body)
 
 
-def unpack(values: Sequence[Any]) -> Row:
-    """A damaged body gives an empty event, which then fails its hash like any other damage."""
-    position, sequence, epoch, at, stream, version, topic, is_last, sample, body, digest = values
+def unpack_body(
+    body: bytes, stream: str, at: Instant, sample: bytes | None
+) -> tuple[str, str | None, bytes]:
+    """Return an event's actor, claim and state.
+
+    A damaged body gives an empty event, which then fails its hash like any other damage.
+    """
     try:
         if sample is not None:
             dictionary = f"{stream}{at}".encode() + sample
             body = decompress(body, _BEST_LZ4_RATIO * len(body), dict=dictionary)
         actor, claim, state = body.split(b"\0", 2)
-        actor, claim = actor.decode(), claim.decode() or None
+        return actor.decode(), claim.decode() or None, state
     except (LZ4BlockError, ValueError, TypeError, AttributeError):
-        actor, claim, state = "", None, b""
+        return "", None, b""
+
+
+def unpack(values: Sequence[Any]) -> Row:
+    position, sequence, epoch, at, stream, version, topic, is_last, sample, body, digest = values
+    actor, claim, state = unpack_body(body, stream, at, sample)
     place = position, book_of(stream or ""), sequence, epoch, at, stream, version
     return make_row((*place, topic, actor, is_last, claim, state, digest))

@@ -14,7 +14,7 @@ from psycopg import AsyncConnection
 from domain.payouts.batches import BatchExported
 from infra.event_store.appending import Appender
 from infra.event_store.high_water import HighWater, HighWaterFiles, HighWaterWriter, shortfall
-from infra.event_store.packing import TO_UNPACK, unpack
+from infra.event_store.loading import StreamLoader
 from infra.event_store.rows import GENESIS, Head, Row
 from infra.event_store.store import BatchRejectedError, FencedError, HeldElsewhere, Loaded
 from infra.postgres.database import Database, bounded
@@ -23,18 +23,6 @@ from orchestration.ports import UnavailableError
 _FENCED = "CF001"
 _EXPORTED = BatchExported.topic
 _LOOK_AGAIN_SECONDS = 0.05
-
-# Ids hold no spaces, and one string is much cheaper to send than an array.
-_LOAD = f"""
-WITH wanted AS (
-    SELECT name, snapshot.* FROM string_to_table(%s, ' ') AS name
-    LEFT JOIN LATERAL (SELECT * FROM snapshots WHERE stream = name LIMIT 1) AS snapshot ON true
-), streams AS (SELECT array_agg(name) AS names, array_agg(version) AS versions FROM wanted)
-{TO_UNPACK.format("SELECT found.* FROM streams, stream_rows(names, versions) AS found")}
-UNION ALL
-SELECT NULL, NULL, NULL, NULL, stream, version, topic, NULL, NULL, state, NULL
-FROM wanted WHERE stream IS NOT NULL
-"""
 
 # A holder with no connection is taken to be dead, so nobody waits for its lease to expire. If that
 # is wrong, it only loses the lease: the fence checks the term.
@@ -120,7 +108,8 @@ class PostgresLeases:
                 taken = await (await connection.execute(_TAKE, values)).fetchone()
             if taken is None:
                 raise FencedError("Another process took or renewed the lease first.")
-            lease = PostgresLease(connection, *taken)
+            term, epoch, position = taken
+            lease = PostgresLease(connection, term, epoch, position, self._database)
             if self._high_water:
                 await lease.keep_high_water(self._high_water)
         except BaseException:
@@ -132,8 +121,17 @@ class PostgresLeases:
 class PostgresLease:
     """One term of a shard's lease, with the connection on which the writer loads and appends."""
 
-    def __init__(self, connection: AsyncConnection, term: int, epoch: int, position: int) -> None:
+    def __init__(
+        self,
+        connection: AsyncConnection,
+        term: int,
+        epoch: int,
+        position: int,
+        database: Database | None = None,
+    ) -> None:
         self._connection = connection
+        self._database = database
+        self._loader = StreamLoader()
         self._appender = Appender(connection, position)
         self._cursor = connection.cursor(binary=True)
         self.term = term
@@ -158,13 +156,15 @@ class PostgresLease:
             self._high_water = await files.open(mark)
 
     async def load(self, streams: Collection[str]) -> Loaded:
-        rows = await self._fetch(_LOAD, [" ".join(streams)])
-        # A snapshot comes in an event's columns, with no position and a body that is its state.
-        snapshots = [StoredEvent(x[4], x[5], x[6], x[9]) for x in rows if x[0] is None]
-        events = sorted(unpack(each) for each in rows if each[0] is not None)
-        return Loaded(
-            snapshots, [StoredEvent(e.stream, e.version, e.topic, e.state) for e in events]
-        )
+        with bounded(self._connection):
+            return await self._loader.load(self._connection, streams)
+
+    async def prefetch(self, streams: Collection[str]) -> Loaded:
+        if self._database is None:
+            return Loaded([], [])
+        # After a failover, the pool may lead to a database that lacks this writer's last commits.
+        async with self._database.pooled() as connection:
+            return await self._loader.load(connection, streams, self.term, self._appender.position)
 
     async def heads(self, books: Collection[str]) -> dict[str, Head]:
         query = "SELECT book, sequence, recorded_at, hash FROM books WHERE book = ANY(%s)"

@@ -137,6 +137,11 @@ class Shard:
         reply: Reply = await self._route(command, max_wait)
         return reply
 
+    async def prefetch(self, streams: Sequence[str]) -> None:
+        """Does nothing unless the writer is in this process."""
+        if self._writer:
+            await self._writer.prefetch(streams)
+
     async def replicate_tables(self) -> None:
         """Return once changes to tables outside the log would survive losing this region."""
         if self._has_standby:

@@ -35,6 +35,9 @@ class WriterLease(Protocol):
 
     async def load(self, streams: Collection[str]) -> Loaded: ...
 
+    async def prefetch(self, streams: Collection[str]) -> Loaded:
+        """Like `load`, but it can run during an append, and may leave streams out."""
+
     async def heads(self, books: Collection[str]) -> dict[str, Head]: ...
 
     async def append(self, rows: Iterable[Row]) -> None:

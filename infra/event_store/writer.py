@@ -9,6 +9,7 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -125,6 +126,11 @@ class Writer:
         self._waiting.append(_Job(command, future, streams))
         self._wake.set()
         return future
+
+    async def prefetch(self, streams: Sequence[str]) -> None:
+        """Load what later commands will need, without holding up the current ones."""
+        with suppress(UnavailableError):
+            await self._aggregates.prefetch(streams, self._lease.prefetch)
 
     async def run(self) -> None:
         """Write until the lease ends. The cached state is then stale, so start a new writer."""

@@ -112,6 +112,9 @@ class HomeLease:
     def load(self, streams: Collection[str]) -> Coroutine[Any, Any, Loaded]:
         return self._inner.load(streams)
 
+    def prefetch(self, streams: Collection[str]) -> Coroutine[Any, Any, Loaded]:
+        return self._inner.prefetch(streams)
+
     def heads(self, books: Collection[str]) -> Coroutine[Any, Any, dict[str, Head]]:
         return self._inner.heads(books)
 

@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -31,7 +31,7 @@ from reconciliation.bank.matcher import BankMatcher
 from reconciliation.importing.claim_router import ClaimRouter
 from reconciliation.importing.gaps import Span, check_batches, report_holes, report_overdue
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, end_of_day
-from reconciliation.importing.pipeline import stage
+from reconciliation.importing.pipeline import drain, every, stage
 from reconciliation.importing.preview import MAX_CASES_LISTED, DryRun
 from reconciliation.importing.wrong_provider import wrong_provider_reason
 from reconciliation.readers import (
@@ -45,7 +45,7 @@ from reconciliation.readers.summary import LineSource
 from reconciliation.readers.tables import file_version
 
 _NAME_LENGTH = 200
-_COMMANDS_BETWEEN_WAITS = 12
+_COMMANDS_BETWEEN_WAITS = 8
 # A payment needs two commits, and each may wait while its writer decides this many lines.
 _LINES_BESIDE_PAYMENTS = 50
 # How long an import waits for the provider to answer the voids and refunds that it triggered.
@@ -198,7 +198,7 @@ class _Import:
         self.poster = replace(self.poster, on_posted=self._note)
 
     async def take(self, file: CheckedFile) -> None:
-        poster, summary = self.poster, file.summary
+        poster, shards, summary = self.poster, self.poster.shards, file.summary
         received = FileReceived(
             provider=poster.provider,
             sha256=summary.sha256,
@@ -218,12 +218,10 @@ class _Import:
         if summary.protocol == "stripe" and not poster.settings.providers[poster.provider].fetch:
             self.without_sums.add(stream)
         claimed = stage(_claims(poster, file, stream), partial(self._claim, router, stream))
-        count = 0
-        async with aclosing(stage(claimed, partial(self._post, stream))) as done:
-            async for _ in done:
-                if (count := count + 1) % _COMMANDS_BETWEEN_WAITS == 0:
-                    # Other requests wait for the read models, so do not let those fall far behind.
-                    await poster.shards.catch_up()
+        posted = stage(stage(claimed, poster.prefetch_payments), self._post)
+        recorded = stage(posted, lambda each: self._record(stream, *each))
+        # Other requests wait for the read models, so do not let those fall far behind.
+        await drain(stage(every(_COMMANDS_BETWEEN_WAITS, recorded), lambda _: shards.catch_up()))
         await poster.bus.submit(RecordFile(actor=poster.actor, received=received, is_claimed=True))
 
     async def _claim(
@@ -242,8 +240,13 @@ class _Import:
             self.without_sums.discard(stream)
         return [claim.to_post for claim in claims if claim.to_post]
 
-    async def _post(self, stream: str, lines: list[ClaimedLine]) -> None:
-        results = await self.poster.post(lines, may_defer=True)
+    async def _post(self, lines: list[ClaimedLine]) -> tuple[list[ClaimedLine], list[MatchResult]]:
+        return lines, await self.poster.submit_to_merchants(lines, may_defer=True)
+
+    async def _record(
+        self, stream: str, lines: list[ClaimedLine], results: list[MatchResult]
+    ) -> None:
+        await self.poster.record(lines, results)
         for currency, asked_at in (result.capture for result in results if result.capture):
             spans = self.spans[stream]
             if currency not in spans:

@@ -2,7 +2,15 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from functools import lru_cache, partial
@@ -58,6 +66,8 @@ class LinePoster:
     """Called with the result of every line that is posted, whichever file it came from."""
     is_alone: Callable[[], bool] = lambda: False
     """Whether no service is running, so that no payment waits while a writer decides lines."""
+    prefetch: Callable[[list[str]], Awaitable[None]]
+    """Has one shard's writer load these streams before a command needs them."""
 
     @property
     def other_providers(self) -> tuple[str, ...]:
@@ -102,15 +112,23 @@ class LinePoster:
         query = partial(queries.targets, provider=self.provider, names=names, thorough=thorough)
         return dict(await self.shards.rows(query, fresh=False)) if names else {}
 
+    async def prefetch_payments(self, lines: list[ClaimedLine]) -> list[ClaimedLine]:
+        by_shard: dict[int, list[str]] = defaultdict(list)
+        for claimed in lines:
+            streams = claimed.allocation.payment_id, claimed.allocation.attempt_id
+            by_shard[shard_number(streams[0] or "")] += filter(None, streams)
+        await asyncio.gather(*map(self.prefetch, by_shard.values()))
+        return lines
+
     async def post(
         self, lines: Iterable[ClaimedLine], *, may_defer: bool = False
     ) -> list[MatchResult]:
         lines = list(lines)
         results = await self.submit_to_merchants(lines, may_defer=may_defer)
-        await self._record_all(lines, results)
+        await self.record(lines, results)
         return results
 
-    async def _record_all(self, lines: Sequence[ClaimedLine], results: list[MatchResult]) -> None:
+    async def record(self, lines: Sequence[ClaimedLine], results: list[MatchResult]) -> None:
         """Record each result with its claim. Only the house book can record an exception."""
         shard_of = {each.id: each.shard for each in lines}
         by_shard: dict[int, list[MatchResult]] = defaultdict(list)

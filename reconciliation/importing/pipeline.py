@@ -28,3 +28,18 @@ async def stage(
         finally:
             ahead.cancel()
             await asyncio.gather(ahead, return_exceptions=True)
+
+
+async def every(count: int, source: AsyncGenerator[Given, None]) -> AsyncGenerator[Given, None]:
+    """Pass on only one item in so many."""
+    seen = 0
+    async with aclosing(source):
+        async for item in source:
+            if (seen := seen + 1) % count == 0:
+                yield item
+
+
+async def drain(source: AsyncGenerator[Given, None]) -> None:
+    async with aclosing(source):
+        async for _ in source:
+            pass

@@ -40,6 +40,7 @@ def line_poster_for(service: Service, provider: str, actor: str = "system") -> L
         clock=service.clock,
         provider=provider,
         actor=actor,
+        prefetch=lambda streams: service.at(streams[0]).shard.prefetch(streams),
     )
 
 

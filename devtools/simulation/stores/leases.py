@@ -74,6 +74,8 @@ class MemoryLease:
             self._database.scene.tally.path("snapshot_loaded")
         return loaded
 
+    prefetch = load
+
     async def heads(self, books: Collection[str]) -> dict[str, Head]:
         return await self._ask(lambda: self._log.heads(books))
 
