@@ -119,6 +119,8 @@ def _received(copy):
 def _become(argv, environment, directory, outputs):
     # Being a daemon ends it with the test run, but would forbid it children of its own.
     multiprocessing.current_process().daemon = False
+    # A shell's background jobs ignore Ctrl-C, and the tests may be run as one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
