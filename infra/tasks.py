@@ -17,15 +17,26 @@ async def end_tasks(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Cancel the tasks repeatedly until they end.
 
     One cancellation is not enough: a cancelled query may surface as an outage, which loops retry.
+    If the caller is cancelled meanwhile, that is raised only afterwards, so no task is left behind.
     """
-    pending = set(tasks)
+    loop, pending = asyncio.get_running_loop(), set(tasks)
+    again_at, cancellation = loop.time(), None
     while pending:
-        for task in pending:
-            task.cancel()
-        done, pending = await asyncio.wait(pending, timeout=_AGAIN_SECONDS)
+        if loop.time() >= again_at:
+            again_at = loop.time() + _AGAIN_SECONDS
+            for task in pending:
+                task.cancel()
+        try:
+            done, pending = await asyncio.wait(pending, timeout=again_at - loop.time())
+        except asyncio.CancelledError as error:
+            cancellation = error
+            continue
+        again_at = loop.time()
         for task in done:
             if not task.cancelled():
                 task.exception()
+    if cancellation:
+        raise cancellation
 
 
 async def run_together(*work: Coroutine[Any, Any, None]) -> None:

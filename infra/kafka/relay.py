@@ -15,6 +15,7 @@ from infra.event_store.feed import read_feed
 from infra.event_store.rows import Row
 from infra.kafka.ports import Message, Publisher, StreamDownError
 from infra.postgres.database import Database
+from infra.tasks import run_together
 from orchestration.ports import UnavailableError
 
 log = structlog.get_logger()
@@ -98,11 +99,8 @@ class Relay:
             self.mark_committed(committed)
             self._advance(self._saved)
             # These are separate tasks, so that no write waits while progress is saved.
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._keep_saving())
-                tasks.create_task(self._keep_publishing())
-        except* UnavailableError as ended:
-            raise UnavailableError(str(ended.exceptions[0])) from ended
+            # A `TaskGroup` would cancel them only once, and wait for ever if one went on.
+            await run_together(self._keep_saving(), self._keep_publishing())
         finally:
             self.published = self._committed = 0
             self._offered.clear()

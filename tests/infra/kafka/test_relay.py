@@ -1,10 +1,12 @@
 """The relay on a real shard, with a publisher that fails when told to."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
+from infra import tasks
 from infra.event_store.feed import feed_position, read_feed
 from infra.kafka.envelope import to_message, to_row
 from infra.kafka.ports import StreamDownError
@@ -181,3 +183,29 @@ async def test_the_reporting_feed_marks_where_an_epoch_began_though_it_leaves_th
     (mark,) = topics["2"]
     assert (mark["ce_type"], int(mark["ce_position"])) == ("reporting.epoch.began.v1", earlier + 1)
     assert topics["1"] == []
+
+
+async def test_it_ends_whole_though_a_cancelled_query_looks_like_an_outage(broker, monkeypatch):
+    """A home's next writer starts only when the last one's relay has ended."""
+    monkeypatch.setattr(tasks, "_AGAIN_SECONDS", 0.01)
+    saving = asyncio.get_running_loop().create_future()
+
+    @asynccontextmanager
+    async def hanging():
+        if saving.done():
+            await asyncio.Event().wait()
+        saving.set_result(asyncio.current_task())
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        raise UnavailableError("The database is unavailable.")
+        yield
+
+    async def no_progress(*_):
+        return 0, 0
+
+    database = SimpleNamespace(query=no_progress, pooled=hanging)
+    task = asyncio.create_task(Relay(database, broker, Feed(EVENTS, str, to_message)).run())
+    saver = await saving
+    ending = asyncio.create_task(tasks.end_tasks([task]))
+    await asyncio.wait([ending], timeout=30)
+    assert not saver.cancel()
