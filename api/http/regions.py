@@ -95,7 +95,7 @@ class RegionLayer:
             receive = self._admit(scope, receive)
             self._restore_origin(scope)
         if not (region.role == "home" and region.holds_lease) and region.home_lost.done():
-            await region.refresh()
+            await region.look_for_lease()
         if region.role == "home" and region.holds_lease:
             return await self._at_home(scope, receive, send)
         if scope["path"] == SIGN_OUT:

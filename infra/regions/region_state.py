@@ -11,6 +11,7 @@ from domain.core.values import SECOND
 from domain.recovery.regions import Role
 from infra.clock import system_clock
 from infra.observability.workers import PROCESS_WORKERS
+from infra.processes import SharedNumbers
 from infra.regions.paired_shard import PairedShard
 from infra.regions.peer import PeerRefusedError, PeerState
 from infra.regions.shard_state import ShardState, elapsed, lease_end_of, read_shard_state
@@ -22,6 +23,11 @@ Answer = TypeVar("Answer")
 
 POLL_SECONDS = 0.2
 _CATCH_UP_POLL_SECONDS = 0.01
+# Several times the interval at which a home renews its lease.
+_RENEWAL_SECONDS = 1.0
+
+READERS_WAITING = SharedNumbers(1)
+"""It rises while a request to any process of this `serve` waits for the standby's copy."""
 
 _HOME = Gauge("counterfoil_region_is_home", "Whether this region is the home and holds the lease")
 _LAG = Gauge("counterfoil_region_lag_seconds", "Since the standby last held all that the home had")
@@ -92,6 +98,16 @@ class RegionState:
             PROCESS_WORKERS.supervise("region_heartbeat", self._keep_asking_home),
         )
 
+    async def look_for_lease(self) -> None:
+        """A process that has just started, or has stalled, must first see the lease renewed."""
+        give_up_at = elapsed() + _RENEWAL_SECONDS
+        await self.refresh()
+        while not self.holds_lease and elapsed() < give_up_at:
+            if not any(own.lease_left for own in self.shard_states.values()):
+                return
+            await asyncio.sleep(POLL_SECONDS / 4)
+            await self.refresh()
+
     async def catches_up_with(self, home: PeerState, seconds: float) -> bool:
         give_up_at = elapsed() + seconds
         while not all(
@@ -100,6 +116,7 @@ class RegionState:
         ):
             if elapsed() > give_up_at:
                 return False
+            READERS_WAITING.cells[0] += 1
             await asyncio.sleep(_CATCH_UP_POLL_SECONDS)
             await self.refresh()
         return True

@@ -15,6 +15,7 @@ from infra.kafka.ports import GapError, Received, StreamDownError
 from infra.regions.comparison import keep_comparing
 from infra.regions.copiers import Copier, DivergedError, EventCopier, TableCopier
 from infra.regions.paired_shard import PairedShard
+from infra.regions.region_state import READERS_WAITING
 from infra.regions.shard_state import ShardState, shard_state_in
 from infra.regions.silence import keep_timing_silence
 from infra.regions.tables import set_triggers
@@ -25,8 +26,10 @@ log = structlog.get_logger()
 
 _TICK_SECONDS = 0.25
 _GAP_RETRY_SECONDS = 1.0
-# Many of the home's batches are committed together, since no client waits for the standby.
-_GATHER_SECONDS = 0.02
+# Many of the home's batches are committed together. The wait is repeated while no reader waits.
+_GATHER_SECONDS = 0.03
+_MOST_WAITS = 5
+_ENOUGH_MESSAGES = 1_000
 _REPEATS = 20_000
 
 
@@ -83,6 +86,15 @@ class Reader:
 
     async def close(self) -> None:
         await self._subscriber.close()
+
+
+async def gather_after(messages: int) -> None:
+    """Let more messages arrive, unless the topic is idle or the standby is far behind."""
+    waiting = READERS_WAITING.cells[0]
+    for _ in range(_MOST_WAITS if 0 < messages < _ENOUGH_MESSAGES else 1):
+        await asyncio.sleep(_GATHER_SECONDS)
+        if READERS_WAITING.cells[0] != waiting:
+            return
 
 
 async def is_missing_from_stream(shard: PairedShard) -> bool:
@@ -209,9 +221,10 @@ class Replica:
     async def _keep_reading(self, reader: Reader, on_position: Callable[[int], None]) -> None:
         while True:
             try:
+                before = reader.offset
                 await reader.step()
                 on_position(self.held.position)
-                await asyncio.sleep(_GATHER_SECONDS)
+                await gather_after(reader.offset - before)
                 if reader.has_gap:
                     await self._close_gap(reader)
             except FencedError:
@@ -242,6 +255,9 @@ class Replica:
                 asked_at, home = system_clock(), await self._ask_home()
                 before = self.held
                 await asyncio.sleep(_TICK_SECONDS if before.batch >= 0 else 0)
+                if before.batch >= 0 and not self.held.covers(home.mark):
+                    # The readers may be gathering, and a fetch would bring it all a second time.
+                    await asyncio.sleep(_TICK_SECONDS)
                 for reader, had, wanted in zip(self._readers, before, home.mark, strict=True):
                     if reader.copier.held == had:
                         await reader.copier.fetch(wanted)
