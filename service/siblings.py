@@ -1,7 +1,8 @@
 """What each process of a `serve` tells the others, so that any of them can answer for all."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from prometheus_client import REGISTRY
@@ -14,7 +15,8 @@ from orchestration.traffic import Alert
 from service.parts import Service
 
 _ANSWER_SECONDS = 3.0
-_STATE, _METRICS = "state", "metrics"
+_ASK_AGAIN_SECONDS = 0.05
+_STATE, _METRICS, _LEASE = "state", "metrics", "lease"
 
 
 class ShardState(NamedTuple):
@@ -44,10 +46,16 @@ def _own_state(service: Service) -> ServeState:
     )
 
 
+def _has_stepped_down(service: Service) -> bool:
+    region = service.region
+    return region is not None and region.role != "home" and not region.holds_lease
+
+
 @asynccontextmanager
 async def answering_siblings(current: Callable[[], Service]) -> AsyncIterator[None]:
     with (
         PROCESSES.answering(_STATE, lambda: _own_state(current())),
+        PROCESSES.answering(_LEASE, lambda: _has_stepped_down(current())),
         PROCESSES.answering(_METRICS, lambda: list(REGISTRY.collect())),
     ):
         yield
@@ -72,6 +80,14 @@ def _together(states: list[ShardState]) -> ShardState:
         sum(state.backlog for state in states),
         {name for state in states for name in state.failing},
     )
+
+
+async def until_others_lose_the_lease(lease_seconds: float) -> None:
+    """A process that has not learnt of a step-down calls providers until its lease ends."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(lease_seconds):
+            while not all(await PROCESSES.ask_others(_LEASE, _ANSWER_SECONDS)):  # noqa: ASYNC110
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
 
 async def metrics_of_all() -> list[Metric]:

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter
 
 from domain.core.refusals import conflict, not_found
-from domain.core.values import MINUTE
+from domain.core.values import MINUTE, SECOND
 from domain.recovery.regions import Renewal, standby_renews
 from infra.event_store.feed import feed_position
 from infra.postgres.serving_processes import ask_to_reload
@@ -29,8 +29,10 @@ from infra.regions.tables import dump_tables, pack, read_batches
 from infra.regions.takeover import forecast
 from infra.security.secret_keys import holders
 from infra.security.sign_outs import end_sessions
+from infra.settings.region import LONGEST_LEASE_SECONDS
 from orchestration.ports import UnavailableError
 from orchestration.providers import RawEvent
+from service.siblings import until_others_lose_the_lease
 from service.wiring import Service
 
 _RENEWAL = TypeAdapter(Renewal)
@@ -66,6 +68,9 @@ class RegionCalls:
 
     async def on_renew(self, shard: PairedShard, renewal: object) -> Grant:
         asked = _RENEWAL.validate_python(renewal)
+        # A promotion waits as long as was asked for, and a home on 0.2.0 asks without a signature.
+        if asked.lease > LONGEST_LEASE_SECONDS * SECOND:
+            raise conflict("lease_too_long", f"A lease lasts {LONGEST_LEASE_SECONDS} s at most.")
         async with shard.database.pooled() as connection:
             # Store the renewal before reading, so that a later promotion waits for it to expire.
             await connection.execute(
@@ -82,9 +87,12 @@ class RegionCalls:
             if (await read_shard_state(shard.database)).role == "deposed":
                 shard.lease.give_up()
                 await pack(shard.database)
-        # The region's other processes learn of it within this time.
+        # The region's other servers learn of it within this time, unless they are stalled.
         await asyncio.sleep(POLL_SECONDS)
-        return await self.on_state()
+        state = await self.on_state()
+        if not state.is_home:
+            await until_others_lose_the_lease(self._region.shards[0].settings.lease_seconds)
+        return state
 
     async def on_knows_key(self, key: str) -> bool | None:
         if self._region.role != "home":

@@ -87,6 +87,8 @@ class SimulatedShard:
 class SimulatedPeer:
     """Both ends of the calls between regions. One of the other's processes answers each."""
 
+    is_earlier = False
+
     def __init__(self, site: Infrastructure[Any], region: str) -> None:
         self._site = site
         self._region = region

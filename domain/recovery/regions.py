@@ -60,7 +60,7 @@ class WitnessRecord(NamedTuple):
     epoch: int
     home: str
     lease: Duration = 0
-    """The longest lease that was ever granted."""
+    """The longest lease that was granted in the epoch of `report`."""
     report: Renewal | None = None
 
     def is_of(self, renewal: Renewal) -> bool:
@@ -84,7 +84,10 @@ def renew_at_witness(record: WitnessRecord, renewal: Renewal) -> WitnessRecord:
     if renewal.stamp > last.stamp:
         exposed = last.exposed if renewal.exposed is None else renewal.exposed
         last = renewal._replace(released=renewal.released.join(last.released), exposed=exposed)
-    return record._replace(lease=max(record.lease, renewal.lease), report=last)
+    # An epoch's home begins only when the leases of all earlier epochs have ended.
+    is_first = record.report is not None and record.report.epoch < record.epoch
+    lease = renewal.lease if is_first else max(record.lease, renewal.lease)
+    return record._replace(lease=lease, report=last)
 
 
 def standby_renews(following: int, promised: int, renewal: Renewal) -> bool:

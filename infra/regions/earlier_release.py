@@ -38,6 +38,10 @@ class EarlierRelease:
         self._house: Database | None = None
         """Set for as long as the other region is taken to run 0.2.0."""
 
+    @property
+    def is_assumed(self) -> bool:
+        return self._house is not None
+
     async def load(self, house: Database) -> None:
         if await house.fetch_all("SELECT 1 FROM region WHERE other_is_earlier"):
             self._house = house

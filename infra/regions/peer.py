@@ -85,6 +85,11 @@ class Peer:
             self._session = proxy_session()
         return self._session
 
+    @property
+    def is_earlier(self) -> bool:
+        """Whether it may still run 0.2.0."""
+        return self.earlier_release.is_assumed
+
     def signed(
         self, target: tuple[str, str, bytes], headers: Headers, length: int | None
     ) -> SignedRequest | UnsignedRequest:

@@ -24,7 +24,8 @@ async def keep_timing_silence(shard: PairedShard) -> None:
     async with aclosing(shard.witness()) as witness:
         while True:
             with suppress(UnavailableError):
-                if record := await witness.read():
+                # A home on 0.2.0 also counts renewals that have left no trace at the witness.
+                if not shard.peer.is_earlier and (record := await witness.read()):
                     renewals, _ = await _read(shard)
                     if (now := last_renewals(record, renewals)) != last:
                         last, seen_at = now, elapsed()

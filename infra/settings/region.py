@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from infra.settings.base import Seconds, Secret, Section
 
 NAME = r"^[a-z][a-z0-9-]{0,19}$"
+LONGEST_LEASE_SECONDS = 300
 _URL = r"^https?://[^\s/@]+(/[^\s?#]*[^\s?#/])?$"
 
 
@@ -26,7 +27,7 @@ class RegionSettings(Section):
     witness: Secret | None = None
     """The URL of a PostgreSQL database in a third place."""
     mode: Literal["protected", "async"] = "protected"
-    lease_seconds: float = Field(default=3, ge=0.5, le=300)
+    lease_seconds: float = Field(default=3, ge=0.5, le=LONGEST_LEASE_SECONDS)
     stream_wait_seconds: Seconds = 2
     """How long a commit waits for Kafka before the home records that it is unreplicated."""
     peer_wait_seconds: Seconds = 2

@@ -58,6 +58,8 @@ class Stream:
 class DirectPeer(Peer):
     """Calls the other region's handlers. Reports of a tail, which need its writer, are kept."""
 
+    is_earlier = False
+
     def __init__(self):
         self.other = None
 

@@ -227,6 +227,15 @@ def test_a_renewal_that_leaves_no_trace_at_the_witness_extends_no_lease():
         assert after.has_recorded(renewal) == is_seen == (stamp > (2, 9))
 
 
+def test_a_longer_lease_is_waited_for_until_the_next_home_has_begun():
+    record = WitnessRecord(1, "a")
+    for count, lease in enumerate([LEASE, SECOND], 1):
+        record = regions.renew_at_witness(record, Renewal(1, "a", lease, (1, count)))
+    record = regions.raise_epoch(record, 1, "b")
+    assert regions.renew_at_witness(record, Renewal(1, "a", SECOND, (1, 3))).lease == LEASE
+    assert regions.renew_at_witness(record, Renewal(2, "b", SECOND, (1, 1))).lease == SECOND
+
+
 @pytest.mark.parametrize(
     ("record", "code"),
     [(WitnessRecord(3, "a"), "stale_standby"), (WitnessRecord(1, "b"), "same_name")],

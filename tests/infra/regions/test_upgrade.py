@@ -83,6 +83,8 @@ def unsigned_calls_taken(region):
     calls["renew"] = {"shard": 0, "renewal": Renewal(0, "", 0)}
     with httpx.Client(base_url=region.url, headers=headers, trust_env=False, timeout=60) as http:
         answers = {n: http.post(f"/region/{n}", content=dump(body)) for n, body in calls.items()}
+        endless = {"shard": 0, "renewal": Renewal(0, "", 10**15)}
+        assert http.post("/region/renew", content=dump(endless)).status_code == 409
     assert {answer.status_code for answer in answers.values()} <= {200, 409}
     return [name for name, answer in answers.items() if answer.is_success]
 
