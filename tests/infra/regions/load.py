@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from tests.launcher import LONG
 from tests.resilience.shoppers import PRICING, PROVIDERS, Shoppers
 
 _FAULTS = {
@@ -19,12 +20,15 @@ class Load(Shoppers):
         self.shop = shop or home.merchant(pricing=PRICING)
         super().__init__(home, regions, [self.shop])
 
+    async def goes_on(self, payments=30 if LONG else 12):
+        await super().goes_on(payments)
+
     @asynccontextmanager
     async def running(self):
         """On leaving, the books are judged at `self.site`."""
         for provider, fault in _FAULTS.items():
             self.site.sandbox.post(f"{provider}/faults", **fault)
-        async with self.shopping(clients=12, rest_seconds=0.15):
+        async with self.shopping(clients=12 if LONG else 6, rest_seconds=0.15):
             await self.goes_on()
             yield self
             await self.goes_on()

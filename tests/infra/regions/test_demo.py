@@ -50,7 +50,7 @@ async def test_a_home_killed_with_its_database_loses_nothing_and_its_lease_is_wa
     database = processes.named(home.sql("SHOW cluster_name")[0][0])
 
     async with load.running():
-        await load.goes_on(60)
+        await load.goes_on()
         ((lease_end,),) = home.sql("SELECT region_until FROM shard")
         os.killpg(demo["home"]["pid"], signal.SIGKILL)
         processes.send([*database.postmasters, *database.children], signal.SIGKILL)

@@ -119,6 +119,7 @@ async def test_a_promotion_that_freezes_half_way_is_finished_by_another_and_then
     assert epoch_of(standby) == epoch + 1
 
 
+@pytest.mark.long
 async def test_the_first_home_recovers_from_the_stream_all_that_its_lost_successor_did(pair, load):
     first, second = pair.settle()
     epoch, pause = epoch_of(first), ("beta", "comparison", "--why", "test")

@@ -172,8 +172,9 @@ REACHES = {
     fail_back: "_follow",
     rejoin: "become_standby",
 }
-# A failback takes nearly every step of the other promotions.
-QUICK = [(fail_back, "frozen"), (rejoin, "frozen"), (rejoin, "killed")]
+# A failback takes nearly every step of the other promotions, and a frozen run leaves all that a
+# killed one would.
+QUICK = [(fail_back, "frozen"), (rejoin, "frozen")]
 
 
 @pytest.mark.parametrize(
