@@ -133,6 +133,8 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
                 await run_together(until_stopped, _announce(period, url))
                 if signalled.done():
                     processes.leave()
+                    # When the last copy is closed, clients are refused instead of left waiting.
+                    listener.close()
             if signalled.done():
                 return
             installation = Installation.load(options.folder)
@@ -166,6 +168,8 @@ async def _follow(options: Options, log_request: LogRequest) -> None:
             async with _serving(installation, own, period, options, log_request, may_wait):
                 has_served = True
                 await period.until_over()
+                if processes.is_leaving():
+                    own.close()
 
 
 @asynccontextmanager
