@@ -159,9 +159,6 @@ class ProviderHealth(NamedTuple):
     name: str
     mode: ProviderMode
     breaker: BreakerState
-    approval_ppm: int
-    """The estimates and the alerts are those of this process alone."""
-    p95_seconds: float
     alerts: tuple[str, ...]
 
 
@@ -272,8 +269,7 @@ class HealthReader:
         health = self.traffic.health(name, None, now)
         alerts = self.traffic.alerts(now, self.policy.slow_p95)
         own = tuple(alert.kind for alert in alerts if alert.provider == name)
-        p95_seconds = health.p95 / SECOND
-        return ProviderHealth(name, mode, health.breaker, health.approval_ppm, p95_seconds, own)
+        return ProviderHealth(name, mode, health.breaker, own)
 
     def _reading_of(self, number: int, shard: ShardStorage) -> asyncio.Task[ShardHealth | None]:
         """Callers share a reading that is under way, so queries never pile up on a slow shard."""
