@@ -97,6 +97,12 @@ async def _project(batch: Batch) -> None:
 MODEL = ReadModel(_SCHEMA, _project)
 
 
+async def has_due(connection: AsyncConnection, to_shards: list[int]) -> list[bool]:
+    cursor = await connection.execute("SELECT DISTINCT to_shard FROM due_deliveries")
+    found = {number for (number,) in await cursor.fetchall()}
+    return [number in found for number in to_shards]
+
+
 async def due_sources(
     connection: AsyncConnection, to_shard: int, after: str, limit: int
 ) -> list[str]:

@@ -151,6 +151,7 @@ class PostgresOutbox:
         self._seen = 0
         self._next_full_scan_at = 0
         self._behind: set[str] = set()
+        self._has_endpoints = True
 
     async def fill(self, now: Instant) -> None:
         position, full_scan = self._projected(), now >= self._next_full_scan_at
@@ -166,6 +167,8 @@ class PostgresOutbox:
                     _ENDPOINTS + _WITH_NEW_EVENTS, [self._seen, position]
                 )
             endpoints = await cursor.fetchall()
+            if endpoints or full_scan:
+                self._has_endpoints = bool(endpoints)
             if new := [endpoint_id for endpoint_id, lacks_cursor in endpoints if lacks_cursor]:
                 await connection.execute(_DELETE_LOST_EVENTS, {"ids": new})
                 await connection.execute(_RESUME_FROM_PROGRESS, {"ids": new, **times})
@@ -174,7 +177,7 @@ class PostgresOutbox:
         self._seen = position
 
     async def waiting(self, now: Instant) -> list[str]:
-        return await self._database.fetch_column(_WAITING, [now])
+        return await self._database.fetch_column(_WAITING, [now]) if self._has_endpoints else []
 
     async def due(
         self, shares: Mapping[str, int], skip: Mapping[str, Collection[int]], now: Instant

@@ -18,7 +18,7 @@ log = structlog.get_logger()
 _GATHER_SECONDS = 0.2
 # A busy shard always has payments between their commits. While each wait brings this many events,
 # it is repeated, so that few payments are written twice and each statement serves many.
-_BUSY_EVENTS = 100
+_BUSY_EVENTS = 20
 _MOST_WAITS = 5
 # Small enough that requests on the same event loop are not kept waiting.
 _LIVE_BATCH_EVENTS = 6_000

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +22,7 @@ from orchestration.recovery import WorkQuery
 from projections import merchants, payment_queries
 from projections.catalog import VERSION
 from projections.paging import Page, PageRequest, merged_page
+from projections.revocations import revocation_marker
 
 Asked = TypeVar("Asked")
 Answer = TypeVar("Answer")
@@ -31,6 +32,7 @@ _POLL_SECONDS = 0.02
 # The lease holder is notified by its own projector, and polls only in case it has been replaced.
 _POLL_SECONDS_AT_THE_HOLDER = 0.25
 _NOT_BUILT = -1
+_BEHIND = "The read models are catching up with the log."
 
 
 class Reads:
@@ -79,6 +81,20 @@ class Reads:
         answer: Answer = await self._batchers[query].ask(asked)
         return answer
 
+    async def revocation_marker(self) -> object:
+        """Every process asks twice a second, so fresh reads would keep the projector hurrying."""
+        with suppress(psycopg.errors.UndefinedTable):
+            if marker := await self._database.query(revocation_marker, VERSION):
+                return marker
+        if marker := await self.query(revocation_marker, VERSION):
+            return marker
+        raise UnavailableError(_BEHIND)
+
+    @property
+    def projected_here(self) -> int:
+        """The read models' position if this process is projecting them, and otherwise 0."""
+        return self._follower.position
+
     async def catch_up(self, *, in_a_hurry: bool = True) -> None:
         """Wait for the read models. `in_a_hurry` projects at once, which costs more."""
         loop = asyncio.get_running_loop()
@@ -86,7 +102,7 @@ class Reads:
         needed, projected = await self.positions()
         while projected < needed:
             if loop.time() > give_up_at:
-                raise UnavailableError("The read models are catching up with the log.")
+                raise UnavailableError(_BEHIND)
             if in_a_hurry:
                 self._follower.hurry()
                 if self._hurry_elsewhere and await self._hurry_elsewhere(needed):
@@ -140,18 +156,26 @@ class ProjectedWork:
         self._reads = reads
         self._inherited = InheritedWork()
         self._busy = False
+        self._platform: tuple[int, Platform] | None = None
+        """With the read models' position before it was read."""
 
     async def platform(self) -> Platform:
-        await self._reads.catch_up(in_a_hurry=self._busy)
-        async with self._database.pooled() as connection:
-            return await merchants.platform(connection)
+        """While no work is due, this is read again only once the read models have moved."""
+        position = self._reads.projected_here
+        if self._busy or not position or not self._platform or self._platform[0] != position:
+            await self._reads.catch_up(in_a_hurry=self._busy)
+            position = self._reads.projected_here
+            self._platform = position, await self._database.query(merchants.platform)
+        return self._platform[1]
 
     async def due(
         self, queries: Sequence[WorkQuery], now: Instant, skip: Collection[str]
     ) -> list[str]:
         async with self._database.pooled() as connection:
-            skip = [*skip, *await self._inherited.frozen(connection)]
             due = await payment_queries.due_payments(connection, queries, now, skip)
+            if due and (frozen := await self._inherited.frozen(connection)):
+                skip = [*skip, *frozen]
+                due = await payment_queries.due_payments(connection, queries, now, skip)
             if due:
                 # A book's id is its shard's number plus random digits, so a random start is fair.
                 start = due[0][4:6] + secrets.token_hex(5)

@@ -22,7 +22,6 @@ from infra.security.platform_keys import PlatformKey, read_copies
 from orchestration.ports import UnavailableError
 from projections import merchants
 from projections.merchants import Caller
-from projections.revocations import revocation_marker
 
 TRUST_SECONDS = 1.0
 """How long a process trusts a key without asking again. A revocation waits this long to answer."""
@@ -63,9 +62,12 @@ async def _look_up(connection: AsyncConnection, digest: str) -> Caller | None:
 class _KnownKeys:
     """A cache of one shard's API keys. One query for revocations revalidates all of them."""
 
-    def __init__(self, query: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, query: Callable[..., Awaitable[Any]], marker: Callable[[], Awaitable[object]]
+    ) -> None:
         """`query` makes a fresh read, as `Reads.query` does."""
         self._query = query
+        self._marker = marker
         self._callers: dict[str, Caller] = {}
         self._stamp: object = None
         self._trusted_until = 0.0
@@ -100,7 +102,7 @@ class _KnownKeys:
         # Timed from before the query, so that no key is trusted after its revocation has returned.
         until = asyncio.get_running_loop().time() + TRUST_SECONDS
         invalidations = self.invalidations
-        stamp = await self._query(revocation_marker)
+        stamp = await self._marker()
         if stamp != self._stamp:
             self._stamp, self._callers = stamp, {}
         self._trusted_until, self._renewed_after = until, invalidations
@@ -133,9 +135,12 @@ class KeyChecker:
         self, reads: Sequence[Reads], shards: Sequence[tuple[Database, OutageGuard]]
     ) -> None:
         self._reads = reads
-        self._shards = [_KnownKeys(each.query) for each in reads]
+        self._shards = [_KnownKeys(each.query, each.revocation_marker) for each in reads]
         # These have the copies to turn to, so they do not wait for a shard that is down.
-        self._platform = _KnownKeys(partial(shards[0][1].call, reads[0].query))
+        guarded, first = shards[0][1].call, reads[0]
+        self._platform = _KnownKeys(
+            partial(guarded, first.query), partial(guarded, first.revocation_marker)
+        )
         self._copies = _CopiedKeys(shards[1:])
         self._owners: dict[str, str] = {}
 

@@ -5,6 +5,7 @@ from functools import partial
 from finance.self_check import SelfCheck
 from infra.kafka.feeds import check_clusters, reporting_relay
 from infra.observability.workers import Worker
+from infra.postgres.batcher import QueryBatcher
 from infra.projector.reads import ProjectedWork
 from infra.risk.store import PostgresChecks, ProjectedQueue
 from infra.security import platform_keys
@@ -15,7 +16,7 @@ from operations.funds_watch import watch_funds
 from orchestration.recovery import RecoveryWorker
 from orchestration.risk.rescoring import Rescorer
 from orchestration.transfers import sweep
-from projections.transfers import due_sources
+from projections.transfers import due_sources, has_due
 from service.disputes import disputes_of
 from service.erasure import eraser_of
 from service.finance import pay_run_service_of, snapshot_of
@@ -34,8 +35,13 @@ from service.workers import (
 
 
 async def _sweep_transfers(service: Service) -> None:
+    # The sweeps of all the other shards wake together, so they share this query.
+    asking = QueryBatcher[int, bool](lambda numbers: service.database.query(has_due, numbers))
+
     async def find_due(to_shard: int, after: str, limit: int) -> list[str]:
         await service.reads.catch_up(in_a_hurry=False)
+        if not after and not await asking.ask(to_shard):
+            return []
         return await service.database.query(due_sources, to_shard, after, limit)
 
     others = (each.number for each in service.shards if each is not service)
