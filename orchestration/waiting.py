@@ -44,6 +44,9 @@ class ResponseWaiters:
     def __init__(self) -> None:
         self._waiters: dict[str, list[_Waiter]] = {}
 
+    def count(self) -> int:
+        return len(self._waiters)
+
     def announce(self, state: PaymentState) -> None:
         """Called with a payment's state after each committed decision, in log order."""
         for waiter in self._waiters.get(state.payment.id, ()):

@@ -66,6 +66,7 @@ log = structlog.get_logger()
 WorkerFactory = Callable[[Service], dict[str, Worker]]
 
 _DRAIN_SECONDS = 10.0
+_GATHER_SECONDS = 0.025
 _FIRST_WRITER_SECONDS = 30.0
 # Longer than a decided call waits for its commit, and than its response waits for a writer.
 _LINGER_SECONDS = 60.0
@@ -254,7 +255,10 @@ class Process:
             policy=policy,
             traffic=self._traffic if self._serving else NoTraffic(),
             clock=system_clock,
-            limits=WriterLimits(renew_seconds=self._lease.total_seconds() / 5),
+            limits=WriterLimits(
+                renew_seconds=self._lease.total_seconds() / 5, gather_seconds=_GATHER_SECONDS
+            ),
+            poll_seconds=self._balancer.poll_seconds,
             has_standby=region is not None,
         )
         follower = Follower(database)

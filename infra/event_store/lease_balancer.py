@@ -13,17 +13,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
-from infra.event_store.shard import Shard
+from infra.event_store.shard import POLL_SECONDS, Shard
 from infra.observability.workers import PROCESS_WORKERS
 from infra.postgres.database import Database
 from infra.processes import PROCESSES
 from orchestration.ports import UnavailableError
 
 _BEAT_SECONDS = 0.5
-# Longer than it takes any other process to notice a free lease.
+# Longer than it takes a process with too few leases to notice a free one.
 _TAKEOVER_DELAY_SECONDS = 0.75
 _SIBLING_DELAY_SECONDS = 2.0
 _SETTLING_SECONDS = 1.5
+_LONGEST_POLL_SECONDS = 1.0
 
 _BEAT = """
 WITH own AS (
@@ -60,6 +61,17 @@ class LeaseBalancer:
             return 0.0 if shard % PROCESSES.count == PROCESSES.number else _SIBLING_DELAY_SECONDS
         *others, own = self._loads()
         return _TAKEOVER_DELAY_SECONDS if min(others)[:2] < own[:2] else 0.0
+
+    def poll_seconds(self) -> float:
+        """How long to wait between looks at a lease that another process holds.
+
+        Every process watches every shard. While the leases are even they share that work, so that
+        a shard is looked at about as often among many processes as among two.
+        """
+        leases = [each for each, _, _ in self._loads()]
+        if sum(leases) != len(self.shards) or max(leases) - min(leases) > 1:
+            return POLL_SECONDS
+        return min(POLL_SECONDS * max(1, len(self._others)), _LONGEST_POLL_SECONDS)
 
     async def run(self) -> None:
         await PROCESS_WORKERS.supervise("spreader", self._keep_balancing)

@@ -32,7 +32,7 @@ PROJECTIONS = "projections"
 INBOX_PURGE = "webhook_purge"
 _WRITER = "writer"
 
-_POLL_SECONDS = 0.25
+POLL_SECONDS = 0.25
 _TAKEOVER_SECONDS = 1.0
 _RESEND_SECONDS = 0.05
 
@@ -64,7 +64,11 @@ class Shard:
         clock: Clock,
         limits: WriterLimits,
         has_standby: bool = False,
+        poll_seconds: Callable[[], float] = lambda: POLL_SECONDS,
     ) -> None:
+        """`poll_seconds` is the time between looks at another process's lease, while it answers."""
+        self._poll_seconds = poll_seconds
+        self._undelivered = asyncio.Event()
         self._has_standby = has_standby
         self._replicator: ReplicatedLease | None = None
         self._leases = leases
@@ -178,6 +182,7 @@ class Shard:
             try:
                 return await self._find_holder(command, max_wait)
             except NotDeliveredError:
+                self._undelivered.set()
                 if loop.time() > give_up_at:
                     raise
                 await asyncio.sleep(_RESEND_SECONDS)
@@ -231,7 +236,15 @@ class Shard:
                         await on_outage()
                 except Exception as second:
                     self.workers.crashed(_WRITER, second)
-            await asyncio.sleep(_POLL_SECONDS)
+            await self._until_next_look()
+
+    async def _until_next_look(self) -> None:
+        self._undelivered.clear()
+        await asyncio.sleep(POLL_SECONDS)
+        if self._holder and (longer := self._poll_seconds() - POLL_SECONDS) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(longer):
+                    await self._undelivered.wait()
 
     async def _hold(self, lease: WriterLease) -> None:
         writer = Writer(
@@ -241,6 +254,7 @@ class Shard:
             clock=self._clock,
             on_release=self._released,
             limits=self._limits,
+            open_requests=self._waiting_room.count,
         )
         # This is queued first, so that every other command finds the platform's book open.
         opening = writer.submit(OpenPlatform())

@@ -36,6 +36,7 @@ log = structlog.get_logger()
 
 _PLAIN_IDS = re.compile(r"[a-z0-9_-]*")
 _MAX_LOADS = 32
+_ENOUGH_COMMANDS = 32
 _MAX_HEADS = 200_000
 _UNCONFIRMED = "The database could not confirm the request."
 
@@ -53,6 +54,8 @@ class WriterLimits:
     batch_events: int = 10_000
     cache: int = 50_000
     renew_seconds: float = 1.0
+    gather_seconds: float = 0.0
+    """For how long after one batch began a busy writer may let the next one collect."""
 
 
 class _Job(NamedTuple):
@@ -88,7 +91,9 @@ class Writer:
         clock: Clock,
         on_release: Callable[[int, Sequence[BatchEffect]], None],
         limits: WriterLimits,
+        open_requests: Callable[[], int] = lambda: 0,
     ) -> None:
+        self._open_requests = open_requests
         self._lease = lease
         self.policy = policy
         self._traffic = traffic
@@ -100,6 +105,8 @@ class Writer:
         self._position = lease.position
         self._waiting: deque[_Job] = deque()
         self._wake = asyncio.Event()
+        self._wake_for = 1
+        self._gather_until = 0.0
         self._renew_at = 0.0
         self._ended = False
         self._releases: ReleaseQueue[_Batch] | None = None
@@ -124,7 +131,8 @@ class Writer:
             refuse_card_numbers(vars(command))
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Job(command, future, streams))
-        self._wake.set()
+        if len(self._waiting) >= self._wake_for:
+            self._wake.set()
         return future
 
     async def prefetch(self, streams: Sequence[str]) -> None:
@@ -155,18 +163,35 @@ class Writer:
                 if self._releases:
                     await self._releases.wait_for_room()
                 if self._waiting:
+                    await self._gather()
                     count = min(len(self._waiting), self._limits.batch_commands)
                     jobs = [self._waiting.popleft() for _ in range(count)]
                     await self._write(jobs)
                 else:
-                    self._wake.clear()
-                    alarm = loop.call_later(self._limits.renew_seconds, self._wake.set)
-                    await self._wake.wait()
-                    alarm.cancel()
+                    await self._wait_for(1, self._limits.renew_seconds)
         finally:
             self._ended = True
             for job in (*jobs, *self._waiting):
                 _fail(job, UnavailableError(_UNCONFIRMED))
+
+    async def _gather(self) -> None:
+        """A batch costs as much as several commands, so wait for those that are likely to come.
+
+        Each open request will bring one. Waiting for only half keeps the other half moving.
+        """
+        now = asyncio.get_running_loop().time
+        enough = min(self._open_requests() // 2, _ENOUGH_COMMANDS)
+        is_short = len(self._waiting) < enough and not self._waiting[0].loads
+        if is_short and (seconds := self._gather_until - now()) > 0:
+            await self._wait_for(enough, seconds)
+        self._gather_until = now() + self._limits.gather_seconds
+
+    async def _wait_for(self, commands: int, seconds: float) -> None:
+        self._wake_for = commands
+        self._wake.clear()
+        alarm = asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        await self._wake.wait()
+        alarm.cancel()
 
     async def _write(self, jobs: list[_Job]) -> None:
         await self._load(jobs)

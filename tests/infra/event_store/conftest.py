@@ -30,7 +30,7 @@ class Rig:
             self.held_leases.append(lease)
         return lease
 
-    def start(self, lease, clock=system_clock, **limits):
+    def start(self, lease, clock=system_clock, open_requests=lambda: 0, **limits):
         writer = Writer(
             lease,
             policy=two_providers_and_one_without_lookup(),
@@ -38,6 +38,7 @@ class Rig:
             clock=clock,
             on_release=lambda position, effects: self.released.extend(effects),
             limits=WriterLimits(**{"renew_seconds": 3600} | limits),
+            open_requests=open_requests,
         )
         self.tasks.append(asyncio.create_task(writer.run()))
         return writer
