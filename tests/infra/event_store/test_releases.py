@@ -19,6 +19,7 @@ class Home:
 
     def __init__(self, lease):
         self.epoch, self.position = lease.epoch, lease.position
+        self.prefetch = lease.prefetch
         for name in ("load", "heads", "append", "check_fence", "renew", "save_snapshots", "end"):
             setattr(self, name, getattr(lease, name))
         self._confirmed, self._changed = float("inf"), asyncio.Event()
