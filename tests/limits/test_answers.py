@@ -15,7 +15,7 @@ def test_no_answer_makes_an_adapter_swell_or_wait_for_ever():
         "a byte longer": both("unknown", "answer_too_large"),
         "an endless body": both("unknown", "answer_too_large"),
         "endless chunks": both("unknown", "answer_too_large"),
-        "endless headers": both("unknown", "connection_lost"),
+        "endless headers": both("unknown", "answer_too_large"),
         "a slow body": both("unknown", "timeout"),
         "deep nesting": both("unknown", "unreadable_answer"),
         "a long number": both("unknown", "unreadable_answer"),
