@@ -131,6 +131,9 @@ class AnsweringBank(Bank):
     async def _work(self) -> None:
         await self._earn()
         await self.pay_run()
+        if "bank_delays" in self._scene.plan.faults:
+            # A late statement leaves a gap only if another follows it.
+            self._book_something_else()
         await asyncio.sleep(self._random.uniform(0, 1.5))
         await self.import_files()
 

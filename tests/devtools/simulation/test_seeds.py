@@ -50,9 +50,14 @@ _AIMED = [
         {"bank_methods": True},
     ),
     (
-        {*AT_THE_BANK, "payout_returned", "statement_gap"},
+        {*AT_THE_BANK, "payout_returned"},
         " ".join(AT_THE_BANK),
         {"bank_accounts": True, "payout_runs": 2, "payments": 4, "seconds": 2},
+    ),
+    (
+        {"statement_gap"},
+        "bank_delays",
+        {"bank_accounts": True, "payout_runs": 4, "payments": 2, "seconds": 10},
     ),
     ({"gap_closed"}, "stream_expired", {"paired": True}),
     ({"capture_failed", "capture_reversed"}, "capture_failed", {"providers": ("gamma",)}),
