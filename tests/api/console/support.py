@@ -13,6 +13,7 @@ from html import unescape
 import httpx
 
 from devtools.demo.fraud import use_sandbox_vendor
+from domain.core.ids import stable_random
 from domain.ledger.chart import CHART
 from infra.settings.installation import Installation
 from tests.site import checked, eventually
@@ -140,15 +141,25 @@ def dead_refund(site, shop, amount=1000):
 
 
 def dead_webhook(site):
-    """Its id among the dead letters."""
-    event = {"id": f"evt_{uuid.uuid4().hex}", "type": "refund.created", "livemode": False}
+    """Its id among the dead letters. Of two shards, the second stores it."""
+    ids = iter(lambda: f"evt_{uuid.uuid4().hex}", None)
+    event = {
+        "id": next(x for x in ids if stable_random(x) % 2),
+        "type": "refund.created",
+        "livemode": False,
+    }
     body, at = json.dumps(event | {"data": {"object": {}}}).encode(), int(time.time())
     secret = site.sandbox.providers["alpha"]["webhook_secret"].encode()
     signature = hmac.digest(secret, b"%d.%b" % (at, body), "sha256").hex()
     headers = {"Stripe-Signature": f"t={at},v1={signature}"}
     site.admin.http.post("/webhooks/alpha", content=body, headers=headers).raise_for_status()
-    query = "SELECT number FROM inbox WHERE id = %s AND state = 'dead'"
-    return f"whk_{eventually(lambda: site.sql(query, event['id']))[0][0]}"
+    admin = site.admin
+
+    def listed():
+        letters = admin.everything("/v1/dead_letters", kind="webhook")
+        return next((each["id"] for each in letters if each["event"] == event["id"]), None)
+
+    return eventually(listed)
 
 
 def unknown(site, shop, amount=1000):

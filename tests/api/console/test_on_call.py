@@ -149,7 +149,7 @@ def test_errors_and_time_outs_show_at_their_provider_and_on_a_dead_letter(site, 
     expect(row.get_by_role("cell", name=re.compile(r"^\d+ (s|min)$"))).to_be_visible()
     listed = site.run("dead-letters", "list").stdout
     assert re.search(rf"{payment['id']}  stuck for \d+ (s|min) .* Too many requests", listed)
-    assert re.search(r"whk_\d+  received \d+ (s|min) ago .* Its content cannot be read", listed)
+    assert re.search(r"whk_\d+_1  received \d+ (s|min) ago .* Its content cannot be read", listed)
 
 
 def test_an_incident_may_be_about_refunds_alone_and_repeat_an_update(site, root, page):
