@@ -270,7 +270,10 @@ BREAKS = {
         {"processes": 2},
     ),
     "renew a home's lease whatever its epoch": Break(
-        "P4", "regions_split promotion", [(WitnessRecord, "is_of", always(True))], _PAIR
+        "P4",
+        "regions_split promotion",
+        [(WitnessRecord, check, always(True)) for check in ("is_of", "has_recorded")],
+        _PAIR,
     ),
     "promote without waiting out the lease": Break(
         "P4",
