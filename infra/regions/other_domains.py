@@ -5,9 +5,9 @@ import hmac
 import ipaddress
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import aiohttp
 import structlog
 
 from infra.security.sealing import derive_key
@@ -16,6 +16,10 @@ from infra.settings.installation import Installation
 from infra.settings.region import RegionSettings
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
+
+if TYPE_CHECKING:
+    # It is slow to import, and a command needs it only if there is another region or domain.
+    import aiohttp
 
 log = structlog.get_logger()
 
@@ -28,7 +32,7 @@ _REMEMBERED_SECONDS = 1.0
 class ForeignDomain:
     """A client for another residency domain."""
 
-    def __init__(self, installation: Installation, name: str, session: aiohttp.ClientSession):
+    def __init__(self, installation: Installation, name: str, session: "aiohttp.ClientSession"):
         region = installation.settings.region
         settings = region.other_domains[name]
         secret = settings.secret.read(installation.folder)
@@ -60,6 +64,8 @@ class ForeignDomain:
         return UnavailableError(f"The residency domain {self.name!r} cannot be reached.")
 
     async def _look(self) -> str | None:
+        import aiohttp
+
         asking = [asyncio.create_task(self._ask(url)) for url in self._urls]
         standby, trouble = None, None
         try:
@@ -83,6 +89,8 @@ class ForeignDomain:
         return standby
 
     async def _ask(self, url: str) -> tuple[str, bool]:
+        import aiohttp
+
         async with self.session.get(
             url + ROLE_PATH,
             headers={PROOF_HEADER: self.proof},
@@ -126,8 +134,10 @@ async def require_tls_in_public(region: RegionSettings) -> None:
                 )
 
 
-def proxy_session() -> aiohttp.ClientSession:
+def proxy_session() -> "aiohttp.ClientSession":
     """A session for relaying many clients' requests, so it adds no headers and keeps no cookies."""
+    import aiohttp
+
     return aiohttp.ClientSession(
         auto_decompress=False,
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),

@@ -3,9 +3,8 @@
 import base64
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import aiohttp
 import orjson
 from pydantic import TypeAdapter
 
@@ -18,6 +17,10 @@ from infra.regions.signatures import DOMAIN_HEADER, Headers, SignedRequest
 from infra.security.request_signing import RequestSigner
 from infra.settings.installation import Installation
 from orchestration.ports import UnavailableError
+
+if TYPE_CHECKING:
+    # It is slow to import, and a command needs it only if there is another region or domain.
+    import aiohttp
 
 OTHER_DOMAIN = "other_domain"
 
@@ -80,7 +83,7 @@ class Peer:
         self._session: aiohttp.ClientSession | None = None
 
     @property
-    def session(self) -> aiohttp.ClientSession:
+    def session(self) -> "aiohttp.ClientSession":
         if self._session is None:
             self._session = proxy_session()
         return self._session
@@ -119,8 +122,10 @@ class Peer:
     @asynccontextmanager
     async def stream(
         self, name: str, seconds: float | None = None, **arguments: object
-    ) -> AsyncIterator[aiohttp.StreamReader]:
+    ) -> AsyncIterator["aiohttp.StreamReader"]:
         """`seconds` limits each wait for data, not the whole response."""
+        import aiohttp
+
         path, body = f"/region/{name}", dump(arguments)
         request = self.signed(("POST", path, b""), [], len(body))
         try:
