@@ -157,7 +157,12 @@ class Server:
         environment = {name: value for name, value in environment.items() if value is not None}
         with self.log.open("wb") as log:
             self.process = launch(*command, stderr=log, env=environment)
-        self.url = eventually(self._announced_url)
+        try:
+            # One that is not forked must import everything, which a busy machine draws out.
+            self.url = eventually(self._announced_url, 150)
+        except BaseException:
+            self.kill()
+            raise
         self.port = int(self.url.rpartition(":")[2])
 
     def _announced_url(self):
