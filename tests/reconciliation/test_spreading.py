@@ -256,3 +256,12 @@ async def test_a_reversal_that_the_house_book_has_lost_is_undone_in_the_lines_sh
     assert await books.states() == [["matched"], []]
     assert await books.total(provider_settled("a")) == NET
     assert await problems(books.firm) == []
+
+
+async def test_an_unknown_line_does_not_have_its_chunk_decided_twice(books):
+    (payment,) = await books.payments(1)
+    with mock.patch.object(
+        ClaimLines, "decide", autospec=True, side_effect=ClaimLines.decide
+    ) as spy:
+        assert (await books.take(row(key_in(0), payment), row(key_in(0))))[:4] == (2, 1, 0, 1)
+    assert spy.call_count == 1
