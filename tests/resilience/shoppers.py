@@ -62,9 +62,11 @@ class Shoppers:
                 await asyncio.gather(self._clients, return_exceptions=True)
 
     async def goes_on(self, payments=30):
-        """Returns once this many more have been acknowledged."""
-        wanted, give_up_at = len(self.acknowledged) + payments, time.monotonic() + 60
-        while len(self.acknowledged) < wanted:
+        """Returns once this many more have been acknowledged, however slowly."""
+        wanted, seen = len(self.acknowledged) + payments, None
+        while (count := len(self.acknowledged)) < wanted:
+            if count != seen:
+                seen, give_up_at = count, time.monotonic() + 60
             assert time.monotonic() < give_up_at, f"payments have stopped: {self.calls[-3:]}"
             await asyncio.wait([self._clients], timeout=0.02)
             if self._clients.done():

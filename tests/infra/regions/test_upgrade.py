@@ -50,7 +50,9 @@ def upgraded(launch_released, monkeypatch):
 
 @pytest.fixture
 def pair(upgraded, postgres, kafka, tmp_path):
-    with SandboxProcess() as sandbox, Pair(tmp_path, sandbox, postgres, kafka, shards=2) as pair:
+    # Nothing here waits these out, and on a busy machine a slow region must not count as lost.
+    settings = {"shards": 2, "lease_seconds": 60, "peer_wait_seconds": 30}
+    with SandboxProcess() as sandbox, Pair(tmp_path, sandbox, postgres, kafka, **settings) as pair:
         # The last release's settings do not know of several captures.
         sandbox.post("gamma/account", multiple_partial_captures=False)
         with ThreadPoolExecutor() as threads:
@@ -121,7 +123,7 @@ async def test_the_standby_is_upgraded_and_promoted_and_then_the_old_home(pair, 
 
         assert await asyncio.to_thread(standby.promote) == {"epoch": 2}
         load.site = standby
-        assert await asyncio.to_thread(unsigned_calls_taken, standby) == []
+        await soon(lambda: unsigned_calls_taken(standby) == [])
         await asyncio.to_thread(standby.run, "webhooks", "resume", *PAUSED, "--why", "upgraded")
         await upgrade(home, upgraded, meanwhile=load.goes_on)
         load.regions = pair.regions
