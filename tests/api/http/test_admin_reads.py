@@ -27,7 +27,7 @@ async def test_only_the_merchant_is_shown_a_challenge(role, shown):
     sealer = challenge_sealer(KEYRING)
     stored = {"next_action": sealer.seal(orjson.dumps({"url": LINK}).decode())}
     reads = AsyncMock()
-    reads.together.return_value = orjson.dumps(stored)
+    reads.together.return_value = dict(stored)
     reads.query.return_value = Page([{"document": stored}], None)
     request = request_by(role, sealer=sealer, reads=reads)
 

@@ -16,10 +16,16 @@ from orchestration.webhooks.sweeps import Progress
 from tests.devtools.simulation.stores import on_both
 from tests.orchestration.webhooks.test_inbox import due, notice
 
+# A stream's id names its book.
+BOOK, OTHER_BOOK = "mer_000000000001", "mer_000000000002"
+STREAM, OTHER_STREAM = "bal_000000000001", "bal_000000000002"
+
 
 def row(number, **changes):
     """The shard's, the book's and the stream's event of this number."""
-    plain = Row(number, "b", number, 1, 10 * number, "s", number, "t", "a", True, None, b"{}", b"h")
+    plain = Row(
+        number, BOOK, number, 1, 10 * number, STREAM, number, "t", "a", True, None, b"{}", b"h"
+    )
     return plain._replace(**changes)
 
 
@@ -30,19 +36,27 @@ def versions(stored):
 @on_both
 async def test_what_one_term_appends_the_next_loads_after_its_latest_snapshot(stores):
     first = await stores.take()
-    other = row(4, book="c", sequence=1, stream="u", version=1, state=b"\0\xff", hash=b"other")
+    other = row(
+        4,
+        book=OTHER_BOOK,
+        sequence=1,
+        stream=OTHER_STREAM,
+        version=1,
+        state=b"\0\xff",
+        hash=b"other",
+    )
     await first.append(iter([row(1), row(2), row(3), other]))
-    await first.save_snapshots([StoredEvent("s", n, "snapshot", b"%d" % n) for n in (1, 2)])
+    await first.save_snapshots([StoredEvent(STREAM, n, "snapshot", b"%d" % n) for n in (1, 2)])
     await first.end()
 
     second = await stores.take("second")
     assert (second.term, second.epoch, second.position) == (2, 1, 4)
-    snapshots, events = await second.load(["s", "u", "absent"])
-    assert snapshots == [StoredEvent("s", 2, "snapshot", b"2")]
-    assert versions(events) == [("s", 3), ("u", 1)]
-    assert StoredEvent("u", 1, "t", b"\0\xff") in events
-    heads = {"b": Head(3, 30, b"h"), "c": Head(1, 40, b"other")}
-    assert await second.heads(["b", "c", "absent"]) == heads
+    snapshots, events = await second.load([STREAM, OTHER_STREAM, "absent"])
+    assert snapshots == [StoredEvent(STREAM, 2, "snapshot", b"2")]
+    assert versions(events) == [(STREAM, 3), (OTHER_STREAM, 1)]
+    assert StoredEvent(OTHER_STREAM, 1, "t", b"\0\xff") in events
+    heads = {BOOK: Head(3, 30, b"h"), OTHER_BOOK: Head(1, 40, b"other")}
+    assert await second.heads([BOOK, OTHER_BOOK, "absent"]) == heads
 
 
 @on_both

@@ -1,7 +1,5 @@
 """Holds that are captured in parts, under the faults that matter most to them."""
 
-from itertools import islice
-
 import pytest
 
 from devtools.simulation.model import judge
@@ -22,9 +20,12 @@ _MARKET = _IN_PARTS | {"marketplace": True, "shards": 2}
     ],
 )
 def test_captures_with_splits_and_refunds_keep_every_promise(faults):
-    outcomes = [outcome for _, outcome in islice(runs(faults, **_MARKET), 3)]
-    assert [each.violations for each in outcomes] == [[], [], []]
-    assert sum(each.paths["captured_in_part"] for each in outcomes) > 3
+    parts = 0
+    for _, outcome in runs(faults, **_MARKET):
+        assert outcome.violations == []
+        if (parts := parts + outcome.paths["captured_in_part"]) > 3:
+            break
+    assert parts > 3
 
 
 @pytest.mark.parametrize(

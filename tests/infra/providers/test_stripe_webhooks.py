@@ -47,7 +47,7 @@ def test_a_delivery_that_stripes_library_signs_is_kept_byte_for_byte():
         f"1700000000.{BODY.decode()}", STRIPE_SECRET
     )
     notices = STRIPE.verify(BODY, {"stripe-signature": f"t=1700000000,v1={signature}"}, NOW)
-    assert notices == (RawEvent("evt_1", "refund.created", "pi_1", BODY),)
+    assert notices == (RawEvent("evt_1", "refund.created", "pi_1", BODY, reference="att_1"),)
 
 
 def test_the_fixed_vector_passes_the_signature_and_fails_only_as_no_event():
