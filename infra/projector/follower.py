@@ -17,9 +17,10 @@ log = structlog.get_logger()
 # Waiting lets a payment's two commits share a batch, so its row is written once.
 _GATHER_SECONDS = 0.2
 # A busy shard always has payments between their commits. While each wait brings this many events,
-# it is repeated, so that few payments are written twice and each statement serves many.
+# it is repeated, so that few payments are written twice. Longer waits make batches that hold up
+# requests for long enough to raise the P95.
 _BUSY_EVENTS = 20
-_MOST_WAITS = 5
+_MOST_WAITS = 2
 # Small enough that requests on the same event loop are not kept waiting.
 _LIVE_BATCH_EVENTS = 6_000
 _BATCH_SECONDS = 60.0
