@@ -130,7 +130,7 @@ def test_a_payment_survives_a_crash_at_every_await_from_its_first_commit_to_its_
 
 
 def test_a_run_ends_only_after_a_slow_sweep_has_posted_the_lines_that_were_left(monkeypatch):
-    post, sweep, swept = LinePoster.post, Node.sweep_settlement, []
+    post, sweep, swept = LinePoster.submit_to_merchants, Node.sweep_settlement, []
 
     async def post_only_in_a_sweep(poster, lines, **options):
         return await post(poster, lines, **options) if swept else []
@@ -140,7 +140,7 @@ def test_a_run_ends_only_after_a_slow_sweep_has_posted_the_lines_that_were_left(
         swept.append(node)
         await sweep(node)
 
-    monkeypatch.setattr(LinePoster, "post", post_only_in_a_sweep)
+    monkeypatch.setattr(LinePoster, "submit_to_merchants", post_only_in_a_sweep)
     monkeypatch.setattr(Node, "sweep_settlement", sweep_slowly)
     monkeypatch.setattr(Node, "_keep_sweeping", lambda _: asyncio.Event().wait())
     plan = Plan(faults=frozenset(), providers=("alpha",), payments=4, files=1, payout_runs=0)
