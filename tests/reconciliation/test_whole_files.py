@@ -26,6 +26,10 @@ HEADER = (
 )
 
 
+def posting(**behavior):
+    return mock.patch.object(LinePoster, "submit_to_merchants", **behavior)
+
+
 def fee(key, day="2024-03-01"):
     return f"txn_{key},{day} 10:00:00,usd,-1.00,0.00,-1.00,fee,,"
 
@@ -94,7 +98,7 @@ async def test_a_half_finished_import_can_be_abandoned(firm, take):
         fee(1),
     )
     await firm.sql("SELECT 1")
-    with mock.patch.object(LinePoster, "post", side_effect=OSError) as post, pytest.raises(OSError):
+    with posting(side_effect=OSError) as post, pytest.raises(OSError):
         await take("a", *rows)
     firm.set_time("2024-03-02T09:00Z")
     (file_id,) = [
@@ -114,7 +118,7 @@ async def test_a_file_corrects_a_wrong_line_whose_import_was_interrupted(firm, t
     book = await firm.merchant()
     row = capture(await firm.charge(book, 10_000))
     await firm.sql("SELECT 1")
-    with mock.patch.object(LinePoster, "post", side_effect=OSError), pytest.raises(OSError):
+    with posting(side_effect=OSError), pytest.raises(OSError):
         await take("a", row.replace("100.00,2.30,97.70", "101.00,2.30,98.70"))
 
     await take("a", row)
@@ -150,7 +154,7 @@ async def test_a_reversal_that_is_cut_short_is_finished_and_leaves_closed_days(f
 async def test_a_half_imported_file_holds_its_days_open(firm, take, order):
     rows = [fee(1, "2024-03-02"), fee(2, "2024-03-03")]
     firm.set_time("2024-03-05T09:00Z")
-    with mock.patch.object(LinePoster, "post", side_effect=OSError), pytest.raises(OSError):
+    with posting(side_effect=OSError), pytest.raises(OSError):
         await take("a", *rows)
     await take("a", fee(3, "2024-03-03"), fee(4, "2024-03-04"))
     assert (await firm.close("2024-03-01")).closed
@@ -163,7 +167,7 @@ async def test_a_half_imported_file_holds_its_days_open(firm, take, order):
 async def test_a_line_that_is_not_posted_yet_holds_its_day_open_and_alarms_no_audit(firm, take):
     row = capture(await firm.charge(await firm.merchant(), 10_000))
     await firm.sql("SELECT 1")
-    with mock.patch.object(LinePoster, "post", return_value=[]):
+    with posting(return_value=[]):
         await take("a", row)
     firm.set_time("2024-03-02T09:00Z")
     assert [each.kind for each in (await firm.close("2024-03-01")).blockers] == [
