@@ -63,6 +63,7 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
     claims = Counter(claim["provider"] for row, claim in opened if row["stream"] not in left)
     settled: set[str] = set()
     in_part: set[str] = set()
+    surplus = _surplus(evidence, entries)
     for name, provider in evidence.providers.items():
         lines = _read(provider.files)
         if claims[name] != len(lines):
@@ -78,9 +79,18 @@ def check(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:
             made = len(charge.get("captures", ())) + charge.get("capture_failures", 0)
             if paid[charge["id"]] < made and (paid[charge["id"]] or charge.get("capture_failures")):
                 in_part.add(charge["payment_id"])
-        settled |= {charge["payment_id"] for charge in provider.charges if charge["id"] in paid}
+            if charge["id"] in paid and charge["reference"] not in surplus:
+                settled.add(charge["payment_id"])
     yield from _held(evidence, entries)
     yield from _released(evidence, entries, settled, in_part)
+
+
+def _surplus(evidence: Evidence, entries: Sequence[Entry]) -> set[str]:
+    """The references of charges whose payment kept another. Their lines release no money."""
+    booked = {entry.source for entry in entries if entry.kind == "surplus_charge"}
+    charges = [each for provider in evidence.providers.values() for each in provider.charges]
+    kept = {x["payment_id"] for x in charges if x["captured"] and x["reference"] not in booked}
+    return booked & {each["reference"] for each in charges if each["payment_id"] in kept}
 
 
 def _held(evidence: Evidence, entries: Sequence[Entry]) -> Iterator[Violation]:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from devtools.simulation.model import Call, Loss, judge
+from devtools.simulation.model import Call, Loss, judge, lines
+from devtools.simulation.model.log import entries_of
 from tests.devtools.simulation.support import runs
 
 
@@ -152,6 +153,25 @@ def test_a_case_may_stay_open_for_an_adopted_charge_only_if_a_lost_log_had_refun
     )
 
     assert ("a case is open" in said) == is_found
+
+
+def test_the_line_of_a_surplus_charge_may_not_release_the_money_of_the_kept_one(sound):
+    evidence, _ = sound
+    alpha, entries = evidence.providers["alpha"], entries_of(evidence.log)
+    release = next(each for each in entries if each.kind == "release")
+    paid = [each for each in alpha.charges if each["payment_id"] == release.payment_id]
+    kept = paid[0] | {"id": "ch_unsettled", "reference": "kept", "captured": 500}
+    evidence = replace(
+        evidence, providers={"alpha": alpha._replace(charges=[*alpha.charges, kept])}
+    )
+    surplus = [
+        release._replace(kind="surplus_charge", source=each["reference"], postings=[])
+        for each in paid
+    ]
+
+    assert list(lines.check(evidence, entries)) == []
+    [violation] = lines.check(evidence, [*entries, *surplus])
+    assert "pending, and no line for" in violation.detail
 
 
 def loss_of(*streams):
