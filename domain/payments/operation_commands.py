@@ -207,7 +207,8 @@ class RefundPayment(OperationCommand):
     def repeat_lost(self, context: PaymentContext, lost: Attempt, splits: Sequence[Split]) -> None:
         hold, capture_id = context.payment.hold, self.asked and self.asked.capture_id
         capture = hold.latest(capture_id) if hold and capture_id and not splits else None
-        if capture and capture.splits is not None:
+        # A refund of the only capture is pro rata on what is left, like one that names none.
+        if hold and len(hold.captures) > 1 and capture and capture.splits is not None:
             own = Split(merchant_id=context.book, amount=capture.own)
             splits = scaled((*capture.splits, own), capture.amount, lost.amount)
         refund_repeated(context, lost, splits)

@@ -93,3 +93,32 @@ def test_a_capture_that_comes_back_after_the_repeat_waits_for_an_earlier_one_too
     books.repeat(books.repeats[0])
     assert books.worth() == books.due_worth
     books.check_recovered()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lost_refund_of_the_only_capture_takes_what_an_earlier_refund_had_left(books, order):
+    books.policy = Policy(providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0)
+    payment = books.take(10_000, (NEAR, 6_000), capture="manual", multiple_captures=True)
+    authorization = books.state(payment).attempts[0]
+    books.answer("approved", provider_ref=f"ref-{payment}")
+    capture = books.split_capture(payment, 10_000)
+    books.answer("approved", provider_ref=f"ref-{payment}")
+    books.deliver(payment)
+    cut, refunds, repeats = len(books.log), {}, []
+    for amount, parts, capture_id in ((6_000, [(NEAR, 6_000)], None), (4_000, [], capture)):
+        refund = books.split_refund(payment, amount, *parts, capture_id=capture_id)
+        refunds[refund] = amount
+        repeats.append(books.last_command)
+        books.deliver(payment)
+        books.answer("approved", provider_ref=f"re-{refund}")
+    due = books.worth()
+    books.lose(dict.fromkeys(range(3), cut))
+    for refund, amount in refunds.items():
+        books.refund_comes_back(payment, refund, amount, attempt_id=authorization)
+
+    for command in repeats[::order]:
+        books.do(command)
+        books.deliver(payment)
+
+    assert books.worth() == due
+    books.check_recovered()

@@ -107,9 +107,8 @@ class LossyBooks(Marketplace):
             amount=amount,
             currency="USD",
         )
-        self.do(
-            ApplyProviderEvent(attempt_id=f"{payment}-a-1", provider="a", report=report, **more)
-        )
+        fields = {"attempt_id": f"{payment}-a-1", **more}
+        self.do(ApplyProviderEvent(provider="a", report=report, **fields))
         self.deliver(payment)
 
     def sale(self, *parts):
