@@ -41,6 +41,7 @@ from domain.core.ids import book_of
 from domain.core.refusals import RefusalError
 from domain.core.values import SECOND
 from domain.operations.cases import Case
+from domain.payments.attempt import Attempt
 from domain.payments.operators import RedriveDeadLetter, ResolveUnknownOutcome
 from domain.payments.payment import Payment
 from domain.payouts.batches import PayoutBatch
@@ -163,6 +164,10 @@ class Run:
             await self._until_at_rest(bookkeeper)
         if plan.bank_accounts:
             await site.insist(Node.sweep_settlement, _CLIENTS_SECONDS)
+            await self._until_at_rest(bookkeeper)
+        if alerts := list(_refund_alerts(site.databases[site.home])):
+            # No line shows a refused refund, and a bank's method has days before a case opens.
+            self.providers.let_pass((max(alerts) - clock()) / SECOND)
             await self._until_at_rest(bookkeeper)
         self._has_ended = True
         post.cancel()
@@ -312,6 +317,14 @@ def _merchant(database: Database, book: str, price: tuple[int, int], terms: Term
 
 def _open_cases(databases: list[Database]) -> list[Json]:
     return [dict(c.opened) for each in databases for c in each.models.all(Case) if c.is_open]
+
+
+def _refund_alerts(databases: list[Database]) -> Iterator[int]:
+    """When each refund that is still pending will be handed to an operator."""
+    for database in databases:
+        for each in database.models.all(Attempt):
+            if (each.action, each.status) == ("refund", "pending") and each.alert_at:
+                yield each.alert_at
 
 
 def _has_unposted_lines(database: Database) -> bool:

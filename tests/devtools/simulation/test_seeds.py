@@ -151,6 +151,10 @@ def test_a_run_ends_only_after_a_slow_sweep_has_posted_the_lines_that_were_left(
     assert swept
 
 
+def test_a_run_waits_for_the_case_of_a_debits_refund_whose_refusal_was_lost():
+    assert Run(752931).play().violations == []
+
+
 def _command(*arguments, hash_seed):
     command = [sys.executable, "-P", "-m", "api.cli", "simulate", *arguments, "--json"]
     changes = {"PYTHONHASHSEED": hash_seed, "COUNTERFOIL_PAYMENTS__MAX_RETRIES": hash_seed}
