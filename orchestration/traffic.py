@@ -183,13 +183,15 @@ class TrafficControl:
             provider, priority, now, past_breaker=past_breaker, within_share=within_share
         ):
             return False
-        if not (past_breaker or traffic.breaker.has_turn(now)):
+        # A resend is asked for once after each lookup, so it could miss this process's every turn.
+        resend = priority == Priority.UNKNOWN
+        if not (past_breaker or resend or traffic.breaker.has_turn(now)):
             return False
         traffic.take()
         if within_share:
             traffic.merchants.charge(merchant, traffic.rate, now)
         if not past_breaker:
-            traffic.breaker.take_permit(now, resend=priority == Priority.UNKNOWN)
+            traffic.breaker.take_permit(now, resend=resend)
         return True
 
     def give_back(self, permit: Permit) -> None:

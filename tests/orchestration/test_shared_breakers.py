@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from devtools.simulation.stores.breakers import MemoryBreakers
+from domain.routing.traffic import Priority
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
 from orchestration.shared_breakers import SharedBreakers
@@ -49,8 +50,12 @@ async def trip(rig):
         await rig.pay_steadily(20, 0.05, via="ab")
 
 
-def sends(rigs, since):
-    return sorted(each.at for rig in rigs for each in rig.providers["a"].sends if each.at > since)
+def first_sends(rigs, since):
+    firsts = {}
+    for number, rig in enumerate(rigs):
+        for each in rig.providers["a"].sends:
+            firsts.setdefault((number, each.instruction.reference), each.at)
+    return sorted(at for at in firsts.values() if at > since)
 
 
 @pytest.mark.parametrize("first_shard", [answer, refuse, freeze])
@@ -82,7 +87,7 @@ async def test_one_probe_is_out_at_a_time_and_its_success_closes_every_breaker(f
         await asyncio.sleep(1)
         since = seconds()
         await asyncio.gather(*(rig.pay_steadily(1, 100, via="ab") for rig in rigs))
-        probes = sends(rigs, since)
+        probes = first_sends(rigs, since)
         assert len(probes) > 1
         assert min(later - earlier for earlier, later in pairwise(probes)) >= 30
 
@@ -106,6 +111,19 @@ async def test_a_provider_is_used_again_even_if(trouble):
         assert other.breaker("a") == "open"
         await other.pay_steadily(1, 20, via="ab")
         assert other.breaker("a") == "closed"
+
+
+@on_virtual_time
+async def test_processes_that_each_have_a_rare_resend_do_not_keep_the_turn_from_each_other():
+    async with Region() as region:
+        rigs = [await region.start(), await region.start()]
+        await trip(rigs[0])
+        await asyncio.sleep(11)
+        for rig in rigs * 3:
+            assert rig.breaker("a") == "half_open"
+            assert rig.traffic.admit("a", Priority.UNKNOWN, clock(), past_breaker=False)
+            assert not rig.traffic.admit("a", Priority.UNKNOWN, clock(), past_breaker=False)
+            await asyncio.sleep(20)
 
 
 @on_virtual_time
