@@ -10,7 +10,7 @@ from domain.core.money import format_money
 from domain.core.refusals import RefusalError, conflict, invalid, key_reused
 from domain.payments.advance import advance
 from domain.payments.attempt import AT_PROVIDER, Attempt
-from domain.payments.capture_refunds import left_of_capture
+from domain.payments.capture_refunds import left_of_capture, splits_of_lost_refund
 from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.ending import stop
@@ -26,7 +26,7 @@ from domain.payments.operations import close_hold, open_operation
 from domain.payments.request import PLAIN_OPERATION, OperationRequest
 from domain.payments.shares import check_refund
 from domain.payments.state import PaymentState
-from domain.transfers.splits import Split, scaled
+from domain.transfers.splits import Split
 
 MAX_OPERATIONS = 200
 """Captures and refunds of one payment, failed ones included."""
@@ -209,8 +209,7 @@ class RefundPayment(OperationCommand):
         capture = hold.latest(capture_id) if hold and capture_id and not splits else None
         # A refund of the only capture is pro rata on what is left, like one that names none.
         if hold and len(hold.captures) > 1 and capture and capture.splits is not None:
-            own = Split(merchant_id=context.book, amount=capture.own)
-            splits = scaled((*capture.splits, own), capture.amount, lost.amount)
+            splits = splits_of_lost_refund(context.state, lost, capture)
         refund_repeated(context, lost, splits)
 
 

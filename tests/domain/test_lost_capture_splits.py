@@ -122,3 +122,31 @@ def test_a_lost_refund_of_the_only_capture_takes_what_an_earlier_refund_had_left
 
     assert books.worth() == due
     books.check_recovered()
+
+
+@pytest.mark.parametrize(("kept", "names_it"), [(3_000, True), (4_000, False)])
+def test_a_lost_refund_of_one_capture_takes_what_a_kept_refund_had_left(books, kept, names_it):
+    books.policy = Policy(providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0)
+    payment = books.take(10_000, (NEAR, 6_000), capture="manual", multiple_captures=True)
+    authorization = books.state(payment).attempts[0]
+    books.answer("approved", provider_ref=f"ref-{payment}")
+    for _ in range(2):
+        capture = books.split_capture(payment, 5_000, keeps_hold=True)
+        books.answer("approved", provider_ref=f"ref-{payment}")
+    books.deliver(payment)
+    for amount, parts, is_named in ((kept, [(NEAR, kept)], names_it), (2_000, [], True)):
+        cut = len(books.log)
+        named = capture if is_named else None
+        refund = books.split_refund(payment, amount, *parts, capture_id=named)
+        repeat = books.last_command
+        books.deliver(payment)
+        books.answer("approved", provider_ref=f"re-{refund}")
+    due = books.worth()
+    books.lose(dict.fromkeys(range(3), cut))
+    books.refund_comes_back(payment, refund, 2_000, attempt_id=authorization)
+
+    books.do(repeat)
+    books.deliver(payment)
+
+    assert books.worth() == due
+    books.check_recovered()
