@@ -174,9 +174,11 @@ class Run:
 
     async def _until_answered(self, work: asyncio.Future[Any]) -> None:
         """A held copy rightly answers 503, so each command of a restore starts the time anew."""
-        now = asyncio.get_running_loop().time
-        since = now() + self.scene.plan.seconds
-        while not (await asyncio.wait([work], timeout=since + _CLIENTS_SECONDS - now()))[0]:
+        now, plan = asyncio.get_running_loop().time, self.scene.plan
+        since = now() + plan.seconds
+        # Without batches, each command waits for its own commit and for the other region.
+        allowed = _CLIENTS_SECONDS * (3 if plan.paired and plan.batch_commands == 1 else 1)
+        while not (await asyncio.wait([work], timeout=since + allowed - now()))[0]:
             if self.losses.command_ended_at <= since:
                 raise StalledError("The faults have stopped, and requests are still not answered.")
             since = self.losses.command_ended_at
