@@ -108,6 +108,8 @@ class RecoverCharge(Command[bool]):
     """The lost log refunded it as a surplus, so the payment must not adopt it."""
     held: bool = False
     """True if provider calls have been paused since the loss. Surpluses are recovered last."""
+    checked: bool = False
+    """The providers' charges from the lost time are all known, and the kept ones are booked."""
 
     @property
     def payment_id(self) -> str:
@@ -141,7 +143,7 @@ class RecoverCharge(Command[bool]):
                 return False
             # The provider may still report the charge that was kept, and a payment that had ended
             # would refund it. Money that came late from a bank has no such other charge.
-            if self.undone and (self.is_hold or not (self.held or mark)):
+            if self.undone and (self.is_hold or not (self.checked or mark)):
                 return False
             payment = decision.open(self.payment_id, self._requested(decision, merchant))
         context = PaymentContext(decision, payment)

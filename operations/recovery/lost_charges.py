@@ -69,7 +69,7 @@ class LostCharges:
         self.undone: set[str] = set()
         """Our ids and the providers' of the charges that the lost log refunded as surpluses."""
         self._gathered: dict[str, RecoverCharge] = {}
-        self._has_new_charges = False
+        self._has_new_charges = self._is_checked = False
         self._listed_until: dict[str, Instant] = {}
         self._paired_losses: list[tuple[Instant, Instant]] = []
         self._webhooks_seen: list[list[int]] = [[] for _ in self.shards]
@@ -80,12 +80,13 @@ class LostCharges:
             await asyncio.sleep(POLL_SECONDS)
             if await self._had_a_loss():
                 await self._pair_once()
+                self._is_checked = not self._paired_losses
                 unreachable = await self._list_loss()
                 unmatched = [await self._read_webhooks(n) for n in range(len(self.shards))]
                 # A provider's API says more than its settlement line, so unreachable providers
                 # wait.
                 await self.read_lines(skip=unreachable)
-                if self._has_new_charges:
+                if self._has_new_charges or (self._is_checked and self._gathered):
                     await self.recover(surpluses_too=True)
                 for shard, numbers in enumerate(unmatched):
                     await self._requeue(shard, numbers)
@@ -103,6 +104,8 @@ class LostCharges:
             await self.recover_transfers()
             await self.recover_lines()
             self._paired_losses = losses
+            # A surplus that waited for the check comes back now, and its webhooks then fit.
+            self._webhooks_seen = [[] for _ in self.shards]
 
     def note(self, report: ProviderEvent) -> None:
         if isinstance(report, AttemptEvent) and report.action == "refund":
@@ -112,17 +115,19 @@ class LostCharges:
         return any(name in self.undone or undone_by(name) in self.undone for name in names)
 
     async def submit(self, command: RecoverCharge) -> bool:
-        undone = self._is_surplus(command)
-        return await self.bus.submit(replace(command, undone=undone, held=self.held))
+        # A held copy submits surpluses only at its release, which ends its check.
+        undone, checked = self._is_surplus(command), self.held or self._is_checked
+        command = replace(command, undone=undone, held=self.held, checked=checked)
+        return await self.bus.submit(command)
 
     async def recover(self, *, surpluses_too: bool = False) -> int:
-        """Returns how many were booked. A surplus whose payment is still missing has to wait."""
+        """Returns how many were booked. A surplus waits for its payment, or for the check's end."""
         recovered = []
         for command in sorted(self._gathered.values(), key=self._is_surplus):
             surplus = self._is_surplus(command)
             if (surpluses_too or not surplus) and await self.submit(command):
                 recovered.append(command)
-            elif surplus:
+            elif surplus and not self._is_checked:
                 continue
             del self._gathered[command.attempt_id]
         self._has_new_charges = False
@@ -197,6 +202,8 @@ class LostCharges:
                     if provider in self.providers:
                         await self._read_webhook(provider, unpack(*stored))
                 except ProviderUnreachableError:
+                    # An unread webhook may be about a charge that was kept.
+                    self._is_checked = False
                     return read
                 read.append(number)
 

@@ -155,6 +155,12 @@ def test_a_run_waits_for_the_case_of_a_debits_refund_whose_refusal_was_lost():
     assert Run(752931).play().violations == []
 
 
+def test_a_canceled_payment_whose_only_charge_was_refunded_comes_back_at_the_thaw():
+    run = Run(752310)
+    assert run.play().violations == []
+    assert any(row["topic"] == "attempt.stray_charge_found.v1" for row in run.evidence.log)
+
+
 def _command(*arguments, hash_seed):
     command = [sys.executable, "-P", "-m", "api.cli", "simulate", *arguments, "--json"]
     changes = {"PYTHONHASHSEED": hash_seed, "COUNTERFOIL_PAYMENTS__MAX_RETRIES": hash_seed}

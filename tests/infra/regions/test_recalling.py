@@ -127,6 +127,17 @@ def test_a_surplus_does_not_open_its_payment_while_the_kept_charge_may_yet_come(
     assert (books.balance(), undoings(books)) == ((10_000, 0, 0), [("a", "refund", 10_000)])
 
 
+def test_once_the_loss_is_checked_a_surplus_brings_its_payment_back_as_canceled():
+    books = MemoryBooks()
+    payment_id = books.new_id("pay")
+
+    assert recall(books, payment_id, provider="a", undone=True, checked=True)
+    assert undoings(books) == [("a", "refund", 10_000)]
+    books.answer("approved")
+
+    assert (books.status(payment_id), books.balance()) == ("canceled", (0, 0, 0))
+
+
 def test_a_held_copy_gives_up_the_attempt_that_a_later_charge_shows_was_given_up():
     books = MemoryBooks()
     payment_id = books.pay(via="a")
