@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from reconciliation.readers.bank import inspect_bank_file
+from reconciliation.readers.bank.summary import inspect_bank_file
 from tests.limits.caps import peak_memory
 from tests.reconciliation.readers.bank import samples
 

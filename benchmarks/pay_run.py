@@ -14,7 +14,7 @@ from domain.ledger.chart import AVAILABLE
 from domain.ledger.journal import post
 from domain.ledger.settlement_rules import opening_balance
 from domain.merchants.merchant import CreateMerchant, MerchantProfile
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.payouts.withholding import each_of
 from infra.security.beneficiaries import BankDetails
 from infra.settings.installation import Installation

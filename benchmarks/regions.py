@@ -18,7 +18,7 @@ from typing import NamedTuple
 from benchmarks.figures import report
 from benchmarks.load import cpu_seconds, drive, is_captured, payment_requests
 from benchmarks.work import PRICING, check_against_sandbox, describe
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.settings.installation import keep_secret
 from infra.settings.region import RegionSettings
 from tests.devtools.sandbox.process import SandboxProcess

@@ -31,7 +31,7 @@ from infra.event_store.feed import feed_position
 from infra.event_store.mapper import EventMapper
 from infra.event_store.postgres import PostgresLeases
 from infra.event_store.writer import Writer, WriterLimits
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.postgres.database import Database
 from infra.postgres.migrations import migrate
 from orchestration.traffic import NoTraffic

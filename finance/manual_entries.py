@@ -16,7 +16,7 @@ from domain.manual_entries.commands import BookingDay, EntryReply
 from domain.manual_entries.entry import MANUAL_ENTRY
 from domain.operations.approvals import Thresholds
 from domain.operations.consequences import Consequences
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.calendar import Calendar, parse_day
 from infra.event_store.routing import for_shard_of
 from infra.projector.reads import Reads, page_of_all

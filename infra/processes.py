@@ -58,7 +58,7 @@ class ProcessGroup:
         """What the processes of this group have in common, if there are several."""
         self.count = 1
         """It can be lowered after the fork. The processes beyond it then end."""
-        self.most_pooled = sys.maxsize
+        self.max_pool_size = sys.maxsize
         """The largest pool that the database has room for, in each process and shard."""
         self._children: dict[int, int] = {}
         self._statuses: dict[int, int] = {}
@@ -126,7 +126,7 @@ class ProcessGroup:
             mailbox = self._mailboxes[self.number][0]
             asyncio.get_running_loop().add_reader(mailbox, self._read_mail, mailbox)
 
-    def hand_over(self, number: int, topic: str, descriptor: int) -> None:
+    def send_socket(self, number: int, topic: str, descriptor: int) -> None:
         """Give another process a copy of a socket. Raises `OSError` if it takes no more."""
         socket.send_fds(self._mailboxes[number][1], [topic.encode()], [descriptor])
 
@@ -172,7 +172,7 @@ class ProcessGroup:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         with ours, theirs, suppress(OSError, EOFError, pickle.UnpicklingError):
-            self.hand_over(number, question, theirs.fileno())
+            self.send_socket(number, question, theirs.fileno())
             theirs.close()
             answer = b""
             async with asyncio.timeout(seconds):

@@ -1,4 +1,4 @@
-"""Repeats a command whose outcome is unknown, without burying a writer that is only slow."""
+"""Repeats a command whose outcome is unknown, without overloading a writer that is only slow."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -20,7 +20,7 @@ FULL_NAME = f"""CASE WHEN name < '0' THEN {PAYMENT_ID} || name ELSE name END"""
 
 
 def payment_key(payment_id: str) -> str:
-    """For an id from the log."""
+    """The key of a payment id that is known to be valid."""
     return payment_id[:3:-1]
 
 
@@ -51,7 +51,7 @@ def key_of(column: str) -> str:
 
 
 def operation(column: str) -> str:
-    """SQL to select from: the attempt with this id, unless that begins with its payment's."""
+    """The FROM and WHERE that find an attempt whose id does not begin with its payment's."""
     by_index = f"name >= '0' AND right(name, 7) = right({column}, 7)"
     return f"stored_attempts WHERE {by_index} AND name = {column}"
 

@@ -19,12 +19,6 @@ async def exported(connection: AsyncConnection, numbers: list[int]) -> list[dict
     return await select_rows(connection, query, numbers)
 
 
-async def unanswered(connection: AsyncConnection, currency: str) -> list[int]:
-    """The batches of this shard's payouts that have no outcome yet."""
-    query = "SELECT DISTINCT batch FROM payouts WHERE stage = 'batched' AND currency = %s"
-    return [row["batch"] for row in await select_rows(connection, query, currency)]
-
-
 async def sharing_traces(connection: AsyncConnection, first: int) -> list[int]:
     """The batches whose trace numbers are those of batch `first`."""
     query = "SELECT generate_series(%s, max(number), %s) AS number FROM payout_batches"

@@ -1,4 +1,4 @@
-"""A payment's document is stored as columns, and as what differs from the usual one for those.
+"""A payment's document is stored as columns, plus the fields that differ from a usual payment's.
 
 The usual payment was approved at its first attempt, and nothing has happened to it since. Any
 other is stored just as exactly, with more in `unusual`.

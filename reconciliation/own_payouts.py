@@ -96,14 +96,6 @@ class OwnPayouts:
         found = [FiledPayout(payout_queries.payout_from(row), batches[row["id"]]) for row in rows]
         return sorted(found, key=lambda each: -each.batch.number)
 
-    async def awaiting_debit(self, currency: str) -> list[FiledBlock]:
-        """The blocks with a payout that has no outcome, for a debit that names nothing."""
-        numbers: set[int] = set()
-        for shard in self._shards:
-            numbers.update(await shard.query(payout_files.unanswered, currency))
-        blocks = await self.blocks_of(numbers)
-        return [x for x in blocks if any(each.stage == "batched" for each in x.payouts)]
-
     async def blocks_of(self, numbers: Collection[int]) -> list[FiledBlock]:
         batches = await self._exported(numbers)
         ids = [line.payout_id for batch in batches for line in batch.lines]

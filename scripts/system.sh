@@ -8,7 +8,7 @@ kafka_pom=$root/tests/infra/kafka/apache/pom.xml
 find_postgresql() {
   "$venv/bin/python" -P - >"$venv/.postgresql" <<'END'
 import os, sys
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.cluster.folder import account_for
 from infra.postgres.cluster.programs import find_programs
 try:

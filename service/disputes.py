@@ -2,7 +2,7 @@
 
 from infra.security.evidence import PostgresEvidence
 from operations.disputes import DisputeService
-from service.wiring import Service
+from service.parts import Service
 
 
 def disputes_of(service: Service, actor: str = "system") -> DisputeService:

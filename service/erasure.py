@@ -9,7 +9,8 @@ from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from operations.erasure import Eraser
 from operations.recovery.restore import inherit_redactions
-from service.wiring import Service, open_service
+from service.parts import Service
+from service.wiring import open_service
 
 
 def eraser_of(service: Service, actor: str = "system") -> Eraser:

@@ -13,10 +13,11 @@ from finance.audit.records import refuse_if_damaged
 from finance.closing import Closing, close_period
 from finance.manual_entries import ManualEntries
 from finance.payouts.answers import BankAnswers
+from finance.payouts.exporting import Signatory
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.pay_runs import PayRunService
 from finance.payouts.paying_accounts import PayingAccounts
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.service import PayoutService
 from finance.reports.calendar import Period, parse_day
 from finance.reports.report import Writer
 from finance.reports.snapshot import LedgerSnapshot, open_snapshot
@@ -24,7 +25,7 @@ from finance.transfers import TransferService
 from infra.projector.replay import Progress
 from infra.security.beneficiaries import BeneficiaryStore
 from reconciliation.own_payouts import OwnPayouts
-from service.wiring import Service
+from service.parts import Service
 
 _KEPT_IN_MEMORY_BYTES = 1024 * 1024
 

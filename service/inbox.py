@@ -25,4 +25,6 @@ def router_for(shards: Sequence["Service"]) -> InboxRouter:
         ShardInbox(inbox_of(x), PostgresSpool(x.database), x.guard, x.shard.replicate_tables)
         for x in shards
     ]
-    return InboxRouter(inboxes, references_in(shards), shards[0].clock, shards[0].known_usable)
+    return InboxRouter(
+        inboxes, references_in(shards), shards[0].clock, shards[0].last_usable_shards
+    )

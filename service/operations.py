@@ -13,8 +13,8 @@ from operations.operators import OperatorAccounts
 from operations.status import StatusBoard
 from operations.unknowns import UnknownOutcomes
 from operations.waiting_work import switched_on
+from service.parts import Service
 from service.siblings import state_of_all
-from service.wiring import Service
 
 
 def inbox_controls(service: Service) -> InboxControls:

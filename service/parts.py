@@ -64,8 +64,8 @@ class Service:
     """Empty on the command line."""
     newest: Callable[[], "Service"]
     """The first shard as of the last reload, for a task that outlasts reloads."""
-    known_usable: Callable[[], int]
-    """What `usable_shards` last gave, for work that must do without the first shard."""
+    last_usable_shards: Callable[[], int]
+    """How many shards may be given data, as last read. It needs no query of the first shard."""
 
     @property
     def settings(self) -> Settings:

@@ -32,7 +32,7 @@ from infra.kafka.feeds import events_relay
 from infra.kafka.relay import Relay
 from infra.observability.workers import PROCESS_WORKERS, Worker
 from infra.postgres.breakers import PostgresBreakers
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.database import Database
 from infra.postgres.outages import OutageGuard
 from infra.projector.follower import Follower
@@ -106,7 +106,7 @@ class Process:
         self.resources = AsyncExitStack()
         """What the shards need until their writers have stopped."""
         self.on_reload: list[Callable[[Service], None]] = []
-        self.known_usable = installation.settings.database.shard_count
+        self.last_usable_shards = installation.settings.database.shard_count
         self._fraud, self._other_domains = fraud, other_domains
         self._workers_of, self._serving = workers_of, serving
         self._forwarder = Forwarder(installation.keyring)
@@ -127,14 +127,14 @@ class Process:
         """The newest first. The others still have calls to finish."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_balancing = False
-        self._times_late = 0
+        self._reads_generation = 0
 
     @property
     def shard_count(self) -> int:
         return len(self._parts)
 
     @property
-    def _has_alternatives(self) -> bool:
+    def _serves_several_shards(self) -> bool:
         return self._serving and self.shard_count > 1
 
     async def start(self, databases: list[Database], providers: dict[str, Provider]) -> None:
@@ -168,14 +168,14 @@ class Process:
             await reads.catch_up()
 
     async def reload(
-        self, loaded: Installation, providers: dict[str, Provider], *, is_late: bool
+        self, loaded: Installation, providers: dict[str, Provider], *, missed_new_shard: bool
     ) -> None:
         """Gives all later work these settings and providers.
 
-        It `is_late` if an added shard may have data already. Earlier work then reads no more.
+        If an added shard may already have data, reads begun earlier would miss it, so they fail.
         """
-        if is_late:
-            self._times_late += 1
+        if missed_new_shard:
+            self._reads_generation += 1
             self._reads[:] = map(self._reads_of, self._parts)
         self.installation.take_settings_of(loaded)
         replaced, terms = self._dispatchers[0], self.service.policy.providers.values()
@@ -190,8 +190,8 @@ class Process:
             )
         )
 
-    async def withhold(self, providers: Collection[str]) -> None:
-        """Returns once this process's writers give work only to the other providers."""
+    async def exclude_providers(self, providers: Collection[str]) -> None:
+        """Stops routing to these providers, and waits until earlier decisions are stored."""
         policy = self.service.policy
         others = {name: each for name, each in policy.providers.items() if name not in providers}
         for shard in self._shards:
@@ -276,12 +276,15 @@ class Process:
         self._breakers.stores.append(PostgresBreakers(database))
 
     def _reads_of(self, parts: _ShardParts) -> Reads:
-        wait, times_late = self.installation.settings.database.read_wait_seconds, self._times_late
+        wait, reads_generation = (
+            self.installation.settings.database.read_wait_seconds,
+            self._reads_generation,
+        )
         return Reads(
             parts.database,
             parts.follower,
             wait if self._serving else _COMMAND_LINE_READ_SECONDS,
-            lambda: len(self.service.shards) if times_late == self._times_late else 0,
+            lambda: len(self.service.shards) if reads_generation == self._reads_generation else 0,
             partial(hurry_at_the_holder, parts.shard, self._forwarder),
         )
 
@@ -314,7 +317,9 @@ class Process:
         if region and self._serving:
             providers = {name: _leased(each, region) for name, each in providers.items()}
         self._traffic.configure(installation.settings.traffic_rules())
-        guards = [OutageGuard(each, enabled=self._has_alternatives) for each in self._databases]
+        guards = [
+            OutageGuard(each, enabled=self._serves_several_shards) for each in self._databases
+        ]
         keys = KeyChecker(list(self._reads), list(zip(self._databases, guards, strict=True)))
         sealer = challenge_sealer(installation.keyring)
         services: list[Service] = []
@@ -337,7 +342,7 @@ class Process:
                 region=region,
                 other_domains=self._other_domains,
                 newest=lambda: self.service,
-                known_usable=lambda: self.known_usable,
+                last_usable_shards=lambda: self.last_usable_shards,
             )
             for number, parts in enumerate(self._parts)
         )
@@ -374,6 +379,8 @@ async def close_providers(providers: Collection[Provider]) -> None:
 
 
 class _NotTheHome:
+    """The command line's bus in a region that is not the home. It refuses every command."""
+
     def submit(self, *_: Any) -> NoReturn:
         raise conflict("not_the_home", "This region is not the home. Run the command there.")
 

@@ -18,12 +18,14 @@ from operations.recovery.release import RestoredCopy, stop_original
 from operations.recovery.unfreeze import Unfreezer
 from service.erasure import redact_again
 from service.finance import payout_service_of
-from service.wiring import Service, open_service
+from service.parts import Service
+from service.wiring import open_service
 from service.workers.settlement import line_poster_for
 from service.workers.webhooks import event_applier, sweeper_for
 
 
 def lost_charges(service: Service, *, held: bool = False) -> LostCharges:
+    unlisted = [name for name, each in service.providers.items() if not each.has_lookup]
     return LostCharges(
         service.bus,
         service.shards,
@@ -32,6 +34,7 @@ def lost_charges(service: Service, *, held: bool = False) -> LostCharges:
         service.clock,
         lambda provider: line_poster_for(service, provider).retry_cases(),
         held=held,
+        files_take=max(map(service.settings.reconciliation.settles_within, unlisted), default=0),
     )
 
 

@@ -18,8 +18,8 @@ from infra.settings.changes import changes, refusal_of
 from infra.settings.installation import Installation
 from infra.tasks import end_tasks, ends_this_task
 from orchestration.ports import UnavailableError
+from service.parts import Service
 from service.sandbox_link import ask_for_webhooks
-from service.wiring import Service
 
 log = structlog.get_logger()
 

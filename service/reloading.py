@@ -17,7 +17,7 @@ from infra.event_store.shard_identity import recognize_new, register, registered
 from infra.observability.workers import PROCESS_WORKERS
 from infra.open_files import raise_limit
 from infra.postgres import serving_processes
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.migrations import MigrationError
 from infra.processes import PROCESSES
 from infra.regions.new_shards import add_at_the_standby, take_role
@@ -66,6 +66,8 @@ async def reloading(process: Process, url: str) -> AsyncIterator[None]:
 
 
 class _Reloader:
+    """Keeps this process in the list of serving processes, and reloads its settings when asked."""
+
     def __init__(self, process: Process, url: str) -> None:
         self._process, self._url = process, url
         self._installation, self._house = process.installation, process.service.database
@@ -91,7 +93,7 @@ class _Reloader:
         with suppress(UnavailableError, SettingsError):
             own = self._served.shards
             beat = await self.listing.beat(self._served, self._answered, self._refusal)
-            self._process.known_usable = beat.registered_shards
+            self._process.last_usable_shards = beat.registered_shards
             self._is_behind = beat.registered_shards > own
             # A process that started while the others were adding a shard was not asked.
             has_grown = beat.most_shards > max(own, self._most_shards)
@@ -118,7 +120,7 @@ class _Reloader:
                 self._answered = asked
                 self._has_news.set()
             if was_behind and lasts:
-                # It can read nothing, and would keep its leases from processes that can.
+                # Lacking a shard, this process can serve no reads. It exits to free its leases.
                 log.error("shard_missing", why=self._refusal)
                 signal.raise_signal(signal.SIGTERM)
             elif was_signalled and not self._refusal:
@@ -157,18 +159,18 @@ class _Reloader:
         removed = old.providers.keys() - providers.keys() if is_home else set[str]()
         await require_no_work(process.service.shards, removed)
         raise_limit(file.settings)
-        is_late = count > old.database.shard_count and await self._add_shards(file)
+        missed_new_shard = count > old.database.shard_count and await self._add_shards(file)
         if is_home and file.settings.providers != old.providers:
             await ask_for_webhooks(file, self._url)
         try:
             # A payment may have gone to such a provider since the check.
-            await process.withhold(removed)
+            await process.exclude_providers(removed)
             await require_no_work(process.service.shards, removed)
         finally:
-            await process.withhold(())
+            await process.exclude_providers(())
         create_watched_folders(file)
         self._served = served
-        await process.reload(file, providers, is_late=is_late)
+        await process.reload(file, providers, missed_new_shard=missed_new_shard)
         log.info("reloaded", changed=[each.setting for each in found])
 
     async def _add_shards(self, file: Installation) -> bool:

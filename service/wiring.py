@@ -24,7 +24,7 @@ from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
-from service.parts import Service as Service
+from service.parts import Service
 from service.process import Process, WorkerFactory, close_providers
 
 log = structlog.get_logger()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.launcher import LONG
 from tests.site import Site, current_date

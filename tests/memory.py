@@ -70,7 +70,7 @@ class MemoryBooks:
         self.aggregates = {}
         self.log = []
         self.claims = set()
-        self.errands = []
+        self.provider_calls = []
         self._keys = itertools.count()
         self.do(OpenPlatform())
         profile = MerchantProfile(name="Shop", **profile)
@@ -87,7 +87,9 @@ class MemoryBooks:
             if claim := event.claim(stream):
                 assert claim not in self.claims
                 self.claims.add(claim)
-        self.errands += [effect for effect in decision.effects if isinstance(effect, ProviderCall)]
+        self.provider_calls += [
+            effect for effect in decision.effects if isinstance(effect, ProviderCall)
+        ]
         return result
 
     def state(self, stream):
@@ -130,20 +132,20 @@ class MemoryBooks:
         self.do(kind(payment_id=payment_id, operation_id=operation_id, amount=amount))
         return operation_id
 
-    def answer(self, outcome, errand=None, **fields):
-        """Answers the oldest errand that is still out, and returns it."""
-        errand = errand or self.errands.pop(0)
-        attempt = errand.attempt
+    def answer(self, outcome, provider_call=None, **fields):
+        """Answers the oldest provider_call that is still out, and returns it."""
+        provider_call = provider_call or self.provider_calls.pop(0)
+        attempt = provider_call.attempt
         command = RecordResponse(
             payment_id=attempt.payment_id,
             attempt_id=attempt.id,
-            kind=errand.kind,
+            kind=provider_call.kind,
             sends=attempt.sends,
-            decided_at=errand.decided_at,
+            decided_at=provider_call.decided_at,
             answer=ProviderResponse(outcome=outcome, **fields),
         )
         self.do(command)
-        return errand
+        return provider_call
 
     def skip_to_next_task(self, payment_id):
         """Moves the clock to the payment's next task, and lets the worker at it."""

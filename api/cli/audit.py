@@ -23,15 +23,17 @@ from api.cli.common import (
 )
 from domain.bank.funds import Proof
 from domain.core.money import EXPONENTS, format_money
-from finance.audit import AuditResult, Problem, checkpoints, verify_shards
+from finance.audit import checkpoints
 from finance.audit.checkpoints import AuditInputError, Checkpoint
 from finance.audit.export import export_books, verify_export
-from finance.audit.shard import TAMPERED, problem_from
+from finance.audit.records import AuditResult
+from finance.audit.shard import TAMPERED, problem_from, verify_shards
 from finance.reports.formats import printable
 from finance.reports.funds import BANK_RECONCILIATION, FUNDS, funds_rows, reconciliation_rows
 from finance.reports.report import Layout, Row
 from infra.clock import system_clock
 from infra.event_store.databases import open_databases
+from infra.projector.chains import Problem
 from infra.settings.installation import Installation
 
 CheckpointsOption = Annotated[

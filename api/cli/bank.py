@@ -13,9 +13,9 @@ from rich.table import Column, Table
 
 from domain.bank.statements import Balance
 from domain.operations.wording import counted
-from reconciliation.readers import SettlementFileError
-from reconciliation.readers.bank import BankSummary, inspect_bank_file
+from reconciliation.readers.bank.summary import BankSummary, inspect_bank_file
 from reconciliation.readers.bank.values import money
+from reconciliation.readers.errors import SettlementFileError
 
 MAX_SHOWN = 50
 

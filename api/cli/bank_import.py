@@ -30,7 +30,7 @@ from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from reconciliation.bank.spool import Spool, check_files
 from reconciliation.bank.summaries import account_summaries
-from reconciliation.readers import SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
 from service.workers.bank import bank_importer
 from service.workers.settlement import bank_matcher, case_service
 

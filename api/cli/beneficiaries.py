@@ -11,7 +11,7 @@ from api.cli.commands import add_commands, add_group
 from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, fail, print_json, run
 from api.cli.payouts import ByOption, account_text, payouts_in
 from domain.core.money import known_currency
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.formats import printable
 from infra.security.beneficiaries import BankDetails
 

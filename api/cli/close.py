@@ -22,7 +22,7 @@ from domain.core.refusals import invalid
 from finance import closing
 from finance.awaited_files import awaited_files
 from finance.checklist import Checklist, as_text, checklist
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.calendar import Period, parse_period
 from finance.reports.formats import printable
 from service import finance

@@ -22,13 +22,14 @@ from rich.progress import Progress
 from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError
 from infra.observability.logs import configure_logs
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.migrations import MigrationError
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from infra.tasks import ends_this_task
 from orchestration.ports import UnavailableError
-from service.wiring import Service, open_service
+from service.parts import Service
+from service.wiring import open_service
 
 log = structlog.get_logger()
 

@@ -38,7 +38,7 @@ from operations.unknowns import OperatorFinding, UnknownOutcomes
 from projections.paging import Page, PageRequest
 from projections.provider_errors import dead_letter_causes
 from service.operations import dead_letters_of, unknown_outcomes
-from service.wiring import Service
+from service.parts import Service
 
 IdsArgument = Annotated[list[str] | None, typer.Argument(help="Ids from the list: whk_… or pay_….")]
 AllOption = Annotated[Kind | None, typer.Option("--all", help="Every dead letter of this kind.")]

@@ -22,7 +22,7 @@ from reconciliation.importing.parallel_reading import (
     ReadingInterruptedError,
     read_share,
 )
-from reconciliation.readers import ReadOptions
+from reconciliation.readers.options import ReadOptions
 from reconciliation.readers.tables import file_version
 
 MAX_PROCESSES = 8

@@ -19,7 +19,7 @@ from finance.reports.incident import Grouping, incident
 from operations.status import incident_document
 from projections import incident_log
 from projections.paging import PageRequest
-from service.wiring import Service
+from service.parts import Service
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The incident's id: inc_...")]
 NoteOption = Annotated[str, typer.Option("--note", help="For the public status page.")]

@@ -29,7 +29,7 @@ from domain.manual_entries.entry import EntryStatus
 from domain.operations.consequences import Booking
 from domain.operations.wording import spaced
 from finance.manual_entries import Document, EntryRequest, EntryResult, ManualEntries
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from projections.paging import PageRequest
 from service.finance import manual_entries_of
 

@@ -26,7 +26,7 @@ from domain.ledger.chart import opening_accounts, other_system
 from domain.settlement.provider_accounts import DescribeProviderAccount, Rule
 from reconciliation.importing import onboarding
 from reconciliation.importing.line_poster import end_of_day
-from reconciliation.readers import SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
 from service.workers.settlement import line_poster_for
 
 _DAY = ["%Y-%m-%d"]

@@ -25,7 +25,7 @@ from infra.security.sign_in_links import LINK_LIFE
 from operations.operators import audited, link_to
 from projections import operators
 from service.operations import links_of, operator_accounts
-from service.wiring import Service
+from service.parts import Service
 
 NameArgument = Annotated[str, typer.Argument(help="Such as ada.lovelace.")]
 WhyOption = Annotated[str, typer.Option(help="The reason. It is kept with your login name.")]

@@ -9,7 +9,7 @@ from api.cli.common import DEFAULT_DIR, DirOption, JsonOption, actor, print_json
 from api.cli.payouts import ByOption, batch_headline, print_line, print_shortfalls, totals_text
 from domain.operations.wording import spaced
 from domain.payouts.batches import MAX_BATCH_NUMBER
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from projections import pay_runs
 from projections.paging import PageRequest
 from service.finance import pay_run_service_of

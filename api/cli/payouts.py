@@ -27,8 +27,9 @@ from domain.operations.wording import account_title, capitalized, counted, reaso
 from domain.payouts.batches import MAX_BATCH_NUMBER
 from domain.payouts.payout import NewOutcome, Reason
 from finance.payouts import cover
+from finance.payouts.exporting import Signatory
 from finance.payouts.outcomes import Marks
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.service import PayoutService
 from finance.reports.formats import printable
 from projections.payout_queries import proposal_document
 from service import finance

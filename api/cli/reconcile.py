@@ -27,7 +27,8 @@ from domain.operations.wording import account_title, case_title, counted
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from reconciliation.importing.importer import CheckedFile, import_files, in_zones, preview_files
-from reconciliation.readers import ReadOptions, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import ReadOptions
 from service.workers.settlement import line_poster_for
 
 ProviderOption = Annotated[

@@ -26,7 +26,7 @@ from projections import merchants
 from projections.paging import PageRequest
 from projections.payment_queries import PaymentFilter
 from service.erasure import eraser_of
-from service.wiring import Service
+from service.parts import Service
 
 
 def register(app: typer.Typer) -> None:

@@ -27,7 +27,7 @@ from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from infra.tasks import run_together
 from orchestration.ports import UnavailableError
-from service import processes
+from service import serving_runs
 from service.parts import Service
 from service.region_roles import serve_until
 from service.reloading import hang_up
@@ -55,7 +55,7 @@ def serve(options: Options) -> None:
     # The parent reads the settings again, and then reports what is wrong with them.
     with suppress(SettingsError):
         settings = Installation.load(options.folder).settings
-        chosen, default = chosen or settings.processes, processes.default_count(settings)
+        chosen, default = chosen or settings.processes, serving_runs.default_count(settings)
     count = chosen or default
     log_lock = tempfile.TemporaryFile() if count > 1 else None  # noqa: SIM115
     # A collection in a child would write to the imported objects, and so copy their pages.
@@ -66,7 +66,7 @@ def serve(options: Options) -> None:
     try:
         status = _run(options, log_lock, was_chosen=chosen is not None)
     finally:
-        processes.leave()
+        serving_runs.leave()
         ended_well = PROCESSES.wait_for_children(_CHILDREN_SECONDS)
     if status or not ended_well:
         raise typer.Exit(status or 1)
@@ -107,9 +107,9 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
     installation = Installation.load(options.folder)
     await require_tls_in_public(installation.settings.region)
     with listen(options.host, options.port) as listener, installation.database():
-        await processes.fit_to_the_database(installation, was_chosen=was_chosen)
+        await serving_runs.fit_to_the_database(installation, was_chosen=was_chosen)
         for number in range(1, PROCESSES.count):
-            PROCESSES.hand_over(number, _LISTENER, listener.fileno())
+            PROCESSES.send_socket(number, _LISTENER, listener.fileno())
         url = url_of(listener)
         signalled: asyncio.Task[None] | None = None
 
@@ -132,7 +132,7 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
                 until_stopped = unless_held(service, serve_until(signalled, service, url))
                 await run_together(until_stopped, _announce(period, url))
                 if signalled.done():
-                    processes.leave()
+                    serving_runs.leave()
                     # When the last copy is closed, clients are refused instead of left waiting.
                     listener.close()
             if signalled.done():
@@ -140,7 +140,7 @@ async def _lead(options: Options, log_request: LogRequest, *, was_chosen: bool) 
             installation = Installation.load(options.folder)
 
 
-async def _announce(period: processes.Run, url: str) -> None:
+async def _announce(period: serving_runs.Run, url: str) -> None:
     """Logs when every process serves, and then watches the children."""
     await period.until_all_take_requests()
     log.info("serving", url=url, processes=PROCESSES.count)
@@ -151,7 +151,7 @@ async def _follow(options: Options, log_request: LogRequest) -> None:
     loop, parent = asyncio.get_running_loop(), os.getppid()
 
     def stop_all() -> None:
-        if not processes.is_leaving():
+        if not serving_runs.is_leaving():
             os.kill(parent, signal.SIGTERM)
 
     loop.add_signal_handler(signal.SIGTERM, stop_all)
@@ -161,14 +161,14 @@ async def _follow(options: Options, log_request: LogRequest) -> None:
         period, has_served = None, False
 
         def may_wait() -> bool:
-            return has_served and not processes.is_leaving()
+            return has_served and not serving_runs.is_leaving()
 
-        while period := await processes.next_run(period):
+        while period := await serving_runs.next_run(period):
             installation, own = Installation.load(options.folder), await listener
             async with _serving(installation, own, period, options, log_request, may_wait):
                 has_served = True
                 await period.until_over()
-                if processes.is_leaving():
+                if serving_runs.is_leaving():
                     own.close()
 
 
@@ -176,7 +176,7 @@ async def _follow(options: Options, log_request: LogRequest) -> None:
 async def _serving(
     installation: Installation,
     listener: socket.socket,
-    period: processes.Run,
+    period: serving_runs.Run,
     options: Options,
     log_request: LogRequest,
     may_wait: Callable[[], bool],

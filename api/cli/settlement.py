@@ -14,8 +14,9 @@ from rich.table import Column, Table
 
 from domain.core.money import format_money
 from domain.operations.wording import counted
-from reconciliation import readers
-from reconciliation.readers import DateOrder, DecimalMark, ReadOptions, SettlementFileError, Summary
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import DateOrder, DecimalMark, ReadOptions
+from reconciliation.readers.summary import Summary, summarize
 
 MAX_SHOWN = 20
 
@@ -62,7 +63,7 @@ def inspect(
     try:
         with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
             task = bar.add_task("Reading")
-            summary = readers.inspect(
+            summary = summarize(
                 file,
                 ReadOptions(encoding, decimal_mark, date_order),
                 lambda done, total: bar.update(task, completed=done, total=total),

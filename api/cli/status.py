@@ -15,7 +15,7 @@ from operations.served_settings import advice_on, unserved_changes
 from operations.waiting_work import switched_on, waiting_work
 from orchestration.shared_breakers import SharedBreakers
 from reconciliation.fetching.queue import progress
-from service.wiring import Service
+from service.parts import Service
 from service.workers.back_office import as_waiting, upcoming_close
 
 _PAUSED = {"open": "is paused after errors", "half_open": "is being tested after errors"}

@@ -21,7 +21,8 @@ def register(app: typer.Typer) -> None:
 
 @contextmanager
 def _cluster(folder: Path) -> Iterator[str]:
-    from infra.postgres.cluster import ClusterError, private_cluster
+    from infra.postgres.cluster.errors import ClusterError
+    from infra.postgres.cluster.users import private_cluster
 
     try:
         with private_cluster(folder) as conninfo:

@@ -30,7 +30,7 @@ from orchestration.webhooks.inbox import COMPARISON
 from orchestration.webhooks.sweeps import Kind, slices
 from projections.paging import PageRequest
 from service.operations import inbox_controls
-from service.wiring import Service
+from service.parts import Service
 from service.workers.webhooks import sweeper_for
 
 MAX_WINDOW_DAYS = 92
@@ -49,7 +49,7 @@ async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -
     async with service_in(folder) as service:
         bookmarks = PostgresBookmarks(service.database)
         databases = [each.database for each in service.shards]
-        letters = [
+        counts = [
             {"provider": name, "state": state, "count": count, "oldest_at": rfc3339(oldest_at)}
             for name, state, count, oldest_at in await unfinished(databases)
         ]
@@ -60,12 +60,12 @@ async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -
             if (progress := await bookmarks.progress(name, each.kind))
         ]
         pauses = await inbox_controls(service).pauses()
-        standing = {"unfinished": letters, "paused": pauses, "sweeps": sweeps}
+        standing = {"unfinished": counts, "paused": pauses, "sweeps": sweeps}
     if as_json:
         print_json(standing)
         return
-    for letter in letters:
-        letter["state"] = "out of retries" if letter["state"] == "dead" else letter["state"]
+    for row in counts:
+        row["state"] = "out of retries" if row["state"] == "dead" else row["state"]
     if not standing["unfinished"]:
         print("Every webhook is processed.")
     for template, rows in (
@@ -81,12 +81,12 @@ async def status(folder: DirOption = DEFAULT_DIR, as_json: JsonOption = False) -
 
 
 async def show(
-    letter_id: Annotated[str, typer.Argument(metavar="ID", help="The webhook's id: whk_...")],
+    webhook_id: Annotated[str, typer.Argument(metavar="ID", help="The webhook's id: whk_...")],
     folder: DirOption = DEFAULT_DIR,
 ) -> None:
     """Print one webhook as JSON, with its raw payload. That can hold personal data."""
     async with service_in(folder) as service:
-        webhook = await inbox_controls(service).webhook(WebhookId.parse(letter_id))
+        webhook = await inbox_controls(service).webhook(WebhookId.parse(webhook_id))
     print_json(webhook)
 
 

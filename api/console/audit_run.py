@@ -19,7 +19,7 @@ from domain.core.refusals import conflict
 from domain.core.values import SECOND, Instant
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
-from service.wiring import Service
+from service.parts import Service
 
 log = structlog.get_logger()
 

@@ -11,7 +11,7 @@ from domain.settlement.lines import Line
 from infra.event_store.folding import folded
 from operations.payment_history import history_of
 from projections import console_queries
-from service.wiring import Service
+from service.parts import Service
 
 Document = dict[str, Any]
 

@@ -15,7 +15,7 @@ from operations.health import Backlog, HealthSnapshot, total
 from orchestration.ports import UnavailableError
 from projections import console_queries
 from service.operations import read_health
-from service.wiring import Service
+from service.parts import Service
 
 Result = TypeVar("Result")
 

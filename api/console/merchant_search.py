@@ -4,7 +4,7 @@ from typing import Any
 
 from projections import merchants
 from projections.paging import Page, PageRequest, merged_page
-from service.wiring import Service
+from service.parts import Service
 
 _AT_ONCE = 2_000
 

@@ -20,7 +20,7 @@ from infra.inbox.controls import Operator
 from infra.security.approvals import check_approver
 from projections import console_queries
 from projections.paging import PageRequest
-from service.wiring import Service
+from service.parts import Service
 
 Item = TypeVar("Item")
 Word = TypeVar("Word", bound=str)

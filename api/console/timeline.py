@@ -20,7 +20,7 @@ from operations.payment_history import History, explain_history
 from projections import console_queries, ledger
 from projections.paging import PageRequest
 from service.operations import inbox_controls
-from service.wiring import Service
+from service.parts import Service
 
 MOST_OF_A_KIND = 500
 
@@ -158,15 +158,15 @@ async def _webhooks(service: Service, history: History) -> list[TimelineRow]:
     refs = {ref for each in file.attempts for ref in (each.provider_ref, *each.aliases) if ref}
     refs |= {dispute.latest.provider_ref for dispute in file.payment.disputes}
     providers = {each.provider for each in file.attempts}
-    letters = await inbox_controls(service).about(refs, MOST_OF_A_KIND)
+    webhooks = await inbox_controls(service).about(refs, MOST_OF_A_KIND)
     return [
         TimelineRow(
-            instant(letter["created_at"]),
+            instant(webhook["created_at"]),
             "webhook",
-            f"{letter['provider']} sent {letter['type']}.",
-            "bad" if letter["state"] == "dead" else "plain",
-            detail=letter,
+            f"{webhook['provider']} sent {webhook['type']}.",
+            "bad" if webhook["state"] == "dead" else "plain",
+            detail=webhook,
         )
-        for letter in letters
-        if letter["provider"] in providers
+        for webhook in webhooks
+        if webhook["provider"] in providers
     ]

@@ -20,8 +20,9 @@ from reconciliation.bank.matcher import BankMatcher
 from reconciliation.bank.spool import check_files
 from reconciliation.importing.importer import check_file, import_files, in_zones, preview_files
 from reconciliation.importing.line_poster import LinePoster
-from reconciliation.readers import ReadOptions, SettlementFileError
-from service.wiring import Service
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import ReadOptions
+from service.parts import Service
 from service.workers.bank import bank_importer
 
 log = structlog.get_logger()

@@ -12,7 +12,7 @@ from api.http.fields import PageQuery
 from projections import platform_reads
 from projections.paging import Page, PageRequest, cursor_values
 from projections.platform_reads import Stretch
-from service.wiring import Service
+from service.parts import Service
 
 MAX_CURSOR_LENGTH = 4096
 """Enough for the most shards that there can be."""

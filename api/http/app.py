@@ -41,7 +41,7 @@ from api.http.routes import (
     vault,
     webhooks,
 )
-from service.wiring import Service
+from service.parts import Service
 
 # Routes are matched in order, so the busiest go first.
 ROUTERS = (

@@ -16,7 +16,7 @@ from infra.risk.store import PostgresChecks
 from infra.security import checkout_details
 from orchestration.checkout_details import BankAccount, CheckoutDetails
 from orchestration.risk.ports import Shopper
-from service.wiring import Service
+from service.parts import Service
 
 _CHECKS = Counter("counterfoil_fraud_checks", "Checks at checkout: scored, or why not", ["result"])
 _SECONDS = Histogram(

@@ -22,7 +22,7 @@ from infra.security.api_keys import domain_of
 from infra.tasks import end_tasks
 from orchestration.ports import UnavailableError
 from orchestration.tracing import ID_HEADER, id_header
-from service.wiring import Service
+from service.parts import Service
 
 Result = TypeVar("Result")
 

@@ -16,7 +16,7 @@ from finance.reports.erp import IMPORT_LAYOUTS
 from finance.reports.report import Writer
 from orchestration.ports import UnavailableError
 from service import finance
-from service.wiring import Service
+from service.parts import Service
 
 MEDIA_TYPES = {
     "json": "application/json",

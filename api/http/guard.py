@@ -20,7 +20,7 @@ from domain.merchants.keys import Role
 from domain.merchants.merchant import Merchant
 from projections import merchants
 from projections.merchants import Caller
-from service.wiring import Service
+from service.parts import Service
 
 MAX_BODY_BYTES = 64 * 1024
 BODY_LIMIT = "x-max-body-bytes"

@@ -28,8 +28,8 @@ from infra.settings.installation import Installation
 from infra.tasks import end_tasks, ends_this_task, run_together
 from operations.status import status_document
 from orchestration.ports import UnavailableError
+from service.parts import Service
 from service.reloading import hang_up
-from service.wiring import Service
 
 log = structlog.get_logger()
 

@@ -32,8 +32,8 @@ from infra.security.sign_outs import end_sessions
 from infra.settings.region import LONGEST_LEASE_SECONDS
 from orchestration.ports import UnavailableError
 from orchestration.providers import RawEvent
+from service.parts import Service
 from service.siblings import until_others_lose_the_lease
-from service.wiring import Service
 
 _RENEWAL = TypeAdapter(Renewal)
 # Small enough that requests on the same event loop are not kept waiting.

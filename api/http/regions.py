@@ -30,7 +30,7 @@ from infra.regions.region_state import RegionState
 from infra.regions.signatures import BODY_HEADER, DOMAIN_HEADER, ORIGIN_HEADER, SIGNATURE_HEADER
 from orchestration.ports import UnavailableError
 from orchestration.tracing import ID_HEADER, id_header
-from service.wiring import Service
+from service.parts import Service
 
 Result = TypeVar("Result")
 

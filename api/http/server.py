@@ -25,12 +25,13 @@ from infra.processes import PROCESSES
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from reconciliation.importing.watched_folder import create_watched_folders
+from service.parts import Service
 from service.process import Process
-from service.processes import Run, begin_run
 from service.reloading import reloading
 from service.sandbox_link import link_to_sandbox
+from service.serving_runs import Run, begin_run
 from service.siblings import answering_siblings
-from service.wiring import Service, open_process
+from service.wiring import open_process
 from service.workers.catalog import workers_of
 
 log = structlog.get_logger()

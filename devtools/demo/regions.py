@@ -14,7 +14,7 @@ from subprocess import DEVNULL, PIPE
 
 from api.http.server import listen, url_of
 from devtools.demo.stage import PYTHON, DemoError, Document, child
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.regions.paired_shard import PairedShard
 from infra.regions.pairing import pair
 from infra.regions.shard_state import read_shard_state

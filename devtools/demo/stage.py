@@ -22,8 +22,8 @@ from rich.table import Column, Table
 from api.http.server import listen, prepare_run, serving, url_of
 from infra.settings.installation import Installation
 from service.install import install
+from service.parts import Service
 from service.sandbox_link import control
-from service.wiring import Service
 
 # Without `-P`, an `api` folder in the user's working directory would shadow our package.
 PYTHON = (sys.executable, "-P", "-m")

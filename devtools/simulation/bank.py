@@ -13,12 +13,12 @@ from pathlib import Path
 
 from devtools.sandbox.bank import core
 from devtools.sandbox.bank.records import Document
-from devtools.simulation.model import BankBooks
+from devtools.simulation.model.evidence import BankBooks
 from devtools.simulation.node import Node
 from devtools.simulation.settings import OPENING_BALANCE
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from reconciliation.bank.spool import check_files
 from service.finance import payout_service_of
 from service.workers.bank import bank_importer

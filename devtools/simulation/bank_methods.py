@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from devtools.sandbox.wire import Request
-from devtools.simulation.model import Json
+from devtools.simulation.model.evidence import Json
 from devtools.simulation.site import Site
 
 # The sandbox's test accounts: collected or failed, at once or after three minutes.

@@ -11,8 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 from devtools.sandbox.wire import Request
 from devtools.simulation import http_api, shipments
 from devtools.simulation.bank_methods import BankShoppers
-from devtools.simulation.model import Call, Json, Terms
-from devtools.simulation.model.evidence import KEYED, Kind
+from devtools.simulation.model.evidence import KEYED, Call, Json, Kind, Terms
 from devtools.simulation.node import Node
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message
 
 from api.http.app import create_app
-from devtools.simulation.model import PLATFORM, Call, Json
+from devtools.simulation.model.evidence import PLATFORM, Call, Json
 from devtools.simulation.node import Node
 
 log = structlog.get_logger()

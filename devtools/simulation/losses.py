@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from devtools.simulation.bank import Bank
 from devtools.simulation.clients import Clients
 from devtools.simulation.infrastructure import FIRST_HOME, STANDBY
-from devtools.simulation.model import Loss
+from devtools.simulation.model.evidence import Loss
 from devtools.simulation.nemesis import Nemesis
 from devtools.simulation.node import Node
 from devtools.simulation.scheduler import clock

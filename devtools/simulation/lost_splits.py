@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from devtools.simulation.model import Call, Json
+from devtools.simulation.model.evidence import Call, Json
 from devtools.simulation.site import Site
 from domain.core.ids import derive_id
 from domain.merchants.merchant import Merchant

@@ -5,14 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from devtools.simulation.clients import Clients
-from devtools.simulation.model import PLATFORM, Call, Json, Terms
-from devtools.simulation.model.evidence import Kind
+from devtools.simulation.model.evidence import PLATFORM, Call, Json, Kind, Terms
 from devtools.simulation.node import Node
 from devtools.simulation.scheduler import START, clock
 from devtools.simulation.site import Site
 from domain.core.refusals import RefusalError
 from domain.core.values import DAY, SECOND, to_datetime
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.calendar import parse_period
 from service import finance
 
@@ -45,12 +44,12 @@ class Marketplace(Clients):
 
     async def trade(self) -> None:
         random = self._random
-        errands = [self._transfer] * 5 + [self._hold_reserve, self._suspend, self._race_one_key]
-        chosen = random.choices(errands, k=random.randint(2, 6))
+        actions = [self._transfer] * 5 + [self._hold_reserve, self._suspend, self._race_one_key]
+        chosen = random.choices(actions, k=random.randint(2, 6))
         await asyncio.gather(
             super().trade(),
             *map(self._credit, self.prices),
-            *(errand() for errand in chosen),
+            *(action() for action in chosen),
             self._close_first_day(),
             self._refund_late(),
         )

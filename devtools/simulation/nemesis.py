@@ -49,7 +49,7 @@ class Nemesis:
         self._blows: dict[str, Blow] = {
             **{f"provider_{mode}": self._trouble_provider for mode in PROVIDER_FAULTS},
             **dict.fromkeys(MISHAPS, self._mishap),
-            **dict.fromkeys(_DELIVERY_FAULTS, self._trouble_post),
+            **dict.fromkeys(_DELIVERY_FAULTS, self._disturb_webhooks),
             **dict.fromkeys(("crash", "power_cut", "pause"), self._set_trap),
             **dict.fromkeys(("clock_jump", "clock_skew"), self._move_clock),
             **dict.fromkeys(("database_down", "stream_down", "witness_down"), self._take_down),
@@ -108,24 +108,24 @@ class Nemesis:
         for name in names:
             self._providers.suffer(name, Fault(mode="none"))
 
-    async def _trouble_post(self, fault: str) -> None:
+    async def _disturb_webhooks(self, fault: str) -> None:
         name = self._random.choice(self._scene.plan.providers)
         provider = self._providers.by_name[name]
         if fault == "webhook_lost" and provider.protocol == "stripe" and not self._site.sweeps:
             return
         outbox = provider.backend.outbox
         dropped, duplicated = outbox.dropped, outbox.duplicated
-        self._tally.note(f"the post of {name} turns bad: {fault}")
+        self._tally.note(f"the webhooks of {name} go wrong: {fault}")
         outbox.set_faults(_DELIVERY_FAULTS[fault])
         await self._a_while()
         held = sum(len(end.ready) for end in outbox.endpoints.values()) * outbox.faults.paused
-        befell_a_letter = {
+        struck_a_webhook = {
             "webhook_lost": outbox.dropped > dropped,
             "webhook_repeated": outbox.duplicated > duplicated,
             "webhook_reordered": held > 1 and outbox.faults.shuffle,
             "webhook_delayed": held > 0,
         }
-        if befell_a_letter[fault]:
+        if struck_a_webhook[fault]:
             self._tally.fault(fault, name)
         outbox.set_faults(DeliveryFaults(shuffle=outbox.faults.shuffle))
         self._providers.wake()

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from devtools.simulation.infrastructure import Infrastructure
-from devtools.simulation.model import PLATFORM
+from devtools.simulation.model.evidence import PLATFORM
 from devtools.simulation.reading import RemoteInbox, SimulatedReads
 from devtools.simulation.regions import OneKey, PlainSealer, paired_shards
 from devtools.simulation.scheduler import Process
@@ -144,12 +144,12 @@ class Node:
                     each.process.call_soon(each.processors[number, provider].wake)
         return stored
 
-    async def hand_over(self, number: int) -> int:
+    async def empty_spool(self, number: int) -> int:
         """It looks at the spool first: idle round trips would be most of a run's steps."""
         if not self.databases[number].inbox.spool:
             return 0
         self.site.scene.tally.path("webhook_spooled", str(number))
-        return await self.router.hand_over(number)
+        return await self.router.empty_spool(number)
 
     async def note_refused(self, provider: str, why: str) -> None:
         self.site.scene.tally.path("webhook_refused", provider)
@@ -283,7 +283,7 @@ def _as_service(node: Node) -> Any:
             reads=node.reads[number],
             shards=shards,
             usable_shards=node.count_shards,
-            known_usable=lambda: len(shards),
+            last_usable_shards=lambda: len(shards),
             at=partial(for_shard_of, by_shard=shards),
             installation=SimpleNamespace(keyring=None),
             settings=node.site.settings,
@@ -300,7 +300,7 @@ def _as_service(node: Node) -> Any:
             guard=OutageGuard(
                 node.databases[number], enabled=node.serving and len(node.shards) > 1
             ),
-            intake=SimpleNamespace(store=node.store_webhooks, hand_over=node.hand_over),
+            intake=SimpleNamespace(store=node.store_webhooks, empty_spool=node.empty_spool),
             receipts=node,
         )
         for number in range(len(node.shards))

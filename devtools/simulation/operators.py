@@ -88,7 +88,7 @@ def _only_a_person_can_tell(site: Site, attempt: Attempt) -> bool:
     if site.settings.providers[attempt.provider].protocol == "adyen":
         # It has no lookup, and has lost webhooks, forgotten the key or kept a 500 for it.
         is_mute = any(struck[fault] for fault in ("webhook_lost", "days_pass", *_STORED_ERRORS))
-        return (is_mute or site.scene.plan.has_loss) and not site.providers.letters_owed
+        return (is_mute or site.scene.plan.has_loss) and not site.providers.webhooks_owed
     # Lookups find nothing, and the key is too old to be sent again or has a 500 kept for it.
     is_spent = (attempt.due_at or 0) > clock() + HOUR
     # So is an authorization's key that a lost log had used for another amount.

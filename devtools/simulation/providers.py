@@ -112,11 +112,11 @@ class Providers:
         return max(counts, default=0)
 
     @property
-    def letters_owed(self) -> int:
+    def webhooks_owed(self) -> int:
         outboxes = (provider.backend.outbox for provider in self.by_name.values())
         return sum(end.pending for outbox in outboxes for end in outbox.endpoints.values())
 
-    async def carry_post(self, deliver: Deliver) -> None:
+    async def deliver_webhooks(self, deliver: Deliver) -> None:
         outside = here()
 
         async def carry(name: str, endpoint: Endpoint, webhook: Webhook) -> None:

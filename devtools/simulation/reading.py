@@ -108,6 +108,6 @@ class RemoteInbox:
     async def due(
         self, provider: str, now: Instant, limit: int, busy: Collection[str]
     ) -> list[InboundWebhook]:
-        if letters := await self._database.inbox.due(provider, now, limit, busy):
+        if webhooks := await self._database.inbox.due(provider, now, limit, busy):
             await self._database.reach()
-        return letters
+        return webhooks

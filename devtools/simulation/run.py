@@ -16,15 +16,15 @@ from devtools.simulation.clients import Clients
 from devtools.simulation.infrastructure import STANDBY
 from devtools.simulation.losses import Losses
 from devtools.simulation.marketplace import Marketplace
-from devtools.simulation.model import (
+from devtools.simulation.model.evidence import (
     Evidence,
     Json,
     Merchant,
     ProviderBooks,
     Terms,
     Violation,
-    judge,
 )
+from devtools.simulation.model.judgement import judge
 from devtools.simulation.nemesis import Nemesis
 from devtools.simulation.node import Node
 from devtools.simulation.plan import Plan, plan_of
@@ -125,7 +125,7 @@ class Run:
             for _ in range(plan.processes):
                 site.start(region)
         await asyncio.sleep(0)
-        post = asyncio.create_task(self.providers.carry_post(self._deliver))
+        webhooks = asyncio.create_task(self.providers.deliver_webhooks(self._deliver))
         await self.clients.sign_up()
         work = asyncio.gather(
             self.nemesis.rage(),
@@ -170,7 +170,7 @@ class Run:
             self.providers.let_pass((max(alerts) - clock()) / SECOND)
             await self._until_at_rest(bookkeeper)
         self._has_ended = True
-        post.cancel()
+        webhooks.cancel()
 
     async def _until_answered(self, work: asyncio.Future[Any]) -> None:
         """A held copy rightly answers 503, so each command of a restore starts the time anew."""
@@ -241,7 +241,7 @@ class Run:
             times += [now for _ in marketplace.due_deliveries(each)]
         if put_off := self.providers.world.next_due():
             times.append(round(put_off * SECOND))
-        if self.providers.letters_owed:
+        if self.providers.webhooks_owed:
             times.append(now)
         if self.site.sweeps:
             listed = (

@@ -123,7 +123,7 @@ def _replacements(providers: Providers) -> Iterator[tuple[Any, str, object]]:
         "changes_for",
     ):
         yield payout_queries, name, getattr(payouts, name)
-    for name in ("by_reference", "exported", "unanswered", "sharing_traces", "epoch"):
+    for name in ("by_reference", "exported", "sharing_traces", "epoch"):
         yield payout_files, name, getattr(payouts, name)
     yield snapshot, "_begin_snapshot", closes.begin_snapshot
     yield periods, "copy_closes", _nothing

@@ -11,7 +11,7 @@ from typing import Any
 from devtools.simulation.node import Node
 from devtools.simulation.site import Site
 from reconciliation.importing.importer import check_file, import_files
-from reconciliation.readers import ReadOptions
+from reconciliation.readers.options import ReadOptions
 
 Runner = Callable[[Callable[[Node], Awaitable[Any]], float], Awaitable[Any]]
 """Has work done by some process until it ends, giving each try so many seconds."""

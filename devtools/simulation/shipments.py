@@ -3,8 +3,7 @@
 from random import Random
 from typing import Any
 
-from devtools.simulation.model import Json
-from devtools.simulation.model.evidence import Kind
+from devtools.simulation.model.evidence import Json, Kind
 
 IN_PARTS = {"capture": "manual", "multiple_captures": True}
 

@@ -39,12 +39,14 @@ class Funds(NamedTuple):
     def _net(self) -> int:
         return self.pending + self.held + self.available - self.other_debts
 
-    def limit(self, own: int = 0) -> int:
-        """Return the most that a request may take. `own` is what a refund's payment holds."""
-        return max(0, min(max(0, own) + max(0, self.available), self._net))
+    def limit(self, from_payment: int = 0) -> int:
+        """Return the most that a request may take. A refund may also use `from_payment`, which
+        is its payment's pending or held money.
+        """
+        return max(0, min(max(0, from_payment) + max(0, self.available), self._net))
 
-    def require(self, what: str, amount: int, currency: str, own: int = 0) -> None:
-        if amount <= (limit := self.limit(own)):
+    def require(self, what: str, amount: int, currency: str, from_payment: int = 0) -> None:
+        if amount <= (limit := self.limit(from_payment)):
             return
         debts = {
             "on settled payments": -self.available,

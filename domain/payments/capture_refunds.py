@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import takewhile
 
 from domain.core.money import apportion, format_money
 from domain.core.refusals import conflict, invalid
-from domain.payments.attempt import Attempt
-from domain.payments.hold import Capture
 from domain.payments.share_events import division_of
 from domain.payments.state import PaymentState
 from domain.transfers.division import OWN
@@ -39,37 +36,8 @@ def left_of_capture(state: PaymentState, capture_id: str) -> dict[str, int]:
     left = division_of(payment).left(payment.refunds)
     return {
         who: max(0, min(amount - named_refunds(state, who)[capture_id], left[who]))
-        for who, amount in _shares_of(capture).items()
+        for who, amount in capture.shares.items()
     }
-
-
-def _shares_of(capture: Capture) -> dict[str, int]:
-    return {**{each.merchant_id: each.amount for each in capture.splits or ()}, OWN: capture.own}
-
-
-def splits_of_lost_refund(state: PaymentState, lost: Attempt, capture: Capture) -> list[Split]:
-    """Divide a lost refund of this capture as it was: pro rata on what the log shows was left.
-
-    Other lost refunds do not count, since they may have been made after it.
-    """
-    division, shares = division_of(state.payment), _shares_of(capture)
-    of_capture = Counter(shares)
-    of_payment = Counter({who: part.split.amount for who, part in division.parts.items()})
-    of_payment[OWN] = division.amount - division.sent
-    for refund in takewhile(lambda each: each.id != lost.id, state.active_refunds):
-        if not refund.made_elsewhere:
-            paid = Counter(division.counted_for(refund.id))
-            paid[OWN] = refund.amount - paid.total()
-            of_payment -= paid
-            if refund.capture_id == capture.id:
-                of_capture -= paid
-    left = of_capture & of_payment
-    parts = apportion(lost.amount, left if left.total() >= lost.amount else shares)
-    return [
-        Split(merchant_id=state.payment.book if who == OWN else who, amount=part)
-        for who, part in parts.items()
-        if part
-    ]
 
 
 def parts_of_capture(

@@ -19,7 +19,7 @@ from domain.payments.payment import (
 from domain.payments.providers import DisputeEvent, DisputeMovement
 from domain.payments.shares import follow_chargebacks
 
-FROM_A_LINE = 0
+SETTLEMENT_ONLY_STAGE = 0
 """The `DisputeEvent.stage` of a dispute that is known only from a settlement file's line."""
 
 
@@ -69,7 +69,7 @@ def apply_dispute_event(
         if movement.key in booked:
             continue
         booked.add(movement.key)
-        moved = _booked_by_a_line(context, authorization, movement)
+        moved = _booked_from_settlement(context, authorization, movement)
         if moved is None:
             move_funds(context, authorization, dispute_id, movement)
             continue
@@ -87,7 +87,8 @@ def move_funds(
 ) -> None:
     """Post a chargeback or its reversal in full, even if that overdraws the merchant.
 
-    Suspense pays instead if the disputed charge is a surplus one, which the merchant never got.
+    The merchant was never credited with a surplus charge, such as a late duplicate. If that is
+    what is disputed, the suspense account pays instead.
     """
     if context.state.retrying_capture and authorization.id == context.payment.approval:
         # Which account pays depends on whether the retried capture goes to the merchant.
@@ -150,7 +151,7 @@ def _dispute_without_id(context: PaymentContext, authorization: Attempt) -> Disp
     return next((each for each in disputes if is_id(each.latest.provider_ref, "lin")), None)
 
 
-def _booked_by_a_line(
+def _booked_from_settlement(
     context: PaymentContext, authorization: Attempt, movement: DisputeMovement
 ) -> DisputeFundsMoved | None:
     """Find the settlement line that already booked this movement, by id or else by amount.

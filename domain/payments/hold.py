@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from domain.transfers.capture_parts import CaptureParts
+from domain.transfers.division import OWN
 from domain.transfers.splits import Split
 
 # Stripe keeps 50 keys of metadata on a payment, and each capture takes one.
@@ -37,6 +38,11 @@ class Capture(NamedTuple):
     def own(self) -> int:
         """The part of the payment's own merchant, before the fee."""
         return 0 if self.splits is None else self.amount - sum(s.amount for s in self.splits)
+
+    @property
+    def shares(self) -> dict[str, int]:
+        """What each seller, and `OWN`, had of it."""
+        return {**{each.merchant_id: each.amount for each in self.splits or ()}, OWN: self.own}
 
 
 class Hold(NamedTuple):

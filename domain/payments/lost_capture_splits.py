@@ -3,9 +3,11 @@
 It waits in suspense with a case of its own, as a payment does in `lost_shares`.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
-from domain.core.money import format_money
+from domain.core.money import apportion, format_money
 from domain.operations.cases import case_id, close_case
 from domain.payments.attempt import Attempt
 from domain.payments.capture_events import RequestRecovered, hold_of
@@ -18,11 +20,14 @@ from domain.payments.lost_shares import (
     known_shares,
     open_splits_case,
     review_refunds,
+    was_lost,
 )
 from domain.payments.multiple_captures import divide_capture, requested_splits
 from domain.payments.payment import Payment
 from domain.payments.share_events import division_of
 from domain.payments.shares import reassign_refund
+from domain.payments.state import PaymentState
+from domain.transfers.division import OWN
 from domain.transfers.splits import Split
 
 
@@ -116,3 +121,28 @@ def lost_request_repeated(context: PaymentContext, splits: Sequence[Split], amou
     if amount > hold.amount or (hold.has_lost_splits and given):
         context.record(RequestRecovered(amount=amount, splits=given or None))
         review_lost_captures(context)
+
+
+def splits_of_lost_refund(state: PaymentState, lost: Attempt, capture: Capture) -> list[Split]:
+    """Divide a lost refund of this capture as it was: pro rata on what the log shows was left.
+
+    Other lost refunds do not count, since they may have been made after it.
+    """
+    division, shares = division_of(state.payment), capture.shares
+    of_capture = Counter(shares)
+    of_payment = Counter({who: part.split.amount for who, part in division.parts.items()})
+    of_payment[OWN] = division.amount - division.sent
+    for refund in takewhile(lambda each: each.id != lost.id, state.active_refunds):
+        if not was_lost(refund):
+            paid = Counter(division.counted_for(refund.id))
+            paid[OWN] = refund.amount - paid.total()
+            of_payment -= paid
+            if refund.capture_id == capture.id:
+                of_capture -= paid
+    left = of_capture & of_payment
+    parts = apportion(lost.amount, left if left.total() >= lost.amount else shares)
+    return [
+        Split(merchant_id=state.payment.book if who == OWN else who, amount=part)
+        for who, part in parts.items()
+        if part
+    ]

@@ -232,14 +232,14 @@ def split_late(context: PaymentContext, splits: Sequence[Split], why: str) -> No
             )
             divided += refund.amount
             # It may have come back before anything had shown its payment to be split.
-            if _was_lost(refund):
+            if was_lost(refund):
                 _open_refund_case(context, refund)
         follow_chargebacks(context)
         correct_fee(context, min(rest, pricing.fee(rest, currency) + extra))
     review_refunds(context)
 
 
-def _was_lost(refund: Attempt) -> bool:
+def was_lost(refund: Attempt) -> bool:
     """Whether it came back under our own id, which one from a provider's dashboard never has."""
     first = refund.earlier[0] if refund.earlier else refund
     theirs = dashboard_operation_id(refund, "refund", first.provider_ref)

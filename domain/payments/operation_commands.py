@@ -10,12 +10,12 @@ from domain.core.money import format_money
 from domain.core.refusals import RefusalError, conflict, invalid, key_reused
 from domain.payments.advance import advance
 from domain.payments.attempt import AT_PROVIDER, Attempt
-from domain.payments.capture_refunds import left_of_capture, splits_of_lost_refund
+from domain.payments.capture_refunds import left_of_capture
 from domain.payments.commands import PaymentCommand, Reply
 from domain.payments.context import PaymentContext, payment_streams
 from domain.payments.ending import stop
 from domain.payments.hold import FINAL_CAPTURE, MAX_CAPTURES
-from domain.payments.lost_capture_splits import lost_capture_repeated
+from domain.payments.lost_capture_splits import lost_capture_repeated, splits_of_lost_refund
 from domain.payments.lost_shares import (
     capture_repeated,
     note_split_repeat,

@@ -10,7 +10,7 @@ from domain.core.money import format_money
 from domain.operations.cases import Case, CaseOpened, case_id, close_case, open_case, raise_case
 from domain.operations.wording import counted
 from domain.payouts import bank_outcomes
-from domain.payouts.bank_outcomes import REJECTION_UNCLEAR, BankOutcome, Effect
+from domain.payouts.bank_outcomes import REJECTION_UNCLEAR, BankOutcome, BookingResult
 from domain.payouts.batches import BankStatus, BatchAnswered, PayoutBatch, batch_id
 from domain.payouts.beneficiaries import (
     CHANGE_NOTICE,
@@ -37,7 +37,7 @@ _PROGRESS = (None, "pending", "duplicate", "accepted", "partly_accepted", "rejec
 class Applied(NamedTuple):
     """`contradicts` stands for any answer that has just become a case."""
 
-    effect: Effect
+    effect: BookingResult
     case: Case | None = None
 
 

@@ -20,7 +20,7 @@ from domain.payouts.payout import OutcomeReversed, Payout, PayoutMarked, Reason,
 THE_BANK = "the bank"
 REJECTION_UNCLEAR = "payout_rejection_unclear"
 
-Effect = Literal["booked", "already", "contradicts"]
+BookingResult = Literal["booked", "already", "contradicts"]
 
 # ISO 20022's reason codes, and NACHA's return codes.
 _CLOSED = frozenset({"AC04", "AC07", "MD07", "R02", "R12", "R14", "R15"})
@@ -82,7 +82,7 @@ def marks_for(payout: Payout, said: BankOutcome, now: Instant) -> list[PayoutMar
     return [marked("returned", at)] if payout.stage == "paid" else []
 
 
-def effect_of(payout: Payout, said: BankOutcome, now: Instant) -> Effect:
+def effect_of(payout: Payout, said: BankOutcome, now: Instant) -> BookingResult:
     if marks_for(payout, said, now):
         return "booked"
     agreeing = {
@@ -107,7 +107,7 @@ def _payout(decision: Decision, payout_id: str) -> Payout:
     return payout
 
 
-def book_bank_outcome(decision: Decision, payout_id: str, said: BankOutcome) -> Effect:
+def book_bank_outcome(decision: Decision, payout_id: str, said: BankOutcome) -> BookingResult:
     """The caller has checked that the payout is in an exported batch's file."""
     payout = _payout(decision, payout_id)
     effect = effect_of(payout, said, decision.now)
@@ -139,14 +139,14 @@ def undo_bank_outcome(decision: Decision, payout_id: str, source: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BookBankOutcome(Command[Effect]):
+class BookBankOutcome(Command[BookingResult]):
     payout_id: str
     said: BankOutcome
 
     def streams(self) -> Iterable[str]:
         return streams_of(self.payout_id)
 
-    def decide(self, decision: Decision) -> Effect:
+    def decide(self, decision: Decision) -> BookingResult:
         return book_bank_outcome(decision, self.payout_id, self.said)
 
 

@@ -10,7 +10,7 @@ from domain.ledger.journal import balance_id, post
 from domain.merchants.merchant import Merchant
 from domain.payouts import batches
 from domain.payouts.batches import BatchLine, PayoutBatch, batch_id
-from domain.payouts.beneficiaries import UNKNOWN as UNKNOWN
+from domain.payouts.beneficiaries import UNKNOWN
 from domain.payouts.files import PayoutFile
 from domain.payouts.payout import Payout, PayoutRequested, PayoutUnbatched, join_batch
 

@@ -13,7 +13,7 @@ from domain.ledger import payment_rules
 from domain.payments.attempt import AttemptReversed
 from domain.payments.debits import dispute_status
 from domain.payments.disputes import (
-    FROM_A_LINE,
+    SETTLEMENT_ONLY_STAGE,
     disputes_of,
     find_dispute,
     move_funds,
@@ -233,7 +233,7 @@ def _apply_chargeback(match: Match) -> None:
         raise conflict(TOO_EARLY, "Its dispute has already moved the money this way.")
     ref = ref or match.claimed.id
     dispute_id = dispute.id if dispute else new_dispute_id(context, authorization.provider, ref)
-    if dispute is None or dispute.latest.stage == FROM_A_LINE:
+    if dispute is None or dispute.latest.stage == SETTLEMENT_ONLY_STAGE:
         outstanding = taken + sum(m.amount for m in dispute.movements) if dispute else taken
         # Adyen returns the money before the issuer has accepted the defence.
         if_repaid: DisputeStatus = "under_review" if line.type == "chargebackreversed" else "won"
@@ -242,7 +242,7 @@ def _apply_chargeback(match: Match) -> None:
             approval=authorization.id,
             provider_ref=dispute.latest.provider_ref if dispute else ref,
             status=dispute_status(payment, "open") if outstanding > 0 else if_repaid,
-            stage=FROM_A_LINE,
+            stage=SETTLEMENT_ONLY_STAGE,
             amount=abs(taken),
             currency=match.currency,
         )

@@ -67,12 +67,16 @@ class Claim(NamedTuple):
     is_referred: bool = False
     """The line must be claimed in the house book instead."""
     to_take_over: ClaimedLine | None = None
-    """What its shard had of a line that is referred."""
+    """The earlier claim in the line's own shard, which the house book must take over."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClaimLines(Command[list[Claim]]):
-    """A shard after the first claims only what goes straight to a payment, and refers the rest."""
+    """Claims lines in one shard.
+
+    Any shard but the first claims only lines that name a payment, and refers the rest to the house
+    book.
+    """
 
     provider: str
     file_id: str
@@ -82,28 +86,28 @@ class ClaimLines(Command[list[Claim]]):
     """The other providers whose files have the same format."""
     shard: int = 0
     shards: int = 1
-    """The number of shards by which the lines were given to this one."""
+    """The shard count that was used to route these lines."""
     to_take_over: tuple[ClaimedLine, ...] = ()
     cut_over: str | None = None
-    """The provider's, for a shard that does not have the house book."""
+    """The provider's cut-over day. It is passed in because only the house book stores it."""
     stops: int = 0
-    """How often reversals had stopped the file's imports in this shard when this one began."""
+    """The file's count in `ClaimLayout.stops` when the import began. A reversal raises it."""
 
     def streams(self) -> list[str]:
         own = [layout_id(self.shard), *self._line_streams]
         if self.shard:
             return own
-        twins = [stream for each in self.lines for stream in self._elsewhere(each)]
+        others = [stream for each in self.lines for stream in self._ids_under_other_providers(each)]
         # A case that was not loaded would have all of the lines decided a second time.
         lines = zip(self._line_streams, self.lines, strict=True)
         cases = [case_id(HOUSE, UNKNOWN_LINE, stream) for stream, x in lines if not x.target]
-        return [*own, *house_streams(self.provider), *filter(None, [self.file_id]), *twins, *cases]
+        return [*own, *house_streams(self.provider), *filter(None, [self.file_id]), *others, *cases]
 
     @cached_property
     def _line_streams(self) -> list[str]:
         return [claim_stream(line_id(self.provider, x.line.key), self.shard) for x in self.lines]
 
-    def _elsewhere(self, imported: ImportedLine) -> list[str]:
+    def _ids_under_other_providers(self, imported: ImportedLine) -> list[str]:
         """Return the line's ids under other providers, unless it names a payment of this one."""
         others = () if imported.target else self.other_providers
         return [line_id(other, imported.line.key) for other in others]
@@ -130,10 +134,12 @@ class ClaimLines(Command[list[Claim]]):
         if known is None and decision.version(stream):
             return referred
         if known and known.allocation.state == "claimed":
-            is_plain = amounts(line) == amounts(known.line)
+            stays_in_shard = amounts(line) == amounts(known.line)
         else:
-            is_plain = bool(imported.target and line.kind in ABOUT_A_PAYMENT and not line.problem)
-        if is_plain and not (known and known.handed_over):
+            stays_in_shard = bool(
+                imported.target and line.kind in ABOUT_A_PAYMENT and not line.problem
+            )
+        if stays_in_shard and not (known and known.handed_over):
             return self._claim(decision, account, stream, imported)
         if known:
             return referred._replace(to_take_over=start_handover(decision, known))
@@ -145,11 +151,12 @@ class ClaimLines(Command[list[Claim]]):
     ) -> Claim:
         line, effective_at, target = imported
         known = decision.find(stream, ClaimedLine)
-        if known and not self._is_free(account, known, line):
+        if known and not self._should_claim_again(account, known, line):
             return self._seen_again(decision, account, known, imported)
-        for twin in (decision.find(each, ClaimedLine) for each in self._elsewhere(imported)):
-            if twin and twin.allocation.state != "reversed":
-                detail = imported_under(f"its line {line.key}", twin.provider)
+        for other_id in self._ids_under_other_providers(imported):
+            other = decision.find(other_id, ClaimedLine)
+            if other and other.allocation.state != "reversed":
+                detail = imported_under(f"its line {line.key}", other.provider)
                 raise conflict(ANOTHER_PROVIDERS, detail)
         choice = allocate(account, self.provider, line, target)
         facts: dict[str, Any] = {
@@ -166,7 +173,7 @@ class ClaimLines(Command[list[Claim]]):
         book_in_house(decision, claimed, house_entry(claimed))
         return Claim(claimed.id, True, to_post(claimed))
 
-    def _is_free(self, account: ProviderAccount, known: ClaimedLine, line: Line) -> bool:
+    def _should_claim_again(self, account: ProviderAccount, known: ClaimedLine, line: Line) -> bool:
         """Return whether a line that we have seen before is not booked, and now should be."""
         if known.allocation.state != "earlier":
             return known.allocation.state == "reversed"

@@ -13,7 +13,7 @@ from domain.settlement.claims import Allocation, ClaimedLine, LineClaimed, LineR
 
 
 class Referral(NamedTuple):
-    """What a shard keeps of a line that was the house book's from the start."""
+    """A marker, in a line's own shard, that the house book claims the line instead."""
 
     id: str
 
@@ -35,7 +35,7 @@ class HandoverStarted(Change[ClaimedLine]):
 
 
 class LineTakenOver(LineClaimed):
-    """Its counters go on, because its payment remembers what it answered to each revision."""
+    """The house book's copy. It keeps the revision, since the payment stores a result for each."""
 
     topic = "line.taken_over.v1"
 
@@ -48,7 +48,7 @@ class LineTakenOver(LineClaimed):
 
 
 class HandoverFinished(LineReversed):
-    """The line now counts in the house book, so this shard counts it as it does a reversed one."""
+    """The house book has the line now. This shard marks it reversed, so that it counts once."""
 
     topic = "line.handover_finished.v1"
 

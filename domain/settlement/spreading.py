@@ -1,4 +1,4 @@
-"""Which shard claims a settlement line, and the fences that keep that so while shards are added.
+"""Which shard claims a settlement line, and the checks that keep that so while shards are added.
 
 A line's shard follows from its id and the number of shards. An import records that number in every
 shard before it claims anything. From then on no shard takes claims under a smaller number, so a

@@ -17,7 +17,7 @@ from domain.ledger.chart import SUSPENSE
 from domain.ledger.entries import Posting
 from domain.ledger.journal import balance_id, post
 from domain.payments.context import PaymentContext
-from domain.payments.disputes import FROM_A_LINE, dispute_fee_for
+from domain.payments.disputes import SETTLEMENT_ONLY_STAGE, dispute_fee_for
 from domain.payments.multiple_captures import unrelease_capture
 from domain.payments.payment import Payment
 from domain.payments.shares import follow_chargebacks, follow_settlement
@@ -201,7 +201,7 @@ def _reverse_movement(
             )
             facts = moved.model_dump(include=set(DisputeMovementReversed.model_fields))
             outstanding = sum(each.amount for each in dispute.movements) - moved.amount
-            if dispute.latest.stage == FROM_A_LINE:
+            if dispute.latest.stage == SETTLEMENT_ONLY_STAGE:
                 status = "open" if outstanding > 0 else "won"
                 context.record(dispute.latest.model_copy(update={"status": status}))
             entries = [PostedEntry("chargeback", key, when, entry.postings)]

@@ -28,8 +28,9 @@ from domain.payouts.commands import ReportedOutcome
 from domain.payouts.files import references_in
 from domain.payouts.proposals import CountTowardsThreshold
 from finance.payouts import status_reports
+from finance.payouts.exporting import Signatory
 from finance.payouts.outcomes import OutcomeService
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.service import PayoutService
 from finance.payouts.status_reports import PayoutStatus
 from finance.payouts.withholding import each_of
 from infra.security.beneficiaries import BankDetails, BeneficiaryStore

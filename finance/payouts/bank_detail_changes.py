@@ -10,7 +10,7 @@ from typing import Any
 from domain.core.ids import book_of
 from domain.core.values import Instant, rfc3339
 from domain.payouts.batches import PayoutBatch
-from domain.payouts.recovery import UNKNOWN
+from domain.payouts.beneficiaries import UNKNOWN
 from infra.projector.reads import Reads
 from infra.security.beneficiaries import BankDetails, BeneficiaryStore
 from projections import payout_queries

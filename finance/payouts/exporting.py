@@ -11,8 +11,8 @@ from domain.core.values import MINUTE, Instant
 from domain.operations.wording import reason_text
 from domain.payouts import batches
 from domain.payouts.batches import PayoutBatch
+from domain.payouts.beneficiaries import UNKNOWN
 from domain.payouts.cover import RecordShortfall, is_news, shortfall_text
-from domain.payouts.recovery import UNKNOWN
 from finance.payouts.bank_files import BankFile, Delivery, bank_file, file_name
 from finance.payouts.cover import shortfall_of
 from finance.payouts.formats import nacha

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from domain.core.refusals import RefusalError, invalid
 from domain.payouts.batches import MAX_BATCH_LINES, BatchLine
+from domain.payouts.beneficiaries import UNKNOWN
 from domain.payouts.files import PayoutFile
-from domain.payouts.recovery import UNKNOWN, LostBatch
+from domain.payouts.recovery import LostBatch
 from finance.payouts.formats import nacha, pain001
 from finance.payouts.formats.rows import FileRow, read_csv
 

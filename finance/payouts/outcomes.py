@@ -19,7 +19,8 @@ from domain.payouts.batches import MAX_BATCH_LINES, PayoutBatch, RemovePayouts
 from domain.payouts.commands import MarkPayout, PayoutReply, ReportedOutcome
 from domain.payouts.payout import PAYOUT, DatedEntry, Payout, entries_of
 from domain.payouts.proposals import PROPOSAL, OutcomeProposal, ProposedPayout
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.exporting import Signatory
+from finance.payouts.service import PayoutService
 from finance.payouts.withholding import each_of
 from projections import payout_queries, periods
 

@@ -25,7 +25,8 @@ from domain.payouts.pay_runs import (
     pay_run_id,
 )
 from domain.payouts.payout import PAYOUT
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.exporting import Signatory
+from finance.payouts.service import PayoutService
 from finance.payouts.withholding import each_of
 from infra.projector.reads import Reads
 from infra.security.approvals import refuse_own_bank_details

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import structlog
 
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.exporting import Signatory
+from finance.payouts.service import PayoutService
 
 log = structlog.get_logger()
 

@@ -24,8 +24,7 @@ from finance.payouts.bank_detail_changes import details_for_review, most_unrevie
 from finance.payouts.bank_details import BankDetailKeeping
 from finance.payouts.bank_files import format_of
 from finance.payouts.cover import shortfall_of
-from finance.payouts.exporting import Exporting
-from finance.payouts.exporting import Signatory as Signatory
+from finance.payouts.exporting import Exporting, Signatory
 from finance.payouts.paying_accounts import PayingAccounts
 from finance.payouts.reads import WAITING
 from finance.payouts.withholding import each_of, withheld_document

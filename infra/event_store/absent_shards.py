@@ -1,8 +1,8 @@
 """Lets `serve` start while some shards are down, and take those into use when they are back.
 
-It does so only if the other shards show that nothing else has changed: the list of shards, the
-secret, their high-water marks, and that they are no held copy. A process that had kept running
-would know no more. In a pair of regions, the standby is promoted instead.
+The shards that are up must pass the usual start-up checks: the list of shards, the secret, their
+high-water marks, and that none is a held copy. That is as much as a process that had kept running
+would know. In a pair of regions, the standby is promoted instead.
 """
 
 import asyncio

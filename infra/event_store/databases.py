@@ -18,7 +18,7 @@ def database_of(installation: Installation, number: int) -> Iterator[Database]:
     settings = installation.settings.database
     pooled_url = settings.pooled_url_of(number)
     pooler = read_url(pooled_url, installation.folder) if pooled_url else None
-    pool_size = min(settings.pool_size, PROCESSES.most_pooled)
+    pool_size = min(settings.pool_size, PROCESSES.max_pool_size)
     with installation.database(number) as conninfo:
         yield Database(conninfo, settings.schema_of(number), pool_size=pool_size, pooler=pooler)
 

@@ -224,7 +224,7 @@ class _Receiver:
                         await self._serve(reader, writer)
                     else:
                         descriptor = writer.get_extra_info("socket").fileno()
-                        PROCESSES.hand_over(number, self._topic, descriptor)
+                        PROCESSES.send_socket(number, self._topic, descriptor)
         finally:
             writer.close()
 

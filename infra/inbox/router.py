@@ -67,8 +67,8 @@ class InboxRouter:
         stored, left = await self._deliver(events)
         return stored + await self._spooling.store(left) if left else stored
 
-    async def hand_over(self, number: int) -> int:
-        """Empties a shard's spool as far as it can. Returns how many it tried in vain."""
+    async def empty_spool(self, number: int) -> int:
+        """Empties a shard's spool as far as it can. Returns how many could not be delivered."""
         spool, stayed = self._shards[number].spool, 0
         ready = [UNKNOWN_SHARD, *(n for n, each in enumerate(self._shards) if each.guard.is_up())]
         after: Key = (UNKNOWN_SHARD, "", "")

@@ -19,7 +19,7 @@ class OutageGuard:
     """A circuit breaker for one shard. After a failure, calls fail at once until it answers."""
 
     def __init__(self, database: Pooled, *, enabled: bool) -> None:
-        """It is not `enabled` where there is no other shard to turn to, or no hurry."""
+        """Unless `enabled`, calls pass straight through, as suits one shard or the command line."""
         self._database = database
         self._enabled = enabled
         self._is_down = False

@@ -69,7 +69,8 @@ class HttpConnection(asyncio.Protocol):
         """Write the request at once. If no whole response comes, the connection is reset."""
         response = self._response = self._loop.create_future()
         self._deadline, self._download = deadline, download
-        self._timer = self._loop.call_at(deadline, self.abort, TimeoutError)
+        due = self._loop.time() + download.longest_silence_seconds if download else deadline
+        self._timer = self._loop.call_at(min(due, deadline), self.abort, TimeoutError)
         self._status = self._body_bytes = self.bytes_received = 0
         self._headers = CIMultiDict[str]()
         self._chunks: list[bytes] = []

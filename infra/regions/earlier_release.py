@@ -33,6 +33,8 @@ class UnsignedRequest:
 
 
 class EarlierRelease:
+    """Tracks whether the other region still runs 0.2.0, and handles its unsigned requests."""
+
     def __init__(self, installation: Installation) -> None:
         self._key = installation.key("regions").hex()
         self._house: Database | None = None

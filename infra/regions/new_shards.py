@@ -1,6 +1,6 @@
 """Adds a shard to a pair of regions that are serving. The standby takes it first.
 
-It does so as the copy of an empty shard that the witness knows, so it can be promoted at any step.
+The standby registers it with the witness as an empty copy, so a promotion can happen at any step.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Keeps a promotion or a rejoin that freezes from blocking the next run, or from undoing it.
+"""Stops a frozen promotion or rejoin from blocking a later run, or from undoing it on waking.
 
 The server takes its locks away after a few seconds of silence. It may still wake at any later time,
 so no step relies on the lock: each is harmless when it comes late, or checks the shard's state.

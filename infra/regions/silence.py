@@ -15,7 +15,7 @@ from infra.settings.base import duration
 from orchestration.ports import UnavailableError
 
 _LOOK_SECONDS = 0.2
-# A working home renews its lease several times in this part of it, so nothing is written then.
+# A fraction of the lease. A healthy home renews sooner, so shorter silences are not stored.
 _WORTH_NOTING = 0.25
 
 

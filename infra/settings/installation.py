@@ -17,7 +17,7 @@ import tomlkit
 
 from infra.event_store.high_water import HighWaterFiles
 from infra.limits import Limiter
-from infra.postgres.cluster import ensure_running, private_cluster
+from infra.postgres.cluster.users import ensure_running, private_cluster
 from infra.providers import registry
 from infra.providers.connection import VaultAddress
 from infra.providers.vault import Vault

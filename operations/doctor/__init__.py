@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
 from operations.doctor import (

@@ -19,7 +19,7 @@ from infra.postgres.backups.manifest import (
     is_inside,
     new_folder,
 )
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.postgres.database import Database
 from infra.security.secret_keys import check_secret
 from infra.settings.base import Secret, SettingsError

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from domain.core.values import DAY, MINUTE, Instant
+from domain.core.values import DAY, MINUTE, Duration, Instant
 from domain.payments.methods import method_named
 from domain.payments.provider_events import UNRECORDED, undone_by
 from domain.payments.providers import (
@@ -44,7 +44,7 @@ POLL_SECONDS = 2.0
 _WATCHED_FOR = 90 * DAY
 _PAGE_SIZE = 200
 
-_LETTERS = f"""
+_UNMATCHED = f"""
 SELECT number, provider, id, type, subject, payload, format
 FROM inbox_unfinished AS webhook {WITH_PAYLOAD}
 WHERE reason = %s AND (due_at IS NOT NULL OR state = 'dead') AND number <> ALL(%s::bigint[])
@@ -64,6 +64,8 @@ class LostCharges:
     retry_cases: Callable[[str], Awaitable[object]]
     _: KW_ONLY
     held: bool = False
+    files_take: Duration = 0
+    """How long a charge may take to appear in the files of a provider without lookups."""
 
     def __post_init__(self) -> None:
         self.undone: set[str] = set()
@@ -78,18 +80,23 @@ class LostCharges:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if await self._had_a_loss():
-                await self._pair_once()
-                self._is_checked = not self._paired_losses
-                unreachable = await self._list_loss()
-                unmatched = [await self._read_webhooks(n) for n in range(len(self.shards))]
-                # A provider's API says more than its settlement line, so unreachable providers
-                # wait.
-                await self.read_lines(skip=unreachable)
-                if self._has_new_charges or (self._is_checked and self._gathered):
-                    await self.recover(surpluses_too=True)
-                for shard, numbers in enumerate(unmatched):
-                    await self._requeue(shard, numbers)
+            if await self._had_a_loss(_WATCHED_FOR):
+                await self._look_again()
+
+    async def _look_again(self) -> None:
+        await self._pair_once()
+        self._is_checked = not (self._paired_losses or await self._had_a_loss(self.files_take))
+        unreachable = await self._list_loss()
+        unmatched = [await self._read_webhooks(n) for n in range(len(self.shards))]
+        # A provider's API says more than its settlement line, so unreachable providers wait.
+        await self.read_lines(skip=unreachable)
+        has_work = self._has_new_charges or (self._is_checked and self._gathered)
+        recovered = has_work and await self.recover(surpluses_too=True)
+        for shard, numbers in enumerate(unmatched):
+            await self._requeue(shard, numbers)
+        if recovered and self._is_checked:
+            # A surplus may have waited for the check, and its webhooks were requeued long ago.
+            self._webhooks_seen = [[] for _ in self.shards]
 
     async def recover_transfers(self) -> int:
         return await recover_transfers(self.bus, [shard.database for shard in self.shards])
@@ -104,8 +111,6 @@ class LostCharges:
             await self.recover_transfers()
             await self.recover_lines()
             self._paired_losses = losses
-            # A surplus that waited for the check comes back now, and its webhooks then fit.
-            self._webhooks_seen = [[] for _ in self.shards]
 
     def note(self, report: ProviderEvent) -> None:
         if isinstance(report, AttemptEvent) and report.action == "refund":
@@ -155,10 +160,10 @@ class LostCharges:
             )
             self._has_new_charges = True
 
-    async def _had_a_loss(self) -> bool:
+    async def _had_a_loss(self, within: Duration) -> bool:
         for shard in self.shards:
             async with shard.database.pooled() as connection:
-                since = [self.clock() - _WATCHED_FOR]
+                since = [self.clock() - within]
                 cursor = await connection.execute("SELECT FROM losses WHERE until > %s", since)
             if cursor.rowcount:
                 return True
@@ -193,7 +198,7 @@ class LostCharges:
         while True:
             async with self.shards[shard].database.pooled() as connection:
                 seen = [*self._webhooks_seen[shard], *read]
-                cursor = await connection.execute(_LETTERS, [UNRECORDED, seen, _PAGE_SIZE])
+                cursor = await connection.execute(_UNMATCHED, [UNRECORDED, seen, _PAGE_SIZE])
                 unmatched_webhooks = await cursor.fetchall()
             if not unmatched_webhooks:
                 return read

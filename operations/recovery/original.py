@@ -29,7 +29,7 @@ from infra.postgres.backups import holding
 from infra.postgres.backups.catching_up import catch_up
 from infra.postgres.backups.dumps import ProgressCallback
 from infra.postgres.backups.holding import Restoration
-from infra.postgres.cluster import ClusterError
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.database import Database
 from infra.regions.shard_state import read_shard_state
 from infra.settings.base import SettingsError

@@ -15,7 +15,7 @@ from infra.event_store.databases import open_databases
 from infra.postgres.backups.dumps import ProgressCallback, find_program, load
 from infra.postgres.backups.holding import hold
 from infra.postgres.backups.manifest import FILES, Manifest, copy_privately, new_folder
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.postgres.database import Database
 from infra.projector.rebuild import rebuild
 from infra.security.secret_keys import recognize_secret

@@ -18,6 +18,8 @@ MakeDue = Callable[[Collection[str]], Awaitable[object]]
 
 
 class OtherShards:
+    """Collects changed subjects, and makes their waiting webhooks due in the other shards."""
+
     def __init__(self, shards: Sequence[MakeDue]) -> None:
         self._shards = shards
         self._changed: set[str] = set()

@@ -160,4 +160,4 @@ class ScheduledSweep:
             swept = await self._sweeper.sweep(kind, since, until)
             await self._bookmarks.record(name, kind, Progress(until, progress.until))
             if swept.stored:
-                log.info("sweep_found", provider=name, kind=kind, letters=swept.stored)
+                log.info("sweep_found", provider=name, kind=kind, webhooks=swept.stored)

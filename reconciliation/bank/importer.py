@@ -37,7 +37,7 @@ from reconciliation.bank.spool import (
     check_files,
 )
 from reconciliation.importing.preview import MAX_CASES_LISTED
-from reconciliation.readers import Progress
+from reconciliation.readers.options import Progress
 
 Document = dict[str, Any]
 

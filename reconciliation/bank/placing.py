@@ -9,7 +9,7 @@ from domain.bank.chain import Day, Link
 from projections import bank_queries as queries
 from reconciliation.bank.spool import ENTRIES_PER_COMMAND, Spool, SpooledStatement
 from reconciliation.importing.shards import Shards
-from reconciliation.readers import SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
 
 
 def link_of(statement: SpooledStatement, day: Day) -> Link:

@@ -27,8 +27,9 @@ from infra.settings import Settings
 from infra.settings.bank_accounts import account_called
 from reconciliation.bank.clues import ClueFinder, facts_from, short_hash
 from reconciliation.importing.line_poster import end_of_day
-from reconciliation.readers import Progress, SettlementFileError
-from reconciliation.readers.bank import read_bank_file
+from reconciliation.readers.bank.files import read_bank_file
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import Progress
 from reconciliation.readers.tables import file_version
 
 ENTRIES_PER_COMMAND = 500

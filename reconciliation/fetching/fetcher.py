@@ -18,7 +18,8 @@ from orchestration.providers import ProviderUnreachableError
 from reconciliation.fetching.queue import Fetch, FetchQueue
 from reconciliation.importing.importer import check_file, import_files, in_zones
 from reconciliation.importing.line_poster import LinePoster
-from reconciliation.readers import ReadOptions, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import ReadOptions
 
 log = structlog.get_logger()
 

@@ -108,7 +108,7 @@ class ClaimRouter:
         """Return the lines' places in the chunk, by the shard that has them or must claim them."""
         if len(self.layouts) == 1:
             return {0: list(range(len(lines)))}
-        await self._refuse_twins(lines)
+        await self._refuse_other_providers_lines(lines)
         ids = [line_id(self.poster.provider, each.line.key) for each in lines]
         shard_of, to_look_up = {}, defaultdict(list)
         for each in ids:
@@ -125,14 +125,16 @@ class ClaimRouter:
             by_shard[shard_of[each]].append(place)
         return by_shard
 
-    async def _refuse_twins(self, lines: Sequence[ImportedLine]) -> None:
+    async def _refuse_other_providers_lines(self, lines: Sequence[ImportedLine]) -> None:
         """The house book refuses a line that it has under another provider. So must the others."""
         poster, keys = self.poster, [each.line.key for each in lines if not each.target]
-        twins = {line_id(name, key): (name, key) for name in poster.other_providers for key in keys}
-        for shard in range(1, len(self.layouts)) if twins else ():
+        other_provider_ids = {
+            line_id(name, key): (name, key) for name in poster.other_providers for key in keys
+        }
+        for shard in range(1, len(self.layouts)) if other_provider_ids else ():
             async with poster.shards.one(shard, fresh=False) as connection:
-                found = await queries.known_lines(connection, twins)
-            for other, key in (twins[each] for each in found):
+                found = await queries.known_lines(connection, other_provider_ids)
+            for other, key in (other_provider_ids[each] for each in found):
                 if not await poster.find(line_id(poster.provider, key)):
                     raise conflict(ANOTHER_PROVIDERS, imported_under(f"its line {key}", other))
 

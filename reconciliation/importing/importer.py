@@ -26,7 +26,6 @@ from domain.settlement.provider_accounts import DescribeProviderAccount
 from infra.settings import Settings
 from projections import settlement_queries as queries
 from projections.cases import ORDER, case_document, cases_by_id, cases_on_evidence, open_among
-from reconciliation import readers
 from reconciliation.bank.matcher import BankMatcher
 from reconciliation.importing.claim_router import ClaimRouter
 from reconciliation.importing.gaps import Span, check_batches, report_holes, report_overdue
@@ -34,14 +33,10 @@ from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, 
 from reconciliation.importing.pipeline import drain, every, stage
 from reconciliation.importing.preview import MAX_CASES_LISTED, DryRun
 from reconciliation.importing.wrong_provider import wrong_provider_reason
-from reconciliation.readers import (
-    Progress,
-    ReadOptions,
-    SettlementFile,
-    SettlementFileError,
-    Summary,
-)
-from reconciliation.readers.summary import LineSource
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import SettlementFile, read
+from reconciliation.readers.options import Progress, ReadOptions
+from reconciliation.readers.summary import LineSource, Summary, summarize
 from reconciliation.readers.tables import file_version
 
 _NAME_LENGTH = 200
@@ -104,7 +99,7 @@ def check_file(
     """Read the entire file first, so that a damaged one is refused before any of it is booked."""
     version = file_version(path)
     keys: list[str] = []
-    summary = readers.inspect(path, options, progress, lambda line: keys.append(line.key), lines)
+    summary = summarize(path, options, progress, lambda line: keys.append(line.key), lines)
     if summary.unbookable:
         line, _, cause = summary.unbookable.removeprefix(f"{path}, line ").partition(": ")
         raise SettlementFileError(path, int(line), cause)
@@ -124,7 +119,7 @@ def _chunks(file: CheckedFile) -> Generator[Chunk, None, None]:
     options, available = file.options, dict[str, Instant]()
     if options.on_available:
         options = replace(options, on_available=available.__setitem__)
-    lines = iter(readers.read(file.path, options))
+    lines = iter(read(file.path, options))
     while chunk := list(islice(lines, LINES_PER_COMMAND)):
         if file_version(file.path) != file.version:
             raise SettlementFileError(file.path, None, "it changed while it was being imported")

@@ -24,8 +24,10 @@ from infra.security.sealed_text import TextSealer
 from orchestration.ports import CommandBus
 from projections import settlement_queries as queries
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, end_of_day
-from reconciliation.readers import DateOrder, Progress, SettlementFileError, dates
+from reconciliation.readers import dates
+from reconciliation.readers.errors import SettlementFileError
 from reconciliation.readers.layouts import MAX_HEADER_LINE
+from reconciliation.readers.options import DateOrder, Progress
 from reconciliation.readers.sources import Cursor, bounded_lines
 
 Parsed = TypeVar("Parsed")

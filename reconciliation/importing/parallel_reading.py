@@ -15,10 +15,11 @@ from typing import IO, Any
 
 from domain.core.values import Instant
 from domain.settlement.lines import Line
-from reconciliation import readers
 from reconciliation.importing.importer import CheckedFile, Chunk, check_file
 from reconciliation.importing.line_poster import LINES_PER_COMMAND
-from reconciliation.readers import Progress, ReadOptions, SettlementFile, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import SettlementFile, read
+from reconciliation.readers.options import Progress, ReadOptions
 
 
 class ReadingInterruptedError(Exception):
@@ -50,7 +51,7 @@ def read_share(
         options = replace(options, on_available=available.__setitem__)
     try:
         for path in paths:
-            file = readers.read(path, options, note_progress)
+            file = read(path, options, note_progress)
             if number >= (sharing := _sharing(file, processes)):
                 continue
             is_own = (row // LINES_PER_COMMAND % sharing == number for row in count())
@@ -89,8 +90,8 @@ class ParallelReader:
             children = self._children[: _sharing(file, len(self._children))]
             turns = cycle(children)
             for child in turns:
-                rows, _, defects, read, error = self._receive(child, offsets)
-                progress(*read)
+                rows, _, defects, how_far, error = self._receive(child, offsets)
+                progress(*how_far)
                 for place, line in enumerate(_as_lines(rows)):
                     if place in defects:
                         on_defect(defects[place])

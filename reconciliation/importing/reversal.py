@@ -32,7 +32,7 @@ from reconciliation.importing.claim_router import stop_imports
 from reconciliation.importing.gaps import check_batches, count_batch_parts
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster, hand_over
 from reconciliation.importing.preview import Totals
-from reconciliation.readers import Progress
+from reconciliation.readers.options import Progress
 
 Document = dict[str, Any]
 

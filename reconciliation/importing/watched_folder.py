@@ -14,7 +14,8 @@ from infra.settings.installation import Installation
 from reconciliation.bank.importer import BankImporter
 from reconciliation.importing.importer import check_file, import_files, in_zones
 from reconciliation.importing.line_poster import LinePoster
-from reconciliation.readers import ReadOptions, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import ReadOptions
 
 log = structlog.get_logger()
 

@@ -11,7 +11,7 @@ from domain.settlement.provider_accounts import DescribeProviderAccount
 from projections import settlement_queries as queries
 from projections.settlement_files import merchants_accounts
 from reconciliation.importing.line_poster import LINES_PER_COMMAND, LinePoster
-from reconciliation.readers import Summary
+from reconciliation.readers.summary import Summary
 
 
 async def wrong_provider_reason(

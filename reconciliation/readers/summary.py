@@ -128,7 +128,7 @@ class _Tally:
         ]
 
 
-def inspect(
+def summarize(
     path: Path,
     options: ReadOptions | None = None,
     progress: Progress | None = None,

@@ -9,12 +9,12 @@ import structlog
 from domain.core.events import BrokenInvariantError
 from domain.core.refusals import RefusalError
 from finance.auto_close import CLOSER, NextClose, describe, next_close
+from finance.payouts.exporting import Signatory
 from finance.payouts.payout_folder import write_ready_batches
-from finance.payouts.service import Signatory
 from infra.observability.workers import Worker
 from operations.waiting_work import Waiting, Work, record
 from service import finance
-from service.wiring import Service
+from service.parts import Service
 
 log = structlog.get_logger()
 

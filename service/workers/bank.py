@@ -12,7 +12,7 @@ from projections import settlement_files
 from reconciliation.bank.importer import BankImporter
 from reconciliation.importing.watched_folder import WatchedFolder, import_bank_file
 from service.finance import bank_answers
-from service.wiring import Service
+from service.parts import Service
 from service.workers.settlement import bank_entry_details, bank_matcher, reversal_of
 
 _SWEEPS_BETWEEN_RETRIES = 30

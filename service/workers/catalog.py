@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from finance.self_check import SelfCheck
+from finance.self_check.worker import SelfCheck
 from infra.kafka.feeds import check_clusters, reporting_relay
 from infra.observability.workers import Worker
 from infra.postgres.batcher import QueryBatcher
@@ -20,8 +20,8 @@ from projections.transfers import due_sources, has_due
 from service.disputes import disputes_of
 from service.erasure import eraser_of
 from service.finance import pay_run_service_of, snapshot_of
+from service.parts import Service
 from service.recovery import lost_charges
-from service.wiring import Service
 from service.workers import (
     back_office,
     bank,

@@ -12,7 +12,7 @@ from reconciliation.fetching.adyen import AdyenFetcher
 from reconciliation.fetching.fetcher import Fetcher
 from reconciliation.fetching.queue import FetchQueue
 from reconciliation.fetching.sources import fetcher_for
-from service.wiring import Service
+from service.parts import Service
 from service.workers.settlement import line_poster_for
 
 

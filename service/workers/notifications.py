@@ -20,7 +20,7 @@ from infra.settings.base import duration
 from orchestration.notifications.deliveries import Delivery, EndpointResponse
 from orchestration.notifications.sender import WebhookSender
 from orchestration.ports import UnavailableError
-from service.wiring import Service
+from service.parts import Service
 
 _NOTES_AT_ONCE = 200
 

@@ -20,8 +20,8 @@ from reconciliation.importing.line_poster import LinePoster
 from reconciliation.importing.reversal import Reversal, SettlementReversal
 from reconciliation.importing.shards import Shards
 from reconciliation.importing.watched_folder import WatchedFolder, import_settlement_file
-from reconciliation.readers import Progress
-from service.wiring import Service
+from reconciliation.readers.options import Progress
+from service.parts import Service
 
 _RETRIES_PER_SWEEP = 2_000
 

@@ -23,7 +23,7 @@ from orchestration.webhooks.processing import WebhookProcessor
 from orchestration.webhooks.sweeps import ScheduledSweep, Sweeper
 from orchestration.webhooks.worker import InboxWorker
 from service.inbox import inbox_of, references_in
-from service.wiring import Service
+from service.parts import Service
 from service.workers.fetching import report_taker
 
 # Where there is a lookup, events seldom say anything new, so large batches matter more than speed.
@@ -94,7 +94,7 @@ async def keep_handing_over(service: Service) -> None:
     while True:
         stayed = 0
         with suppress(UnavailableError):
-            stayed = await service.intake.hand_over(service.number)
+            stayed = await service.intake.empty_spool(service.number)
         await asyncio.sleep(min(1 + stayed / 200, 30))
 
 

@@ -13,10 +13,14 @@ from tests.memory import MemoryBooks, two_providers_and_one_without_lookup
 @contextmanager
 def refused(books, code):
     """The command in the block is refused with this code, and leaves no trace."""
-    events, errands = len(books.log), len(books.errands)
+    events, provider_calls = len(books.log), len(books.provider_calls)
     with pytest.raises(RefusalError) as caught:
         yield
-    assert (caught.value.code, len(books.log), len(books.errands)) == (code, events, errands)
+    assert (caught.value.code, len(books.log), len(books.provider_calls)) == (
+        code,
+        events,
+        provider_calls,
+    )
 
 
 def books_with(**policy):
@@ -26,9 +30,9 @@ def books_with(**policy):
 def calls(books):
     """The calls to providers that are still out, such as `authorize a` or `look_up a`."""
     return [
-        f"{errand.attempt.action if errand.kind == 'send' else errand.kind}"
-        f" {errand.attempt.provider}"
-        for errand in books.errands
+        f"{provider_call.attempt.action if provider_call.kind == 'send' else provider_call.kind}"
+        f" {provider_call.attempt.provider}"
+        for provider_call in books.provider_calls
     ]
 
 
@@ -48,14 +52,14 @@ def hold(books, amount=10_000, expires_at=None, **fields):
 
 def time_out(books):
     """The oldest call that is out gets no answer by its deadline."""
-    errand = books.errands[0]
-    books.now = max(books.now, errand.decided_at + errand.timeout)
+    provider_call = books.provider_calls[0]
+    books.now = max(books.now, provider_call.decided_at + provider_call.timeout)
     return books.answer("unknown", code="timeout", outage=True).attempt
 
 
 def until_a_call(books, payment_id):
     """Lets time pass until the payment calls a provider."""
-    while not books.errands:
+    while not books.provider_calls:
         assert books.skip_to_next_task(payment_id)
 
 
@@ -64,7 +68,7 @@ def find_absent_for_good(books, payment_id):
     attempt_id = books.payment_state(payment_id).open_authorization.id
     while books.state(attempt_id).status != "abandoned":
         until_a_call(books, payment_id)
-        if books.errands[0].kind == "send":
+        if books.provider_calls[0].kind == "send":
             time_out(books)
         else:
             books.answer("absent")

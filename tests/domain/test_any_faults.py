@@ -172,17 +172,19 @@ class Faults(RuleBasedStateMachine):
 
     def call_providers(self, script):
         for fate, card in script:
-            if self.books.errands:
-                self.call(self.books.errands.pop(), fate, card)
+            if self.books.provider_calls:
+                self.call(self.books.provider_calls.pop(), fate, card)
 
     @rule(fate=fates, rounds=st.sampled_from([2, 15]))
     def a_fault_lasts(self, fate, rounds):
         """It strikes every send to the first provider, while lookups are answered."""
         for _ in range(rounds):
-            while self.books.errands:
-                errand = self.books.errands.pop()
-                struck = errand.kind == "send" and errand.attempt.provider == self.via[0]
-                self.call(errand, fate if struck else "answered")
+            while self.books.provider_calls:
+                provider_call = self.books.provider_calls.pop()
+                struck = (
+                    provider_call.kind == "send" and provider_call.attempt.provider == self.via[0]
+                )
+                self.call(provider_call, fate if struck else "answered")
             due_at = self.next_due()
             if due_at is None or due_at > self.books.now + HOUR:
                 break
@@ -193,25 +195,25 @@ class Faults(RuleBasedStateMachine):
         agendas = (self.books.payment_state(payment).due_tasks() for payment in self.payments)
         return min((task.due_at for due_tasks in agendas for task in due_tasks), default=None)
 
-    def call(self, errand, fate="answered", card="good"):
+    def call(self, provider_call, fate="answered", card="good"):
         if fate == "refused" or (
-            errand.kind == "send" and self.books.now >= errand.attempt.deadline
+            provider_call.kind == "send" and self.books.now >= provider_call.attempt.deadline
         ):
-            self.record(errand, REFUSED if errand.kind == "send" else UNKNOWN)
+            self.record(provider_call, REFUSED if provider_call.kind == "send" else UNKNOWN)
         elif fate in ("request lost", "request late"):
-            self.late_requests += [errand] * (fate == "request late")
-            self.record(errand, UNKNOWN)
+            self.late_requests += [provider_call] * (fate == "request late")
+            self.record(provider_call, UNKNOWN)
         elif fate != "crash before":
-            answer = self.reach(errand, card)
+            answer = self.reach(provider_call, card)
             if fate in ("answer late", "answer repeated"):
-                self.late_answers.append((errand, answer))
+                self.late_answers.append((provider_call, answer))
             if fate in ("answered", "answer repeated", "answer lost"):
-                self.record(errand, UNKNOWN if fate == "answer lost" else answer)
+                self.record(provider_call, UNKNOWN if fate == "answer lost" else answer)
 
-    def reach(self, errand, card="good"):
-        attempt, now = errand.attempt, self.books.now
+    def reach(self, provider_call, card="good"):
+        attempt, now = provider_call.attempt, self.books.now
         provider = self.providers[attempt.provider]
-        if errand.kind == "look_up":
+        if provider_call.kind == "look_up":
             return provider.look_up(attempt.instruction)
         if now >= attempt.deadline + PATIENCE:
             self.beyond_all_patience.add(attempt.id)
@@ -219,8 +221,8 @@ class Faults(RuleBasedStateMachine):
             card = "good"
         return provider.receive(attempt.instruction, now, card, attempt.details)
 
-    def record(self, errand, answer):
-        self.books.answer(errand=errand, **dict(answer))
+    def record(self, provider_call, answer):
+        self.books.answer(provider_call=provider_call, **dict(answer))
 
     @precondition(lambda self: self.late_requests or self.late_answers)
     @rule(which=picks)
@@ -290,7 +292,9 @@ class Faults(RuleBasedStateMachine):
     @invariant()
     def nothing_is_given_up_that_has_run_or_may_still(self):
         in_time = (e for e in self.late_requests if self.books.now < e.attempt.deadline + PATIENCE)
-        live = {errand.attempt.id for errand in in_time if errand.kind == "send"}
+        live = {
+            provider_call.attempt.id for provider_call in in_time if provider_call.kind == "send"
+        }
         for payment in self.payments:
             live |= {charge.reference for charge in self.charges(payment) if charge.stands}
         for attempt in map(self.books.state, live - self.beyond_all_patience):
@@ -330,13 +334,13 @@ class Faults(RuleBasedStateMachine):
     def run_to_the_end(self, webhooks_from):
         books = self.books
         for _ in range(200):
-            while books.errands:
-                self.call(books.errands.pop(0))
+            while books.provider_calls:
+                self.call(books.provider_calls.pop(0))
             for provider in map(self.providers.get, webhooks_from):
                 provider.webhooks = [r for r in provider.webhooks if not self.deliver(provider, r)]
             for payment in self.payments:
                 self.do_what_only_an_operator_can(books.payment_state(payment))
-            if not books.errands:
+            if not books.provider_calls:
                 if (due_at := self.next_due()) is None:
                     break
                 books.now = max(books.now, due_at)

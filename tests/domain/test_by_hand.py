@@ -59,7 +59,7 @@ def test_a_dry_run_changes_nothing_and_says_what_the_real_one_does(books, outcom
     books.pay(via="ab")
     attempt, events = time_out(books), len(books.log)
     preview = settle(books, attempt, outcome, provider_ref="ref", dry_run=True)
-    assert (len(books.log), books.errands) == (events, [])
+    assert (len(books.log), books.provider_calls) == (events, [])
     assert settle(books, attempt, outcome, provider_ref="ref").consequences == preview.consequences
 
 

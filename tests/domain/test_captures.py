@@ -232,8 +232,10 @@ def test_an_order_is_free_again_once_its_payment_has_ended_and_not_before(books)
 
 def test_a_charge_first_known_by_an_alias_keeps_the_providers_id_as_another(books):
     payment = books.pay()
-    errand = books.answer("approved", provider_ref="charge", captured=10_000)
-    books.answer("approved", errand, provider_ref="intent", aliases=("charge",), captured=10_000)
+    provider_call = books.answer("approved", provider_ref="charge", captured=10_000)
+    books.answer(
+        "approved", provider_call, provider_ref="intent", aliases=("charge",), captured=10_000
+    )
     assert (books.payment_state(payment).attempts[0].aliases, len(books.entries())) == (
         ("intent",),
         1,

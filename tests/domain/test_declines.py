@@ -45,7 +45,7 @@ def test_a_soft_decline_cascades_and_no_provider_is_asked_twice(books):
 def test_cascades_stop_at_their_limit(limit):
     books = books_with(max_cascades=limit)
     payment = books.pay(via="abc")
-    while books.errands:
+    while books.provider_calls:
         books.answer("declined", decline="soft")
     assert len(history(books, payment)) == limit + 1
 

@@ -150,3 +150,28 @@ def test_a_lost_refund_of_one_capture_takes_what_a_kept_refund_had_left(books, k
 
     assert books.worth() == due
     books.check_recovered()
+
+
+def test_a_lost_refund_of_one_capture_takes_what_a_refund_at_the_provider_had_left(books):
+    books.policy = Policy(providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0)
+    payment = books.take(10_000, capture="manual", multiple_captures=True)
+    authorization, captures = books.state(payment).attempts[0], []
+    books.answer("approved", provider_ref=f"ref-{payment}")
+    for parts in ([(NEAR, 2_500)], []):
+        captures.append(books.split_capture(payment, 5_000, *parts, keeps_hold=True))
+        books.answer("approved", provider_ref=f"ref-{payment}")
+    books.deliver(payment)
+    books.refund_comes_back(payment, None, 6_000, attempt_id=authorization)
+    cut = len(books.log)
+    refund = books.split_refund(payment, 2_000, capture_id=captures[0])
+    repeat = books.last_command
+    books.deliver(payment)
+    books.answer("approved", provider_ref=f"re-{refund}")
+    due = books.worth()
+    books.lose(dict.fromkeys(range(3), cut))
+    books.refund_comes_back(payment, refund, 2_000, attempt_id=authorization)
+
+    books.do(repeat)
+    books.deliver(payment)
+
+    assert books.worth() == due == [1_571, 429, 0, 0]

@@ -68,7 +68,7 @@ class LossyBooks(Marketplace):
             for number, fact in enumerate(self.log)
             if number < cuts.get(shard_number(fact.originator_id), len(self.log))
         ]
-        self.aggregates, self.errands = {}, []
+        self.aggregates, self.provider_calls = {}, []
         for fact in self.log:
             stream = fact.originator_id
             self.aggregates[stream] = fold(self.aggregates.get(stream), fact)
@@ -113,7 +113,7 @@ class LossyBooks(Marketplace):
 
     def sale(self, *parts):
         payment = self.take(10_000, *parts, key="sale")
-        if self.errands:
+        if self.provider_calls:
             self.answer("approved", provider_ref=f"ref-{payment}", captured=10_000)
         self.deliver(payment)
         return payment
@@ -121,7 +121,7 @@ class LossyBooks(Marketplace):
     def paid_refund(self, payment, key, amount, *parts):
         refund = self.split_refund(payment, amount, *parts, key=key)
         self.deliver(payment)
-        if self.errands:
+        if self.provider_calls:
             self.answer("approved", provider_ref=f"re-{refund}")
         return refund
 
@@ -452,7 +452,7 @@ def test_a_captures_reference_shows_that_its_lost_payment_was_split(books, on):
     books.answer("approved", provider_ref="psp")
     capture = books.split_capture(payment, 10_000, *(PARTS if on == "the capture" else ()))
     sent = orjson.loads(
-        request(Call(books.errands[0].attempt.instruction, 1, 0, 0), "", live=True).body
+        request(Call(books.provider_calls[0].attempt.instruction, 1, 0, 0), "", live=True).body
     )
     books.lose(dict.fromkeys(range(3), cut))
 

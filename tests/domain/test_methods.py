@@ -123,7 +123,7 @@ def test_money_that_comes_after_the_end_is_refunded_and_never_the_merchants(book
     else:
         books.report(attempt, first, provider_ref="offer")
     books.now += 3 * DAY
-    books.errands.clear()
+    books.provider_calls.clear()
     books.report(attempt, "approved", provider_ref="late")
     assert calls(books) == ["refund a"]
     assert books.answer("approved", provider_ref="re_1").attempt.amount == 10_000
@@ -146,7 +146,7 @@ def test_a_debit_is_no_case_until_its_bank_is_overdue_and_cannot_be_canceled(boo
         books.cancel(payment)
     for days, cases in ((21, 0), (2, 1)):
         books.wait(days * DAY, payment)
-        while books.errands:
+        while books.provider_calls:
             books.answer("pending", code=AWAITING_BANK, provider_ref="pi_1")
         assert (books.status(payment), len(books.open_cases())) == ("pending", cases)
 

@@ -108,10 +108,10 @@ def test_refunds_return_exactly_the_fee_however_they_overlap_and_fail(parts, rat
     for amount, _ in parts:
         refund = books.refund(payment, amount)
         assert 0 <= books.state(refund).fee_share <= amount
-    sent = list(zip(books.errands, parts, strict=True))
-    books.errands.clear()
-    for errand, (_, works) in data.draw(st.permutations(sent)):
-        books.answer("approved" if works else "declined", errand)
+    sent = list(zip(books.provider_calls, parts, strict=True))
+    books.provider_calls.clear()
+    for provider_call, (_, works) in data.draw(st.permutations(sent)):
+        books.answer("approved" if works else "declined", provider_call)
         assert min(books.balance()) >= 0
     if books.state(payment).refundable:
         refund_done(books, payment)

@@ -104,7 +104,7 @@ def test_a_provider_gets_the_merchants_own_account_or_else_the_platforms():
     )
     books.pay(via="a")
     books.pay(via="b")
-    sent = [errand.attempt.instruction for errand in books.errands]
+    sent = [provider_call.attempt.instruction for provider_call in books.provider_calls]
     assert [(each.account, each.mcc, each.descriptor) for each in sent] == [
         ("own", "5661", "SHOES"),
         ("platform-b", "5661", "SHOES"),

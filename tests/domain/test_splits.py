@@ -130,7 +130,7 @@ def test_a_refund_goes_to_the_provider_only_when_every_part_has_arrived(books):
     first, second = books.due(payment)
     books.note(*books.receive(first))
     books.wait(60 * SECOND, payment)
-    assert (books.errands, refunds_of(books, payment)[0]["status"]) == ([], "pending")
+    assert (books.provider_calls, refunds_of(books, payment)[0]["status"]) == ([], "pending")
     assert books.state(payment).refundable == 9_000
     books.note(*books.receive(second))
     books.answer("approved")
@@ -153,7 +153,11 @@ def test_if_one_seller_cannot_pay_the_parts_go_back_and_the_refund_fails(books, 
     (refund,) = refunds_of(books, payment)
     assert (refund["status"], refund["failure_code"]) == ("failed", "insufficient_funds")
     assert [each["merchant_id"] for each in refund["splits"] if each["failure_code"]] == [short]
-    assert (books.errands, books.worth(), books.state(payment).refundable) == ([], before, 10_000)
+    assert (books.provider_calls, books.worth(), books.state(payment).refundable) == (
+        [],
+        before,
+        10_000,
+    )
 
     books.split_refund(payment, None, (short, 3_000), allow_negative=True)
     books.deliver(payment)
@@ -345,7 +349,7 @@ def test_any_order_that_returns_the_whole_leaves_every_share_at_exactly_zero(
                     books.split_refund(payment, None, (seller, some // 3 + 1))
                 case "refund at the provider" if state.refundable:
                     refund_at_provider(books, payment, some)
-                case "approve" | "decline" if books.errands:
+                case "approve" | "decline" if books.provider_calls:
                     books.answer(f"{action}d", provider_ref=str(len(books.log)))
                 case "charge back":
                     dispute(number % state.captured + 1)
@@ -373,7 +377,7 @@ def test_any_order_that_returns_the_whole_leaves_every_share_at_exactly_zero(
 
     def finish():
         books.deliver(payment)
-        while books.errands:
+        while books.provider_calls:
             books.answer("approved", provider_ref=str(len(books.log)))
         books.deliver(payment)
         return books.state(payment)

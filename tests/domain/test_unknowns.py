@@ -45,7 +45,7 @@ def test_no_timer_fails_an_unknown_or_sends_it_elsewhere(books, via):
     payment = books.pay(via=via)
     books.traffic.down = set()
     for wait in (MINUTE, HOUR, DAY, 400 * DAY):
-        while books.errands:
+        while books.provider_calls:
             assert books.answer("unknown").attempt.provider == via[0]
         books.wait(wait, payment)
     assert (books.status(payment), history(books, payment)) == ("pending", [(via[0], "unknown")])
@@ -70,11 +70,11 @@ def test_an_operation_whose_key_another_charge_has_used_gets_one_key_of_its_own(
     books.answer("unknown", code="idempotency_error")
     while len(keys) < 2:
         until_a_call(books, payment)
-        if books.errands[0].kind == "look_up":
+        if books.provider_calls[0].kind == "look_up":
             books.answer("absent")
         else:
             # A crash loses the answer.
-            keys.append(books.errands.pop().attempt.instruction.key)
+            keys.append(books.provider_calls.pop().attempt.instruction.key)
     assert keys == [f"{operation}-second"] * 2
 
 
@@ -88,7 +88,7 @@ def test_a_decline_on_a_resend_is_the_result(books):
 
 def test_a_send_whose_answer_a_crash_lost_is_looked_up_after_its_deadline(books):
     payment = books.pay(via="ab")
-    books.errands.clear()
+    books.provider_calls.clear()
     until_a_call(books, payment)
     assert (books.now - START, calls(books)) == (4 * SECOND, ["look_up a"])
     books.answer("approved", captured=10_000)
@@ -97,7 +97,7 @@ def test_a_send_whose_answer_a_crash_lost_is_looked_up_after_its_deadline(books)
 
 def test_a_late_word_that_the_first_send_did_not_run_says_nothing_of_the_resend(books):
     payment = books.pay(via="c")
-    first = books.errands.pop()
+    first = books.provider_calls.pop()
     until_a_call(books, payment)
     books.answer("not_processed", first)
     assert history(books, payment) == [("c", "unknown")]
@@ -161,7 +161,7 @@ def test_a_resend_goes_only_if_it_will_arrive_while_the_key_is_kept(books, age, 
     payment = books.pay(via="c")
     books.answer("unknown")
     books.wait(age, payment)
-    assert (bool(books.errands), history(books, payment)) == (resent, [("c", "unknown")])
+    assert (bool(books.provider_calls), history(books, payment)) == (resent, [("c", "unknown")])
 
 
 def test_an_unknown_becomes_a_case_at_900_seconds_which_its_result_closes(books):
@@ -178,7 +178,7 @@ def test_an_unknown_becomes_a_case_at_900_seconds_which_its_result_closes(books)
 
 def test_an_answer_lost_in_a_crash_needs_no_provider_to_become_a_case(books):
     payment = books.pay(via="c")
-    books.errands.clear()
+    books.provider_calls.clear()
     books.set_mode("c", "off")
     assert [task.providers for task in books.payment_state(payment).due_tasks()] == [()]
     books.wait(900 * SECOND, payment)
@@ -196,10 +196,10 @@ def test_a_receipt_whose_webhook_never_comes_becomes_a_case(books, action, alert
 
 def test_an_answer_that_a_webhook_overtook_still_gives_the_saved_card(books):
     payment = books.pay(via="c", capture="manual")
-    errand = books.errands.pop()
-    books.report(errand.attempt.id, "approved", provider_ref="at-c")
+    provider_call = books.provider_calls.pop()
+    books.report(provider_call.attempt.id, "approved", provider_ref="at-c")
     card = {"saved_token": "kept", "network_transaction_id": "123"}
-    books.answer("approved", errand, provider_ref="at-c", **card)
+    books.answer("approved", provider_call, provider_ref="at-c", **card)
     assert books.payment_state(payment).attempts[0].answer.model_dump(include=set(card)) == card
 
 

@@ -52,15 +52,15 @@ async def firm(postgres, tmp_path, monkeypatch, settings):
     }
     write_privately(folder / SETTINGS_FILE, tomlkit.dumps(document | settings))
 
-    clock, traffic, errands = Clock(), Switchboard(), {}
+    clock, traffic, provider_calls = Clock(), Switchboard(), {}
     monkeypatch.setattr("service.process.system_clock", clock)
     monkeypatch.setattr("service.process.NoTraffic", lambda: traffic)
     async with open_service(Installation.load(folder), serving=False) as service:
         for each in service.shards:
             each.shard.handle(
-                ProviderCall, lambda out: errands.update({out.attempt.payment_id: out})
+                ProviderCall, lambda out: provider_calls.update({out.attempt.payment_id: out})
             )
-        yield Firm(service, clock, traffic, errands)
+        yield Firm(service, clock, traffic, provider_calls)
     with psycopg.connect(postgres) as connection:
         for each in service.shards:
             _empty(connection, each.database)

@@ -25,7 +25,7 @@ from domain.payments.providers import AttemptEvent, ProviderResponse
 from domain.payments.request import PaymentRequest
 from domain.payments.worker_commands import RecordResponse
 from domain.payouts.payout import PAYOUT
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.calendar import parse_period
 from finance.reports.formats import rendered
 from infra.security.beneficiaries import BankDetails
@@ -69,11 +69,11 @@ class Clock:
 
 
 class Firm:
-    def __init__(self, service, clock, traffic, errands):
+    def __init__(self, service, clock, traffic, provider_calls):
         self.service = service
         self.clock = clock
         self.traffic = traffic
-        self.errands = errands
+        self.provider_calls = provider_calls
         self.do = service.bus.submit
         self.payout_service = finance.payout_service_of(service)
         self.outcomes = finance.payout_outcomes(service)
@@ -120,13 +120,13 @@ class Firm:
         return payment_id
 
     async def answer(self, payment_id, outcome, **fields):
-        errand = self.errands.pop(payment_id)
+        provider_call = self.provider_calls.pop(payment_id)
         command = RecordResponse(
             payment_id=payment_id,
-            attempt_id=errand.attempt.id,
-            kind=errand.kind,
-            sends=errand.attempt.sends,
-            decided_at=errand.decided_at,
+            attempt_id=provider_call.attempt.id,
+            kind=provider_call.kind,
+            sends=provider_call.attempt.sends,
+            decided_at=provider_call.decided_at,
             answer=ProviderResponse(outcome=outcome, **fields),
         )
         await self.do(command)

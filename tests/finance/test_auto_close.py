@@ -9,7 +9,7 @@ from domain.settlement.cases import NoteCase
 from infra.regions.freeze import freeze
 from reconciliation.fetching.queue import FetchQueue
 from reconciliation.importing.importer import check_file, import_files
-from reconciliation.readers import ReadOptions
+from reconciliation.readers.options import ReadOptions
 from service.workers.back_office import close_due_days
 from service.workers.bank import bank_importer
 from service.workers.settlement import line_poster_for

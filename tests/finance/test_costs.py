@@ -136,8 +136,8 @@ def test_only_what_is_captured_costs_and_it_is_passed_on_once_and_returned_with_
     books.answer("approved", provider_ref="r")
     assert failovers(books) == []
     books.capture(payment_id, 5_000)
-    errand = books.answer("approved", captured=5_000)
-    books.answer("approved", errand, captured=5_000)
+    provider_call = books.answer("approved", captured=5_000)
+    books.answer("approved", provider_call, captured=5_000)
     assert failovers(books) == [("a", "b", 55, 55)]
     assert (books.account(PLATFORM_FEES), books.balance()) == (-205, (4_795, 0, 0))
     books.refund(payment_id)

@@ -16,7 +16,7 @@ from domain.settlement.items import items_of
 from domain.settlement.releasing import settle_items
 from finance.audit import models
 from finance.manual_entries import EntryRequest
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports import journal
 from finance.reports.beancount import beancount
 from finance.reports.calendar import Span, parse_day

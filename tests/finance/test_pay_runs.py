@@ -9,8 +9,8 @@ from domain.core.ids import HOUSE
 from domain.core.refusals import RefusalError
 from domain.merchants.keys import IssueKey
 from domain.payouts import batches
+from finance.payouts.exporting import Signatory
 from finance.payouts.pay_runs import PayRunService
-from finance.payouts.service import Signatory
 from infra.security.beneficiaries import BankDetails
 from operations.merchants import change_merchant
 from service import finance

@@ -2,7 +2,7 @@
 
 from domain.payouts.commands import ReportedOutcome
 from finance.closing import close_covering
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from finance.reports.calendar import parse_period
 from service import finance
 from tests.finance.support import ANN, at

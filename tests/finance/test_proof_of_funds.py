@@ -17,8 +17,8 @@ from domain.ledger import chart
 from domain.ledger.chart import AVAILABLE, BANK, FX, HELD, PENDING, SUSPENSE
 from domain.ledger.entries import move
 from finance import closing
-from finance.audit import verify_shards
 from finance.audit.export import export_books, verify_export
+from finance.audit.shard import verify_shards
 from finance.proof_of_funds import proofs_at
 from finance.reports import balances, funds, statements
 from finance.reports.calendar import parse_period

@@ -4,8 +4,9 @@ import pytest
 
 from domain.core.refusals import RefusalError
 from domain.payouts.batches import BatchLine, HoldPayouts
+from domain.payouts.beneficiaries import UNKNOWN
 from domain.payouts.commands import UnbatchPayout
-from domain.payouts.recovery import UNKNOWN, LostBatch
+from domain.payouts.recovery import LostBatch
 from operations.merchants import change_merchant
 from tests.finance.support import ANN, BOB, rows_of
 

@@ -13,7 +13,8 @@ from domain.merchants.merchant import UpdateMerchant
 from domain.transfers.commands import MakeTransfer
 from domain.transfers.transfer import TransferDelivery, TransferTerms, transfer_id
 from finance import closing
-from finance.audit import open_findings, verify_shards
+from finance.audit.records import open_findings
+from finance.audit.shard import verify_shards
 from finance.reports.calendar import parse_period
 from finance.self_check.worker import Steps
 from infra.regions.freeze import freeze

@@ -11,7 +11,10 @@ from domain.core.money import EXPONENTS
 from domain.payments.providers import ProviderEvent
 from orchestration.providers import BadSignatureError, UnreadableWebhookError
 from reconciliation.importing.onboarding import _in_chunks, read_balances
-from reconciliation.readers import ReadOptions, SettlementFileError, inspect, read
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
+from reconciliation.readers.options import ReadOptions
+from reconciliation.readers.summary import summarize
 from tests.infra.providers.builders import NOW, adapter, stripe_headers
 from vault.errors import VaultError
 from vault.exports import read_export
@@ -26,7 +29,7 @@ def settlement_lines(path, content, **options):
     """The lines, each fit to store, or `None` after a refusal that a person can read."""
     path.write_bytes(content)
     try:
-        summary = inspect(path, ReadOptions(**options))
+        summary = summarize(path, ReadOptions(**options))
     except SettlementFileError as refusal:
         assert 10 < len(refusal.cause) < 400
         assert refusal.cause.isprintable()

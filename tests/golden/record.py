@@ -14,7 +14,7 @@ from pathlib import Path
 from domain.core.catalog import EVENTS
 from infra.event_store.rows import COLUMNS, Row
 from infra.kafka.envelope import to_message
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.golden import kept, story
 from tests.launcher import run_command

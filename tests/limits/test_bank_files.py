@@ -4,8 +4,8 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
-from reconciliation.readers import SettlementFileError
-from reconciliation.readers.bank import inspect_bank_file
+from reconciliation.readers.bank.summary import inspect_bank_file
+from reconciliation.readers.errors import SettlementFileError
 from tests.limits.caps import MEBIBYTE, capped, needs_caps
 from tests.reconciliation.readers.bank import samples
 

@@ -11,7 +11,8 @@ import pytest
 from finance.audit.checkpoints import AuditInputError
 from finance.audit.export import verify_export
 from reconciliation.importing.onboarding import read_balances
-from reconciliation.readers import SettlementFileError, inspect
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.summary import summarize
 from tests.limits.caps import MEBIBYTE, capped, needs_caps
 from tests.limits.jobs import cards_in
 from tests.limits.workbooks import (
@@ -121,7 +122,7 @@ def one_string_shown_often():
     }
 )
 def test_a_settlement_file_at_a_limit_is_read(save, make, expected):
-    assert capped(inspect, save(make()), mebibytes=64).lines == expected
+    assert capped(summarize, save(make()), mebibytes=64).lines == expected
 
 
 @cases(
@@ -160,7 +161,7 @@ def test_a_settlement_file_at_a_limit_is_read(save, make, expected):
 )
 def test_a_settlement_file_far_past_a_limit_is_refused_by_name(save, make, expected):
     with pytest.raises(SettlementFileError, match=expected):
-        capped(inspect, save(make()))
+        capped(summarize, save(make()))
 
 
 @pytest.mark.parametrize(
@@ -168,22 +169,22 @@ def test_a_settlement_file_far_past_a_limit_is_refused_by_name(save, make, expec
 )
 def test_a_huge_settlement_file_is_not_loaded(save, size, cause):
     with pytest.raises(SettlementFileError, match=cause):
-        capped(inspect, save(f"{HEADER}\n", size))
+        capped(summarize, save(f"{HEADER}\n", size))
 
 
 @pytest.mark.costly
 def test_five_million_lines_are_read_and_one_more_is_refused(save):
     rows = (f"txn_{n:024},charge,usd,1.00,0.00,1.00\n" for n in range(4_999_999))
     path = save(chain([f"{HEADER}\n"], rows))
-    assert capped(inspect, path, mebibytes=1024, cpu_seconds=300).lines == 4_999_999
+    assert capped(summarize, path, mebibytes=1024, cpu_seconds=300).lines == 4_999_999
     with pytest.raises(SettlementFileError, match="more than 5,000,000 lines"):
-        capped(inspect, save(HEADER + "\n" * 50_000_000), cpu_seconds=60)
+        capped(summarize, save(HEADER + "\n" * 50_000_000), cpu_seconds=60)
 
 
 @pytest.mark.costly
 def test_a_full_sheet_takes_little_memory(save):
     rows = b'<row ht="12.8" customHeight="false" hidden="false"><c/></row>' * 1_048_000
-    assert capped(inspect, save(in_sheet(rows)), mebibytes=192, cpu_seconds=120).lines == 7
+    assert capped(summarize, save(in_sheet(rows)), mebibytes=192, cpu_seconds=120).lines == 7
 
 
 @pytest.mark.costly
@@ -192,10 +193,10 @@ def test_shared_strings_are_taken_up_to_their_limits(save):
         return save(packed(weighed(before(STRINGS, b"</sst>", text), 3 * MEBIBYTE)))
 
     string, caps = b"<si><t>%b</t></si>" % (b"x" * 1008), {"mebibytes": 384, "cpu_seconds": 120}
-    assert capped(inspect, with_strings(string * 65_000), **caps).lines == 7
+    assert capped(summarize, with_strings(string * 65_000), **caps).lines == 7
     for text in (string * 200_000, b"<si/>" * 12_000_000):
         with pytest.raises(SettlementFileError, match="too large to load"):
-            capped(inspect, with_strings(text), **caps)
+            capped(summarize, with_strings(text), **caps)
 
 
 @pytest.mark.parametrize(

@@ -46,13 +46,13 @@ def test_a_merchant_whose_calls_hang_leaves_connections_to_the_others():
     rules = TrafficRules(calls_per_second=1000, max_connections=100, timeout=30 * SECOND)
     books = MemoryBooks(traffic=(traffic := TrafficControl(dict.fromkeys("abc", rules))))
     books.pay()
-    (errand,) = books.errands
+    (provider_call,) = books.provider_calls
     for step in range(500):
         now = books.now + step * SECOND // 100
-        if traffic.admit("a", LIVE, now, past_breaker=False, merchant=errand.merchant):
-            traffic.began(errand)
+        if traffic.admit("a", LIVE, now, past_breaker=False, merchant=provider_call.merchant):
+            traffic.began(provider_call)
 
-    assert not traffic.admit("a", LIVE, now, past_breaker=False, merchant=errand.merchant)
+    assert not traffic.admit("a", LIVE, now, past_breaker=False, merchant=provider_call.merchant)
     assert traffic.admit("a", LIVE, now, past_breaker=False, merchant="another")
 
 

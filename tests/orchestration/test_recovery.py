@@ -103,19 +103,19 @@ class Backlog:
         self._traffic = traffic
         books = MemoryBooks()
         books.pay()
-        (self._errand,) = books.errands
+        (self._provider_call,) = books.provider_calls
 
     def call(self, priority):
         if not self._traffic.admit("a", priority, clock(), past_breaker=False):
             return False
-        errand, answer = (
-            self._errand._replace(decided_at=clock()),
+        provider_call, answer = (
+            self._provider_call._replace(decided_at=clock()),
             ProviderResponse(outcome="approved"),
         )
         self.calls.append(seconds())
-        self._traffic.began(errand)
+        self._traffic.began(provider_call)
         loop = asyncio.get_running_loop()
-        loop.call_later(LATENCY, lambda: self._traffic.ended(errand, answer, clock()))
+        loop.call_later(LATENCY, lambda: self._traffic.ended(provider_call, answer, clock()))
         return True
 
     async def platform(self):
@@ -235,10 +235,10 @@ async def test_an_adapter_that_crashes_leaves_the_payment_unknown():
 @on_virtual_time
 async def test_a_process_that_was_paused_past_a_deadline_does_not_send():
     rig = Rig()
-    start, rig.dispatcher.start = rig.dispatcher.start, rig.errands.append
+    start, rig.dispatcher.start = rig.dispatcher.start, rig.provider_calls.append
     payment = rig.pay()
     await asyncio.sleep(30)
-    start(rig.errands.pop())
+    start(rig.provider_calls.pop())
     await asyncio.sleep(0.001)
     assert (rig.providers["a"].sends, rig.payment_state(payment).attempts[0].status) == (
         [],

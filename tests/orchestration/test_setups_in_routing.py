@@ -14,6 +14,6 @@ def test_a_decline_lowers_the_approval_rate_only_if_it_had_an_amount(amount, fal
     traffic = TrafficControl({"a": TrafficRules(calls_per_second=1, timeout=SECOND)})
     before = traffic.health("a", None, books.now).approval_ppm
     books.pay(amount, capture="manual")
-    traffic.began(books.errands[0])
-    traffic.ended(books.errands[0], ProviderResponse(outcome="declined"), books.now)
+    traffic.began(books.provider_calls[0])
+    traffic.ended(books.provider_calls[0], ProviderResponse(outcome="declined"), books.now)
     assert (traffic.health("a", None, books.now).approval_ppm < before) == falls

@@ -18,7 +18,7 @@ from domain.settlement.previews import resolution_options
 from tests.memory import SHOP
 from tests.reconciliation.memory import SettlingBooks, line
 from tests.reconciliation.test_matching import unknown_refund, with_contract
-from tests.reconciliation.test_remedies import refusal, rematch
+from tests.reconciliation.test_resolutions import refusal, rematch
 
 SECOND = {"approval_ref": "pi_second"}
 
@@ -108,7 +108,7 @@ STORIES = [
 def told(story):
     books = with_contract() if story is dear else SettlingBooks()
     story(books)
-    while story is not second_charge and books.errands:
+    while story is not second_charge and books.provider_calls:
         books.answer("approved")
     return books
 
@@ -222,7 +222,7 @@ def test_whatever_befalls_a_second_charge_its_suspense_is_explained_and_can_be_c
     for number, step in enumerate(steps):
         about = {"amount": 4_000, "currency": "USD", **SECOND}
         with suppress(RefusalError):
-            if step in ("done", "refused") and books.errands:
+            if step in ("done", "refused") and books.provider_calls:
                 books.answer("approved" if step == "done" else "rejected")
             elif step in ("chargeback", "won"):
                 moved = DisputeMovement(key=f"m{number}", amount=4_000 if step != "won" else -4_000)
@@ -235,9 +235,9 @@ def test_whatever_befalls_a_second_charge_its_suspense_is_explained_and_can_be_c
                 books.settle(payment, line("capture_reversal", -10_000, **SECOND))
             elif step in ("write_off", "dismiss") and open_cases():
                 books.remedy(step, open_cases()[0].opened.kind)
-        assert not books.total(SUSPENSE) or books.errands or open_cases()
+        assert not books.total(SUSPENSE) or books.provider_calls or open_cases()
 
-    while books.errands:
+    while books.provider_calls:
         books.answer("approved")
     while cases := open_cases():
         kind = cases[0].opened.kind

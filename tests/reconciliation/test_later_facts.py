@@ -11,7 +11,7 @@ from tests.domain.support import calls, refused, time_out
 from tests.domain.test_by_hand import settle
 from tests.reconciliation.memory import SettlingBooks, line
 from tests.reconciliation.test_endings import failed_after_a_refund, reported_both_ways, told
-from tests.reconciliation.test_remedies import refusal
+from tests.reconciliation.test_resolutions import refusal
 
 UNFUNDED = "refunded_without_capture"
 
@@ -137,7 +137,7 @@ def test_what_a_line_has_confirmed_cannot_be_reversed(action):
 def test_a_reversal_that_was_itself_wrong_comes_to_light(action, has_webhook):
     books, attempt = wrongly_done(action)
     settle(books, attempt, "not_done")
-    while books.errands:
+    while books.provider_calls:
         books.answer("rejected")
     if has_webhook:
         ref = {"authorize": "psp", "capture": "cap", "refund": "re_1"}[action]

@@ -166,14 +166,14 @@ def test_a_second_charge_goes_to_suspense_and_is_refunded_by_its_own_id(books):
 def test_a_second_line_for_the_same_charge_is_a_case_and_refunds_nothing(books):
     payment = books.charge(10_000)
     books.settle(payment, *(line("capture", 10_000, approval_ref=f"ref-{payment}") for _ in "12"))
-    assert (books.open_cases(), books.errands) == (["duplicate_charge"], [])
+    assert (books.open_cases(), books.provider_calls) == (["duplicate_charge"], [])
     assert books.balance() == (0, 10_000, 0)
 
 
 def test_a_charge_id_is_no_proof_of_a_second_charge_where_we_know_only_the_payments_id(books):
     payment = books.charge(10_000)
     books.settle(payment, line("capture", 10_000, approval_ref="ch_1", aliases=("ch_1",)))
-    assert (books.open_cases(), books.errands, books.balance()) == ([], [], (0, 10_000, 0))
+    assert (books.open_cases(), books.provider_calls, books.balance()) == ([], [], (0, 10_000, 0))
 
 
 def test_a_webhook_after_a_line_that_named_only_the_charge_is_no_second_charge(books):
@@ -181,7 +181,7 @@ def test_a_webhook_after_a_line_that_named_only_the_charge_is_no_second_charge(b
     attempt = books.answer("unknown").attempt.id
     books.settle(payment, line("capture", 10_000, approval_ref="ch_1", aliases=("ch_1",)))
     books.report(attempt, "approved", provider_ref="pi_1", aliases=("ch_1",), captured=10_000)
-    assert (books.open_cases(), books.errands, books.balance()) == ([], [], (0, 10_000, 0))
+    assert (books.open_cases(), books.provider_calls, books.balance()) == ([], [], (0, 10_000, 0))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -252,7 +252,7 @@ def test_a_line_brings_back_a_lost_capture_under_its_key(books):
     books.answer("approved", provider_ref=f"ref-{payment}")
     books.settle(payment, line("capture", 4_000, operation_reference=books.new_id("cap", "key")))
     books.capture(payment, 4_000, key="key")
-    assert (books.errands, books.open_cases(), books.balance()) == ([], [], (0, 4_000, 0))
+    assert (books.provider_calls, books.open_cases(), books.balance()) == ([], [], (0, 4_000, 0))
 
 
 def test_no_line_refunds_more_than_was_captured_or_one_refund_twice(books):
@@ -376,4 +376,4 @@ def test_a_line_of_an_attempt_that_the_log_lacks_is_not_taken_for_an_earlier_one
     payment = books.pay(10_000)
     books.answer("not_processed")
     books.settle(payment, line("capture", 10_000, approval_ref="pi_1", reference=f"{payment}-a-2"))
-    assert (books.open_cases(), books.errands) == (["unexpected_line"], [])
+    assert (books.open_cases(), books.provider_calls) == (["unexpected_line"], [])

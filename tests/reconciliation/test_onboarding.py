@@ -9,7 +9,7 @@ from domain.settlement.external_payments import EarlierPayment, ImportPayments
 from domain.settlement.opening_balances import OpeningBalance, SetOpeningBalance
 from domain.settlement.provider_accounts import DescribeProviderAccount, Rule
 from reconciliation.importing.onboarding import _in_chunks, open_balances, read_balances
-from reconciliation.readers import SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
 from tests.memory import SHOP
 from tests.reconciliation.memory import SettlingBooks, line
 

@@ -16,14 +16,15 @@ import pytest
 
 from benchmarks.reconcile import is_ours, write_file
 from benchmarks.seeding import seed
-from reconciliation import readers
 from reconciliation.importing.importer import check_file
 from reconciliation.importing.parallel_reading import (
     ParallelReader,
     ReadingInterruptedError,
     read_share,
 )
-from reconciliation.readers import ReadOptions, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
+from reconciliation.readers.options import ReadOptions
 from reconciliation.readers.tables import file_version
 from tests.launcher import launch
 from tests.site import eventually
@@ -62,7 +63,7 @@ def test_several_processes_read_what_one_does(tmp_path):
     paths = [save(tmp_path / f"{count}.csv", count) for count in (0, 250, 1, 750, 1_001)]
     for path, (summary, chunks) in zip(paths, in_parallel(paths), strict=True):
         available = {}
-        lines = list(readers.read(path, replace(OPTIONS, on_available=available.__setitem__)))
+        lines = list(read(path, replace(OPTIONS, on_available=available.__setitem__)))
         assert summary == check_file(path, "stripe", OPTIONS).summary
         assert [line for some, _ in chunks for line in some] == lines
         assert {key: at for _, some in chunks for key, at in some.items()} == available

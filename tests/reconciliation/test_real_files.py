@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from reconciliation import readers
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
 from tests.reconciliation.support import assert_books_hold, position, send, totals
 from tests.shared import SHARED, needs_shared
 
@@ -21,8 +22,8 @@ def test_every_line_is_booked_or_a_case_and_a_second_import_changes_nothing(new_
             before = position(site)
             response = send(site, provider, path.read_bytes())
             try:
-                own = {line.key: line for line in readers.read(path)}
-            except readers.SettlementFileError:
+                own = {line.key: line for line in read(path)}
+            except SettlementFileError:
                 assert (response.status_code, position(site)) == (422, before), path.name
                 continue
             outcome, new = response.json(), own.keys() - lines.keys()

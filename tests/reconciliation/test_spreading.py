@@ -18,12 +18,12 @@ from domain.settlement.reversal import FinishReversal, ReverseLines
 from domain.settlement.spreading import shards_of_line
 from operations.recovery.lost_lines import recover_lines
 from orchestration.ports import UnavailableError
-from reconciliation import readers
 from reconciliation.importing.gaps import check_batches
 from reconciliation.importing.importer import check_file, import_files, preview_files
 from reconciliation.importing.reversal import SettlementReversal
 from reconciliation.importing.shards import Shards
-from reconciliation.readers import ReadOptions
+from reconciliation.readers.files import read
+from reconciliation.readers.options import ReadOptions
 from service.workers.settlement import line_poster_for, reversal_of
 from tests.finance.conftest import firm, settings
 from tests.reconciliation.test_whole_files import HEADER, problems
@@ -162,7 +162,7 @@ async def test_a_claim_from_before_a_shard_was_added_still_counts(books, has_lay
     if has_layout:
         await books.take(old, poster=books.with_one_shard())
     else:
-        (line,) = readers.read(books.file(old).path)
+        (line,) = read(books.file(old).path)
         imported = ImportedLine(line, 0, *await books.poster.targets([line]))
         await books.firm.do(ClaimLines(provider="a", file_id="", lines=(imported,)))
 

@@ -9,11 +9,12 @@ import pytest
 from domain.core.refusals import RefusalError
 from domain.ledger.chart import BANK, receivable
 from domain.ledger.entries import move
-from finance.audit import verify_shards
+from finance.audit.shard import verify_shards
 from finance.closing import periods_that_moved
 from reconciliation.importing.importer import check_file, import_files
 from reconciliation.importing.line_poster import LinePoster
-from reconciliation.readers import ReadOptions, SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import ReadOptions
 from service import finance
 from service.workers.settlement import line_poster_for, reversal_of
 from tests.finance.conftest import firm, settings

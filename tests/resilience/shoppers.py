@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 from psycopg.rows import dict_row
 
-from devtools.simulation.model import Call, Evidence, Merchant, ProviderBooks, judge
+from devtools.simulation.model.evidence import Call, Evidence, Merchant, ProviderBooks
+from devtools.simulation.model.judgement import judge
 from tests.site import payment_body
 
 PROVIDERS = ["alpha", "beta", "gamma"]

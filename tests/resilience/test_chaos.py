@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from devtools.simulation.model import judge
+from devtools.simulation.model.judgement import judge
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.infra.kafka.support import rows_in, without_repeats
 from tests.launcher import LONG, launch

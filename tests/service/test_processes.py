@@ -18,7 +18,7 @@ from infra.event_store.databases import database_of
 from infra.processes import PROCESSES
 from infra.settings.base import SettingsError
 from infra.settings.installation import Installation
-from service import processes
+from service import serving_runs
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.site import AS_INSTALLED, Site, eventually, free_port
 
@@ -190,11 +190,11 @@ async def test_the_pools_and_then_the_processes_shrink_to_fit_the_database(
     async def room_for_pools(_):
         return room
 
-    monkeypatch.setattr(processes, "room_for_pools", room_for_pools)
+    monkeypatch.setattr(serving_runs, "room_for_pools", room_for_pools)
     monkeypatch.setattr(PROCESSES, "count", 8)
-    monkeypatch.setattr(PROCESSES, "most_pooled", sys.maxsize)
+    monkeypatch.setattr(PROCESSES, "max_pool_size", sys.maxsize)
     installation = Installation.load(site.folder)
-    await processes.fit_to_the_database(installation, was_chosen=was_chosen)
+    await serving_runs.fit_to_the_database(installation, was_chosen=was_chosen)
     with database_of(installation, 1) as database:
         assert (PROCESSES.count, database._pool.max_size) == (count, pool)
 
@@ -203,4 +203,4 @@ async def test_more_processes_than_the_database_has_room_for_are_refused(site, m
     ((most,),) = site.sql("SELECT current_setting('max_connections')::int")
     monkeypatch.setattr(PROCESSES, "count", most // 4)
     with pytest.raises(SettingsError, match="max_connections leaves room for"):
-        await processes.fit_to_the_database(Installation.load(site.folder), was_chosen=True)
+        await serving_runs.fit_to_the_database(Installation.load(site.folder), was_chosen=True)

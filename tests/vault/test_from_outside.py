@@ -11,7 +11,7 @@ import pytest
 
 from infra.kafka.feeds import topics_of
 from infra.kafka.subscriber import KafkaSubscriber
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from infra.settings.installation import Installation
 from tests.devtools.sandbox.process import SandboxProcess
 from tests.launcher import run_command

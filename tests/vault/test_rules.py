@@ -10,12 +10,12 @@ CARD = VaultCard(token="token", fingerprint="f", cvc_until=START + 5 * MINUTE)
 
 
 def run_for(books, duration, payment, answer):
-    """Lets time pass in small steps, and returns the kinds of errand that were run."""
+    """Lets time pass in small steps, and returns the kinds of provider_call that were run."""
     kinds, until = [], books.now + duration
     while books.now < until:
         books.wait(10 * SECOND, payment)
-        while books.errands:
-            kinds.append(books.errands[0].kind)
+        while books.provider_calls:
+            kinds.append(books.provider_calls[0].kind)
             books.answer(**answer)
     return kinds
 
@@ -61,7 +61,7 @@ def test_a_first_send_that_finds_the_cvc_gone_is_made_afresh_without_it():
     books = MemoryBooks()
     books.pay(vault=CARD, instant_goods=True)
     first = books.answer("not_processed", code=CVC_GONE).attempt
-    second = books.errands[0].attempt
+    second = books.provider_calls[0].attempt
     assert first.id != second.id and second.instruction.cvc_until is None
 
 
@@ -69,7 +69,7 @@ def test_a_deleted_card_fails_its_payment_without_trying_every_provider():
     books = MemoryBooks()
     payment = books.pay(via="abc", vault=CARD)
     books.answer("rejected", code=CARD_GONE)
-    assert (books.payment_state(payment).status, books.errands) == ("failed", [])
+    assert (books.payment_state(payment).status, books.provider_calls) == ("failed", [])
 
 
 def test_an_outage_of_the_vault_uses_up_no_retries():
@@ -94,4 +94,4 @@ def test_a_new_token_does_not_reset_the_networks_limits_on_a_card():
     books.pay(vault=CARD)
     books.answer("declined", decline="hard", network_code="41")
     again = books.pay(vault=VaultCard(token="new", fingerprint="f"), initiator="recurring")
-    assert (books.payment_state(again).status, books.errands) == ("failed", [])
+    assert (books.payment_state(again).status, books.provider_calls) == ("failed", [])

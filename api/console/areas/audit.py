@@ -3,7 +3,7 @@
 from api.console import audit_run
 from api.console.request import ConsoleRequest
 from api.console.routing import Area, Done, View
-from finance.audit import last_verification, open_findings
+from finance.audit.records import last_verification, open_findings
 from infra.regions.status import status
 from infra.regions.takeover import loss_sentence
 from projections import console_queries

@@ -20,7 +20,7 @@ from orchestration.ports import UnavailableError
 from projections import console_queries, incident_log
 from projections.costs import QUARTER
 from projections.paging import PageRequest
-from service.wiring import Service
+from service.parts import Service
 
 area = Area("overview")
 

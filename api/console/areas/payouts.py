@@ -21,8 +21,8 @@ from domain.payouts.commands import ReportedOutcome
 from domain.payouts.payout import NewOutcome, Reason
 from domain.payouts.proposals import OutcomeProposed
 from finance.payouts import cover
+from finance.payouts.exporting import Signatory
 from finance.payouts.outcomes import Marks
-from finance.payouts.service import Signatory
 from projections import pay_runs, payout_queries
 from service import finance
 

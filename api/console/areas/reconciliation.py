@@ -30,7 +30,7 @@ from projections import cases, settlement_queries
 from reconciliation.bank.summaries import account_summaries
 from reconciliation.fetching.queue import progress
 from reconciliation.importing.reversal import Reversal
-from reconciliation.readers import DateOrder, DecimalMark, ReadOptions
+from reconciliation.readers.options import DateOrder, DecimalMark, ReadOptions
 from service import finance
 from service.workers.settlement import bank_matcher, line_poster_for, reversal_of
 

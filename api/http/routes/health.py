@@ -9,9 +9,9 @@ from api.http.guard import service_of
 from api.http.problems import documented
 from infra.processes import SharedNumbers
 from orchestration.ports import UnavailableError
-from service.processes import is_leaving
+from service.parts import Service
+from service.serving_runs import is_leaving
 from service.siblings import ShardState, state_of_all
-from service.wiring import Service
 
 _READY_WITHIN_SECONDS = 3
 _WAS_READY = SharedNumbers(1)

@@ -26,7 +26,7 @@ from domain.ledger.chart import Account
 from domain.manual_entries.accounts import MAX_POSTINGS
 from domain.manual_entries.entry import EntryStatus, ManualKind
 from finance.manual_entries import EntryRequest, EntryResult, ManualEntries
-from finance.payouts.service import Signatory
+from finance.payouts.exporting import Signatory
 from service import finance
 
 reading = guarded_router("Journal entries", "admin", "finance")

@@ -34,7 +34,7 @@ from infra.projector.reads import page_of_all
 from operations.merchants import change_merchant
 from projections import merchants
 from projections.paging import PageRequest
-from service.wiring import Service
+from service.parts import Service
 
 router = guarded_router("Merchants", "admin", "platform")
 reading = guarded_router("Merchants", "admin", "finance", "platform")

@@ -30,9 +30,10 @@ from domain.payouts.commands import CancelPayout
 from domain.payouts.files import PayoutFormat
 from domain.payouts.payout import PAYOUT, HoldReason, NewOutcome, Reason, Stage
 from domain.payouts.proposals import ProposalStatus
+from finance.payouts.exporting import Signatory
 from finance.payouts.outcomes import OutcomeService
 from finance.payouts.reads import Unpayable
-from finance.payouts.service import PayoutService, Signatory
+from finance.payouts.service import PayoutService
 from projections import payout_queries
 from projections.payout_queries import (
     batch_document,

@@ -23,13 +23,9 @@ from projections.settlement_files import file_document
 from reconciliation.importing.importer import check_file, import_files, in_zones, preview_files
 from reconciliation.importing.preview import MAX_CASES_LISTED
 from reconciliation.importing.reversal import Reversal
-from reconciliation.readers import (
-    BatchRemainder,
-    DateOrder,
-    DecimalMark,
-    ReadOptions,
-    SettlementFileError,
-)
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.options import DateOrder, DecimalMark, ReadOptions
+from reconciliation.readers.summary import BatchRemainder
 from service.workers.bank import bank_importer
 from service.workers.settlement import line_poster_for, reversal_of
 

@@ -15,7 +15,7 @@ from domain.payments.request import PaymentRequest, VaultCard
 from domain.routing.traffic import CardKind
 from infra.providers.vault import Deletion, Grant, StoredCard, TooManyGrantsError
 from projections.deleted_cards import is_deleted
-from service.wiring import Service
+from service.parts import Service
 
 router = guarded_router("Vault", "merchant")
 routers = [router]

@@ -82,11 +82,6 @@ async def exported(database: Database, numbers: list[int]) -> list[dict[str, Any
     return [batch._asdict() for batch in sorted(found, key=lambda batch: batch.number)]
 
 
-async def unanswered(database: Database, currency: str) -> list[int]:
-    rows = (x for x in _payouts(database) if (x["stage"], x["currency"]) == ("batched", currency))
-    return sorted({row["batch"] for row in rows})
-
-
 async def sharing_traces(database: Database, first: int) -> list[int]:
     return [first]
 

@@ -69,14 +69,14 @@ class DatabaseState(Server):
             for row in rows:
                 self.scene.tally.appended(self.name, row)
 
-    def go_back(self, position: int, letters: Sequence[inbox.Change]) -> list[Row]:
+    def go_back(self, position: int, inbox_changes: Sequence[inbox.Change]) -> list[Row]:
         """Become what a backup holds. Returns the events that are lost."""
         lost, bookmarks = self.log.rows[position:], self.inbox.bookmarks
         self.log, self.models = self.log.until(position), MemoryModels()
         self.inbox = inbox.MemoryInbox(self._note_change)
         self.inbox.bookmarks = bookmarks
-        for letter in letters:
-            self.inbox.apply(letter)
+        for change in inbox_changes:
+            self.inbox.apply(change)
         return lost
 
     def project(self, until: int) -> None:

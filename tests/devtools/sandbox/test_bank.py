@@ -8,7 +8,8 @@ from devtools.sandbox.bank.core import Bank, Behavior, Trouble
 from devtools.sandbox.bank.routes import control_bank
 from devtools.sandbox.wire import Request
 from domain.bank.statements import Entry
-from reconciliation.readers.bank import inspect_bank_file, read_bank_file
+from reconciliation.readers.bank.files import read_bank_file
+from reconciliation.readers.bank.summary import inspect_bank_file
 from tests.devtools.sandbox.bench import Bench
 from tests.finance.bank.samples import written
 from tests.finance.bank.support import ACCOUNTS, OUR_IBAN

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from devtools.simulation.model import judge
+from devtools.simulation.model.judgement import judge
 from devtools.simulation.reading import SimulatedReads
 from devtools.simulation.stores import closes, marketplace
 from devtools.simulation.stores.log import MemoryLog
@@ -140,11 +140,11 @@ def without_the_last_line(chunks):
 
 
 def whatever_the_debts(limit):
-    return lambda funds, own=0: max(0, own) + max(0, funds.available)
+    return lambda funds, from_payment=0: max(0, from_payment) + max(0, funds.available)
 
 
 def without_pending_money(limit):
-    return lambda funds, own=0: limit(funds)
+    return lambda funds, from_payment=0: limit(funds)
 
 
 def except_for(exempt):

@@ -14,7 +14,7 @@ from orchestration.ports import UnavailableError
 from orchestration.webhooks.inbox import ProcessingResult
 from orchestration.webhooks.sweeps import Progress
 from tests.devtools.simulation.stores import on_both
-from tests.orchestration.webhooks.test_inbox import due, notice
+from tests.infra.inbox.test_store import due, notice
 
 # A stream's id names its book.
 BOOK, OTHER_BOOK = "mer_000000000001", "mer_000000000002"
@@ -138,7 +138,7 @@ async def test_an_id_is_stored_once_for_each_provider_with_its_exact_bytes(store
 
 
 @on_both
-async def test_letters_come_longest_due_first_and_not_for_a_busy_subject(stores):
+async def test_webhooks_come_longest_due_first_and_not_for_a_busy_subject(stores):
     inbox = stores.inbox
     for at, name in enumerate("zyx", start=1):
         await inbox.store("a", [notice(name)], at)
@@ -147,7 +147,7 @@ async def test_letters_come_longest_due_first_and_not_for_a_busy_subject(stores)
 
 
 @on_both
-async def test_an_early_letter_is_due_again_when_its_subject_moves_on(stores):
+async def test_an_early_webhook_is_due_again_when_its_subject_moves_on(stores):
     inbox = stores.inbox
     await inbox.store("a", [notice(name, subject="s") for name in ("early", "late")], 1)
     letters = await due(inbox)

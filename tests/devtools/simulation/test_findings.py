@@ -57,7 +57,7 @@ async def test_a_deposed_copier_does_not_take_its_successors_events_for_a_diverg
 def test_an_unknown_that_is_a_day_old_only_because_we_were_down_is_asked_about_soon():
     books = MemoryBooks()
     payment_id = books.pay()
-    books.errands.clear()
+    books.provider_calls.clear()
     books.wait(2 * DAY, payment_id)
     books.answer("unknown", code="timeout")
 
@@ -69,7 +69,7 @@ def test_an_unknown_that_is_a_day_old_only_because_we_were_down_is_asked_about_s
 async def test_a_stripe_payment_that_a_line_named_by_its_charge_can_be_refunded_and_looked_up():
     rig = Rig("alpha")
     payment_id = rig.ask()
-    await rig.run_errands(lose_answer=True)
+    await rig.run_provider_calls(lose_answer=True)
     (charge,) = rig.bench.rows()
     by_line = ProviderResponse(outcome="approved", provider_ref=charge["id"], captured=10_000)
     report = AttemptEvent(action="authorize", answer=by_line, amount=10_000, currency="USD")
@@ -77,9 +77,9 @@ async def test_a_stripe_payment_that_a_line_named_by_its_charge_can_be_refunded_
     rig.books.do(ApplyProviderEvent(attempt_id=attempt_id, provider="alpha", report=report))
 
     rig.books.refund(payment_id, 400)
-    (errand,) = rig.books.errands
-    assert (await rig.call(errand)).outcome == "approved"
-    assert (await rig.call(errand._replace(kind="look_up"))).outcome == "approved"
+    (provider_call,) = rig.books.provider_calls
+    assert (await rig.call(provider_call)).outcome == "approved"
+    assert (await rig.call(provider_call._replace(kind="look_up"))).outcome == "approved"
     assert rig.bench.rows()[0]["refunded"] == 400
 
 
@@ -153,7 +153,7 @@ def test_a_decision_that_is_not_stored_gives_its_turn_at_a_provider_back(scarce,
         books.pay()
         for _ in range(5):
             traffic.ended(
-                books.errands[0], ProviderResponse(outcome="unknown", outage=True), books.now
+                books.provider_calls[0], ProviderResponse(outcome="unknown", outage=True), books.now
             )
         books.now += MINUTE
     first = Credit(source="x") if fate == "split" else Calling(source="y", then=fate)

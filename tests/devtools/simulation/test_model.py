@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from devtools.simulation.model import Call, Loss, judge, lines
+from devtools.simulation.model import lines
+from devtools.simulation.model.evidence import Call, Loss
+from devtools.simulation.model.judgement import judge
 from devtools.simulation.model.log import entries_of
 from tests.devtools.simulation.support import runs
 

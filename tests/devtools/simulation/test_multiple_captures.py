@@ -2,7 +2,7 @@
 
 import pytest
 
-from devtools.simulation.model import judge
+from devtools.simulation.model.judgement import judge
 from domain.payments import remainder
 from domain.transfers.capture_parts import CaptureParts
 from tests.devtools.simulation.support import runs

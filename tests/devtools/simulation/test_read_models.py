@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 
-from devtools.simulation.model import judge
+from devtools.simulation.model.judgement import judge
 from devtools.simulation.plan import AT_THE_BANK
 from devtools.simulation.scheduler import START, run_alone
 from devtools.simulation.seams import BANK_QUERIES, QUERIES

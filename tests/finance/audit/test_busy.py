@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from finance.audit import verify_shards
+from finance.audit.shard import verify_shards
 from infra.postgres.database import Database
 from infra.projector.rebuild import rebuild
 from tests.finance.audit.support import outcome, start

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from finance.audit import checkpoints, verify_shards
+from finance.audit import checkpoints
 from finance.audit.checkpoints import AuditInputError, authenticate, read_public_key
+from finance.audit.shard import verify_shards
 from infra.projector.chains import DamagedLogError
 from infra.projector.rebuild import rebuild
 from tests.finance.audit.support import KEY, first_bad, kinds, sign

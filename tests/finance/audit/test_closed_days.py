@@ -7,9 +7,9 @@ from domain.core.refusals import RefusalError
 from domain.ledger.chart import AVAILABLE, BANK
 from domain.ledger.entries import Posting
 from domain.ledger.periods import ClosePeriod, PeriodClosed
-from finance.audit import verify_shards
 from finance.audit.checkpoints import sign_checkpoint
 from finance.audit.export import export_books, verify_export
+from finance.audit.shard import verify_shards
 from finance.audit.temporary_replay import Scope, replay_temporarily
 from tests.finance.audit.support import KEY, kinds
 from tests.finance.conftest import firm, settings

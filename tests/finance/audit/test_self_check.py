@@ -8,7 +8,8 @@ from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
 from domain.core.values import HOUR
-from finance.audit import open_findings, verify_shards
+from finance.audit.records import open_findings
+from finance.audit.shard import verify_shards
 from finance.self_check import worker
 from finance.self_check.worker import SelfCheck, Steps
 from infra.projector.rebuild import rebuild

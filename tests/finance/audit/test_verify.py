@@ -3,7 +3,9 @@
 import pytest
 
 from domain.ledger.journal import BookBalance, balance_id
-from finance.audit import last_verification, temporary_replay, verify_shards
+from finance.audit import temporary_replay
+from finance.audit.records import last_verification
+from finance.audit.shard import verify_shards
 from infra.event_store.mapper import encode
 from infra.event_store.rows import Row
 from tests.finance.audit.support import first_bad, kinds

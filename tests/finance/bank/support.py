@@ -5,7 +5,7 @@ from random import Random
 from devtools.sandbox.bank.core import Bank
 from devtools.sandbox.world import World
 from infra.security.beneficiaries import BankDetails
-from reconciliation.readers.bank import read_bank_file
+from reconciliation.readers.bank.files import read_bank_file
 from service import finance
 from tests.finance.support import ANN, IBAN
 

@@ -10,9 +10,9 @@ from domain.core.refusals import RefusalError
 from domain.payouts.bank_outcomes import BankOutcome, BookBankOutcome, UndoBankOutcome
 from domain.payouts.commands import ReportedOutcome
 from domain.payouts.files import payout_reference
+from finance.payouts.exporting import Signatory
 from finance.payouts.lost_payouts import read_bank_files
 from finance.payouts.paying_accounts import PayingAccounts
-from finance.payouts.service import Signatory
 from infra.security.beneficiaries import BankDetails
 from reconciliation.own_payouts import OwnPayouts
 from tests.finance.bank.support import PAYEES
@@ -76,7 +76,7 @@ async def test_a_rejected_transaction_fails_alone_and_accepted_is_not_paid(treas
     assert await treasury.stage(paid) == ("batched", None)
     assert await treasury.stage(rejected) == ("failed", "account_closed")
     assert await firm.balance(bad, "EUR") == (0, 100_000, 0)
-    (block,) = await OwnPayouts([x.reads for x in firm.service.shards]).awaiting_debit("EUR")
+    (block,) = await OwnPayouts([x.reads for x in firm.service.shards]).blocks_of([1])
     assert block.total == 500
     await firm.payout(bad, 700, "EUR")
     assert await firm.payout_service.holds() == {"bank_details_flagged": 1}

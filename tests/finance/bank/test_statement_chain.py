@@ -7,8 +7,8 @@ import pytest
 from domain.bank.allocation import ClaimEntries
 from infra.settings.bank_accounts import BankAccountSettings
 from reconciliation.bank import importer, spool
-from reconciliation.readers import SettlementFileError
-from reconciliation.readers.bank import inspect_bank_file
+from reconciliation.readers.bank.summary import inspect_bank_file
+from reconciliation.readers.errors import SettlementFileError
 from service.workers.bank import bank_importer
 from tests.finance.bank.statements import (
     DAY_1,

@@ -15,7 +15,7 @@ from finance.manual_entries import EntryRequest
 from finance.reports.funds import bank_reconciliation
 from operations.recovery import lost_entries
 from reconciliation.bank.matcher import in_merchants_books
-from reconciliation.readers import SettlementFileError
+from reconciliation.readers.errors import SettlementFileError
 from service.finance import manual_entries_of
 from tests.finance.bank.statements import (
     DAY_1,

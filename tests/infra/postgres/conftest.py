@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from infra.postgres.cluster import private_cluster
+from infra.postgres.cluster.users import private_cluster
 from tests.infra.postgres.support import ME, Site, User
 
 

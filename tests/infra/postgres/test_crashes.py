@@ -8,7 +8,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from infra.postgres.cluster import ensure_running, private_cluster
+from infra.postgres.cluster.users import ensure_running, private_cluster
 from tests.infra.postgres.support import (
     as_one_account,
     ask,

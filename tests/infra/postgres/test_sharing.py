@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infra.postgres.cluster import ClusterError, ensure_running, private_cluster
+from infra.postgres.cluster.errors import ClusterError
+from infra.postgres.cluster.users import ensure_running, private_cluster
 from tests.infra.postgres.support import as_one_account, ask, eventually, has_ended, postmaster
 
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from infra.postgres.cluster import ClusterError, private_cluster, programs
+from infra.postgres.cluster import programs
+from infra.postgres.cluster.errors import ClusterError
 from infra.postgres.cluster.folder import account_for
+from infra.postgres.cluster.users import private_cluster
 from tests.infra.postgres.support import ME, User, as_one_account, ask
 
 AWKWARD = 'it\'s a "shop", $HOME\\ café ' + "long " * 30

@@ -5,7 +5,8 @@ import pwd
 import sys
 from pathlib import Path
 
-from infra.postgres.cluster import ClusterError, ensure_running, private_cluster
+from infra.postgres.cluster.errors import ClusterError
+from infra.postgres.cluster.users import ensure_running, private_cluster
 
 folder, account = Path(sys.argv[1]), pwd.getpwnam(sys.argv[2])
 if account.pw_uid != os.geteuid():

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from domain.core.values import MILLISECOND
 from infra.providers.adyen import reports
 from infra.providers.adyen.reports import DownloadError, Hosts, Report, Reports, announced
 from infra.providers.connection import Connection
@@ -145,3 +146,21 @@ def test_a_report_that_is_too_large_or_cut_off_is_refused(tmp_path, monkeypatch,
 
     with pytest.raises(DownloadError, match=cause):
         asyncio.run(scenario())
+
+
+def test_a_server_that_never_begins_its_answer_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(reports, "READ_TIMEOUT", 50 * MILLISECOND)
+
+    async def scenario():
+        given_up = asyncio.Event()
+
+        async def silent(request):
+            await given_up.wait()
+            return await whole(request)
+
+        async with host(silent) as (url, _):
+            with pytest.raises(DownloadError, match="timeout"):
+                await download(url, tmp_path / "report")
+            given_up.set()
+
+    asyncio.run(scenario())

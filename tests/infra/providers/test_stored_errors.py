@@ -26,7 +26,7 @@ def unconfirmed():
     books.answer("unknown", code="http_500", error_is_stored=True)
     books.skip_to_next_task(payment)
     books.answer("unknown", code="not_confirmed", provider_ref="pi_1")
-    (void,) = books.errands
+    (void,) = books.provider_calls
     assert void.attempt.instruction.approval_ref == "pi_1"
     return books, payment, books.state(payment).attempts[0]
 
@@ -34,10 +34,10 @@ def unconfirmed():
 async def test_a_capture_that_keeps_meeting_500s_is_sent_ever_less_often_until_it_runs():
     rig = Rig("alpha")
     payment = rig.ask(capture="manual")
-    await rig.run_errands()
+    await rig.run_provider_calls()
     rig.control("faults", mode="error_500_before")
     rig.books.capture(payment)
-    await rig.run_errands()
+    await rig.run_provider_calls()
     await rig.run_for(6 * HOUR // SECOND, payment)
     assert 10 < rig.bench.provider.received["capture"] < 20
     rig.control("faults", mode="none")
@@ -51,7 +51,7 @@ async def test_a_refund_that_met_a_stored_500_is_never_sent_again():
     payment = await rig.charge()
     rig.control("faults", mode="error_500_before", count=1)
     refund = rig.books.refund(payment, 3_000)
-    await rig.run_errands()
+    await rig.run_provider_calls()
     await rig.run_for(HOUR // SECOND, payment)
     assert (rig.bench.provider.received["refund"], rig.books.state(refund).status) == (1, "unknown")
     assert rig.books.open_cases() == ["unresolved_unknown"]
@@ -65,10 +65,10 @@ def test_a_capture_whose_key_has_expired_goes_under_a_new_one_only_if_that_is_sa
     books.answer("unknown")
     books.wait(2 * DAY, payment)
     books.answer("absent")
-    assert books.errands == []
+    assert books.provider_calls == []
     books.skip_to_next_task(payment)
     books.answer("absent", new_key_is_safe=True)
-    assert books.errands[0].attempt.instruction.key == f"{capture}-k2"
+    assert books.provider_calls[0].attempt.instruction.key == f"{capture}-k2"
 
 
 @pytest.mark.parametrize(("multicapture", "is_safe"), [("unavailable", True), ("available", None)])
@@ -86,21 +86,21 @@ def test_no_provider_is_tried_until_the_unconfirmed_intent_is_cancelled():
     books, payment, attempt = unconfirmed()
     # Stripe confirms it after all, and our cancel then releases that hold.
     books.report(attempt, "approved", provider_ref="pi_1")
-    assert (books.status(payment), len(books.errands)) == ("pending", 1)
+    assert (books.status(payment), len(books.provider_calls)) == ("pending", 1)
     books.answer("approved")
-    assert [errand.attempt.provider for errand in books.errands] == ["b"]
+    assert [provider_call.attempt.provider for provider_call in books.provider_calls] == ["b"]
 
 
 def test_an_intent_that_is_charged_before_its_cancel_arrives_is_the_payments_charge():
     books, payment, _ = unconfirmed()
     books.answer("declined", code="already_captured", captured=10_000)
-    assert (books.status(payment), books.errands, books.open_cases()) == ("captured", [], [])
+    assert (books.status(payment), books.provider_calls, books.open_cases()) == ("captured", [], [])
 
 
 async def test_a_905_after_a_send_that_may_have_run_leaves_the_payment_unknown():
     rig = Rig("gamma")
     payment = rig.ask()
-    rig.record(rig.books.errands.pop(), ProviderResponse(outcome="unknown", code="timeout"))
+    rig.record(rig.books.provider_calls.pop(), ProviderResponse(outcome="unknown", code="timeout"))
     rig.control("faults", mode="misconfigured")
     await rig.run_for(60, payment)
     (attempt,) = rig.books.payment_state(payment).attempts

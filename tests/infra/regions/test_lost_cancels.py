@@ -13,7 +13,7 @@ from tests.orchestration.webhooks.rig import Rig
 
 
 async def by_sending_again(rig, payment_id):
-    await rig.run_errands()
+    await rig.run_provider_calls()
 
 
 async def by_a_lookup(rig, payment_id):
@@ -37,13 +37,13 @@ async def test_a_charge_that_the_lost_log_refunded_as_unwanted_is_not_adopted(fi
     rig = Rig("alpha")
     payment_id = rig.ask()
     books = rig.books
-    kept = deepcopy((books.aggregates, books.log, books.claims, books.errands))
+    kept = deepcopy((books.aggregates, books.log, books.claims, books.provider_calls))
     books.cancel(payment_id)
-    await rig.run_errands()
-    books.aggregates, books.log, books.claims, books.errands = kept
+    await rig.run_provider_calls()
+    books.aggregates, books.log, books.claims, books.provider_calls = kept
 
     await find(rig, payment_id)
-    await rig.run_errands()
+    await rig.run_provider_calls()
 
     assert (books.status(payment_id), books.open_cases()) == ("canceled", [])
     assert not any(isinstance(fact.event, PaymentCaptured) for fact in books.log)
@@ -54,11 +54,11 @@ async def test_a_charge_that_the_lost_log_refunded_as_unwanted_is_not_adopted(fi
 async def test_a_charge_that_was_refunded_in_the_dashboard_is_still_adopted():
     rig = Rig("alpha")
     payment_id = rig.ask()
-    await rig.run_errands(lose_answer=True)
+    await rig.run_provider_calls(lose_answer=True)
     provider = rig.bench.provider
     provider.refund_from_dashboard(provider.find_charge(rig.bench.rows()[0]["id"]), 10_000)
 
     rig.books.skip_to_next_task(payment_id)
-    await rig.run_errands()
+    await rig.run_provider_calls()
 
     assert rig.books.status(payment_id) == "captured"

@@ -73,7 +73,7 @@ def test_a_partial_one_may_have_had_a_larger_hold():
     webhook(books, payment_id, "authorize", 10_000, "psp")
 
     assert books.pay(10_000, key="key", capture="manual") == payment_id
-    assert (books.balance(), books.errands, books.open_cases()) == ((4_000, 0, 0), [], [])
+    assert (books.balance(), books.provider_calls, books.open_cases()) == ((4_000, 0, 0), [], [])
 
 
 def test_a_line_brings_it_back_under_its_key_and_at_its_amount():
@@ -85,13 +85,13 @@ def test_a_line_brings_it_back_under_its_key_and_at_its_amount():
     books.settle(payment_id, line("capture", 4_000, provider_ref="cap", **named))
     books.capture(payment_id, 4_000, key="key")
 
-    assert (books.balance(), books.errands, books.open_cases()) == ((0, 4_000, 0), [], [])
+    assert (books.balance(), books.provider_calls, books.open_cases()) == ((0, 4_000, 0), [], [])
 
 
 async def test_stripe_s_replay_of_a_lost_hold_does_not_hide_that_the_hold_has_ended():
     rig = Rig("alpha")
     rig.ask(capture="manual")
-    (send,) = rig.books.errands
+    (send,) = rig.books.provider_calls
     assert (await rig.call(send)).outcome == "approved"
 
     rig.on_charge("expire")

@@ -1,12 +1,16 @@
 """Bringing back a charge that only a lost home knew of."""
 
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import pytest
 
 from domain.core.refusals import RefusalError
-from domain.core.values import MINUTE
+from domain.core.values import DAY, MINUTE
 from domain.payments.provider_events import ApplyProviderEvent
 from domain.payments.providers import AttemptEvent, ProviderResponse
 from domain.recovery.losses import VOID_WRITE, LostWrite, OpenLostWriteCases, RecoverCharge
+from operations.recovery.lost_charges import LostCharges
 from tests.memory import MemoryBooks
 
 
@@ -26,7 +30,7 @@ def recall(books, payment_id, amount=10_000, captured=None, provider="b", number
 
 
 def undoings(books):
-    return [(e.attempt.provider, e.attempt.action, e.attempt.amount) for e in books.errands]
+    return [(e.attempt.provider, e.attempt.action, e.attempt.amount) for e in books.provider_calls]
 
 
 def test_a_lost_payment_comes_back_once_and_its_retried_key_charges_nobody():
@@ -37,7 +41,7 @@ def test_a_lost_payment_comes_back_once_and_its_retried_key_charges_nobody():
 
     assert books.pay(via="ab", key="key") == payment_id
     assert (books.status(payment_id), books.balance()) == ("captured", (10_000, 0, 0))
-    assert books.errands == []
+    assert books.provider_calls == []
     with pytest.raises(RefusalError, match="different request"):
         books.pay(9_999, key="key")
 
@@ -61,7 +65,7 @@ def test_a_payment_that_is_still_waiting_adopts_the_charge_that_the_lost_home_ma
 
     recall(books, payment_id)
 
-    assert (books.status(payment_id), books.errands) == ("captured", [])
+    assert (books.status(payment_id), books.provider_calls) == ("captured", [])
 
 
 def test_a_new_attempt_does_not_take_the_id_of_a_charge_that_came_back():
@@ -84,7 +88,7 @@ def test_a_lost_hold_comes_back_uncaptured_and_its_retried_key_holds_nothing_mor
     assert recall(books, payment_id, captured=0)
     books.pay(via="ab", key="key", capture="manual")
 
-    assert (books.status(payment_id), books.errands) == ("authorized", [])
+    assert (books.status(payment_id), books.provider_calls) == ("authorized", [])
 
 
 def test_a_lost_hold_stays_out_where_every_payment_begins_as_one():
@@ -111,7 +115,7 @@ def test_a_lost_capture_comes_back_under_its_key_and_no_other(hold_is_known):
 
     books.capture(payment_id, 4_000, key="key")
 
-    assert (books.balance(), books.errands, books.open_cases()) == ((4_000, 0, 0), [], [])
+    assert (books.balance(), books.provider_calls, books.open_cases()) == ((4_000, 0, 0), [], [])
     with pytest.raises(RefusalError, match="is captured"):
         books.capture(payment_id, 4_000, key="another")
 
@@ -138,13 +142,40 @@ def test_once_the_loss_is_checked_a_surplus_brings_its_payment_back_as_canceled(
     assert (books.status(payment_id), books.balance()) == ("canceled", (0, 0, 0))
 
 
+@pytest.mark.parametrize("has_kept_charge", [True, False])
+async def test_a_thawed_region_waits_for_files_before_a_surplus_cancels_a_payment(has_kept_charge):
+    books = MemoryBooks()
+    payment_id, lost_at = books.new_id("pay"), books.now
+    bus = SimpleNamespace(submit=AsyncMock(side_effect=books.do))
+    lost = LostCharges(bus, [], {}, None, None, AsyncMock(), files_take=7 * DAY)
+    lost._had_a_loss = AsyncMock(side_effect=lambda within: books.now - lost_at < within)
+
+    async def hear_of(provider):
+        answer = ProviderResponse(outcome="approved", provider_ref=provider, captured=10_000)
+        charge = {"answer": answer, "amount": 10_000, "currency": "USD", "source": "settlement"}
+        attempt_id = f"{payment_id}-{provider}-1"
+        lost._gather(RecoverCharge(attempt_id=attempt_id, provider=provider, **charge))
+        await lost._look_again()
+
+    lost.undone.add(f"{payment_id}-a-1")
+    await hear_of("a")
+    assert undoings(books) == []
+    if has_kept_charge:
+        await hear_of("c")
+    books.now += 7 * DAY
+    await lost._look_again()
+
+    assert undoings(books) == [("a", "refund", 10_000)]
+    assert books.balance() == (10_000 * has_kept_charge, 0, 0)
+
+
 def test_a_held_copy_gives_up_the_attempt_that_a_later_charge_shows_was_given_up():
     books = MemoryBooks()
     payment_id = books.pay(via="a")
     books.answer("unknown")
 
     recall(books, payment_id, held=True)
-    assert (books.status(payment_id), books.errands) == ("captured", [])
+    assert (books.status(payment_id), books.provider_calls) == ("captured", [])
 
     books.report(f"{payment_id}-a-1", "approved", provider_ref="late", captured=10_000)
     assert (books.balance(), undoings(books)) == ((10_000, 0, 0), [("a", "refund", 10_000)])
@@ -179,7 +210,7 @@ def test_a_lost_refund_comes_back_under_its_key_so_its_retry_refunds_nothing(out
     report_refund(books, payment_id, books.new_id("ref", "key"), outcome)
     books.refund(payment_id, amount, key="key")
 
-    assert (books.errands, books.state(payment_id).refundable) == ([], 6_000)
+    assert (books.provider_calls, books.state(payment_id).refundable) == ([], 6_000)
     with pytest.raises(RefusalError, match="different request"):
         books.refund(payment_id, 3_999, key="key")
 

@@ -29,7 +29,7 @@ def assert_paid_by(books, payment_id, **card):
 async def test_a_charge_that_stripe_lists_brings_back_its_order():
     rig = Rig("alpha")
     payment_id = rig.ask(order_id="order-1")
-    await rig.run_errands()
+    await rig.run_provider_calls()
     restored, now = MemoryBooks(rig.books.policy), rig.clock()
 
     (report,) = [each async for each in rig.adapter.list_objects(0, now + HOUR)]

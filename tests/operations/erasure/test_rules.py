@@ -52,7 +52,7 @@ async def test_no_text_of_a_payment_is_in_the_log_and_its_provider_still_gets_it
 
     stored = b"".join(encode(fact.event) for fact in books.log)
     assert b"jane" not in stored and b"4000056655665556" not in stored
-    opened = await TEXTS.reveal(books.errands[0].attempt.instruction.sealed)
+    opened = await TEXTS.reveal(books.provider_calls[0].attempt.instruction.sealed)
     assert opened == {"return_url": TEXT["return_url"], "customer": "jane@example.com"}
 
 

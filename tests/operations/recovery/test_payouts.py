@@ -4,9 +4,10 @@ import pytest
 
 from domain.core.refusals import RefusalError
 from domain.payouts.batches import BatchLine, DraftBatch, FinalizeBatch, batch_id
+from domain.payouts.beneficiaries import UNKNOWN
 from domain.payouts.commands import CancelPayout
 from domain.payouts.payout import PAYOUT
-from domain.payouts.recovery import UNKNOWN, LostBatch, RecoverBatch, RecoverPayout
+from domain.payouts.recovery import LostBatch, RecoverBatch, RecoverPayout
 from finance.payouts.lost_payouts import read_bank_files
 from infra.settings.reconciliation import ReconciliationSettings
 from tests.finance.test_payout_rules import Books, refusal

@@ -68,7 +68,7 @@ async def test_a_capture_that_fails_after_it_succeeded_is_told(books, told):
     books.answer("approved", provider_ref="ref")
     capture = books.answer("approved", provider_ref="capture").attempt
     books.report(capture.id, "reversed", provider_ref="capture", code="late")
-    while books.errands:
+    while books.provider_calls:
         books.answer("approved")
 
     assert books.status(payment) == "failed"

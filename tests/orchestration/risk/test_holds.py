@@ -24,8 +24,8 @@ class Books(MemoryBooks):
 
     def held(self, evidence=None, expires_at=None, **fields):
         payment = self.take(evidence or missed(), **fields).state.payment.id
-        errand = self.answer("approved", provider_ref="ref", expires_at=expires_at)
-        assert not errand.attempt.instruction.capture
+        provider_call = self.answer("approved", provider_ref="ref", expires_at=expires_at)
+        assert not provider_call.attempt.instruction.capture
         return payment
 
     def rescore(self, payment, score):
@@ -37,7 +37,7 @@ class Books(MemoryBooks):
     def sent(self):
         """Approves whatever is at the provider, and says what that was."""
         actions = []
-        while self.errands:
+        while self.provider_calls:
             actions.append(self.answer("approved").attempt.action)
         return actions
 
@@ -54,12 +54,12 @@ def books():
 @pytest.mark.parametrize("found", [{"score_ppm": GOOD}, {"cached_ppm": GOOD}])
 def test_a_good_score_fresh_or_cached_is_captured_in_one_step(books, found):
     assert not books.take(missed(**found)).state.payment.wants_score
-    assert books.errands[0].attempt.instruction.capture
+    assert books.provider_calls[0].attempt.instruction.capture
 
 
 def test_a_declined_payment_reaches_no_provider(books):
     payment = books.take(missed(score_ppm=BAD)).state.payment.id
-    assert (books.shown(payment), books.errands) == (("failed", "fraud_suspected"), [])
+    assert (books.shown(payment), books.provider_calls) == (("failed", "fraud_suspected"), [])
 
 
 def test_a_repeat_is_replayed_whatever_the_score_would_now_be(books):
@@ -71,7 +71,7 @@ def test_a_repeat_is_replayed_whatever_the_score_would_now_be(books):
 def test_stepping_up_asks_for_a_challenge_and_still_holds_the_capture():
     books = Books(default="step_up")
     books.take(missed(), return_url="https://shop.example")
-    instruction = books.errands[0].attempt.instruction
+    instruction = books.provider_calls[0].attempt.instruction
     assert (instruction.challenge, instruction.capture) == (True, False)
 
 
@@ -187,10 +187,12 @@ def test_only_a_cleared_payment_is_authorized_again_at_a_backup(score, moves):
     assert books.payment_state(payment).open_capture and not books.state(payment).is_held
 
     books.wait(4 * DAY - HOUR, payment)
-    assert books.errands == []
+    assert books.provider_calls == []
     books.do(Rescore(payment_id=payment, score_ppm=score))
     books.wait(10 * MINUTE, payment)
-    assert [errand.attempt.provider for errand in books.errands] == ["b"] * moves
+    assert [provider_call.attempt.provider for provider_call in books.provider_calls] == [
+        "b"
+    ] * moves
 
 
 def test_a_held_card_setup_shows_no_card_until_it_is_cleared(books):

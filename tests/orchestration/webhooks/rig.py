@@ -100,7 +100,7 @@ class Rig:
         return self.books.do(command)
 
     def ask(self, amount=10_000, token="pm_card_visa", **fields):
-        """Takes a payment, and leaves its send to `run_errands`."""
+        """Takes a payment, and leaves its send to `run_provider_calls`."""
         request = PaymentRequest(amount=amount, currency="USD", tokens={self.name: token}, **fields)
         payment_id = self.books.new_id("pay")
         self.books.do(TakePayment(payment_id=payment_id, request=request))
@@ -109,40 +109,42 @@ class Rig:
     async def charge(self, amount=10_000):
         """A captured payment, with its webhooks processed."""
         payment_id = self.ask(amount)
-        await self.run_errands()
+        await self.run_provider_calls()
         await self.deliver(*self.post())
         assert self.books.payment_state(payment_id).status == "captured"
         return payment_id
 
-    async def call(self, errand):
-        attempt = errand.attempt
+    async def call(self, provider_call):
+        attempt = provider_call.attempt
         call = Call(
             attempt.instruction,
-            errand.timeout,
+            provider_call.timeout,
             attempt.first_sent_at,
             attempt.deadline,
             attempt.provider_ref,
         )
-        return await (self.adapter.send if errand.kind == "send" else self.adapter.look_up)(call)
+        return await (self.adapter.send if provider_call.kind == "send" else self.adapter.look_up)(
+            call
+        )
 
-    def record(self, errand, answer):
-        attempt = errand.attempt
+    def record(self, provider_call, answer):
+        attempt = provider_call.attempt
         command = RecordResponse(
             payment_id=attempt.payment_id,
             attempt_id=attempt.id,
-            kind=errand.kind,
+            kind=provider_call.kind,
             sends=attempt.sends,
-            decided_at=errand.decided_at,
+            decided_at=provider_call.decided_at,
             answer=answer,
         )
         self.books.do(command)
 
-    async def run_errands(self, *, lose_answer=False):
-        while self.books.errands:
-            errand = self.books.errands.pop(0)
-            answer = await self.call(errand)
+    async def run_provider_calls(self, *, lose_answer=False):
+        while self.books.provider_calls:
+            provider_call = self.books.provider_calls.pop(0)
+            answer = await self.call(provider_call)
             self.record(
-                errand,
+                provider_call,
                 ProviderResponse(outcome="unknown", code="timeout") if lose_answer else answer,
             )
 
@@ -180,7 +182,7 @@ class Rig:
             self.wait(max(0, min(due) - self.clock()) / SECOND)
             if payment_id:
                 self.books.do(AdvancePayment(payment_id=payment_id))
-                await self.run_errands()
+                await self.run_provider_calls()
             await self.deliver(*self.post())
 
     def _due_times(self, payment_id):

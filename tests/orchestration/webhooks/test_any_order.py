@@ -75,7 +75,7 @@ class Play:
                 taken.append(step)
         await self.deliver(everything=True)
         # What we do in reply, such as a void, waits until now, so that both plays have one history.
-        await rig.run_errands()
+        await rig.run_provider_calls()
         await self.deliver(everything=True)
         await rig.run_for(600, self.payment)
         if any(each.retry_until for each in rig.books.payment_state(self.payment).attempts):
@@ -83,14 +83,14 @@ class Play:
         return taken
 
     async def send(self, *, may_lose=True):
-        await self.rig.run_errands(lose_answer=may_lose and self.chance(0.3))
+        await self.rig.run_provider_calls(lose_answer=may_lose and self.chance(0.3))
 
     def chance(self, share):
         return self.random is not None and self.random.random() < share
 
     async def ask(self, action, amount, key, *, again=True):
         books = self.rig.books
-        replies, books.errands = books.errands, []
+        replies, books.provider_calls = books.provider_calls, []
         try:
             if action == "cancel":
                 if books.payment_state(self.payment).payment.ending:
@@ -104,7 +104,7 @@ class Play:
             if not (again and self.random):
                 return False
         finally:
-            books.errands += replies
+            books.provider_calls += replies
         # The merchant could not have asked for this before hearing what we have not yet heard.
         await self.deliver(everything=True)
         await self.rig.run_for(600, self.payment)

@@ -56,21 +56,21 @@ async def test_an_event_that_says_nothing_new_costs_no_read(stripe):
 
 async def test_an_event_that_overtakes_our_own_answer_costs_no_read(stripe):
     stripe.ask()
-    errand = stripe.books.errands.pop()
-    answer = await stripe.call(errand)
+    provider_call = stripe.books.provider_calls.pop()
+    answer = await stripe.call(provider_call)
     await stripe.inbox.store("alpha", stripe.post(), stripe.clock())
     processing = asyncio.create_task(stripe.deliver())
     for _ in range(10):
         await asyncio.sleep(0)
     assert stripe.states() == ["waiting"]
-    stripe.record(errand, answer)
+    stripe.record(provider_call, answer)
     await processing
     assert (stripe.states(), stripe.reads) == (["done"], 0)
 
 
 async def test_an_event_resolves_an_unknown(rig):
     payment = rig.ask(capture="manual")
-    await rig.run_errands(lose_answer=True)
+    await rig.run_provider_calls(lose_answer=True)
     await rig.deliver(*rig.post())
     assert rig.books.payment_state(payment).status == "authorized"
 
@@ -93,10 +93,10 @@ async def test_a_first_attempts_late_failure_leaves_the_payment_captured(rig):
         "decline", count=1, code="authentication_required" if rig.bench.stripe else "38"
     )
     payment = rig.ask(return_url="https://shop.example/back")
-    first = rig.books.errands.pop()
+    first = rig.books.provider_calls.pop()
     rig.record(first, await rig.call(first))
     (failure,) = rig.post()
-    second = rig.books.errands.pop()
+    second = rig.books.provider_calls.pop()
     rig.record(second, ProviderResponse(outcome="approved", provider_ref="second", captured=10_000))
     before = rig.document(payment)
     assert [attempt["status"] for attempt in before["attempts"]] == ["declined", "approved"]
@@ -108,7 +108,7 @@ async def test_a_first_attempts_late_failure_leaves_the_payment_captured(rig):
 
 async def test_a_challenge_that_a_read_finds_is_sealed(stripe):
     payment = stripe.ask(token="pm_card_threeDSecure2Required", return_url="https://shop.example/")
-    await stripe.run_errands(lose_answer=True)
+    await stripe.run_provider_calls(lose_answer=True)
     await stripe.sweeper.sweep("comparison", stripe.clock() - SECOND, stripe.clock())
     await stripe.deliver()
     sealed = stripe.document(payment)["next_action"]
@@ -117,7 +117,7 @@ async def test_a_challenge_that_a_read_finds_is_sealed(stripe):
 
 async def test_a_report_that_outran_its_predecessor_follows_it_at_once(adyen):
     payment = adyen.ask()
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     adyen.on_charge("dispute")
     _, capture, *dispute = adyen.post()
     await adyen.deliver(*dispute)
@@ -126,9 +126,9 @@ async def test_a_report_that_outran_its_predecessor_follows_it_at_once(adyen):
     assert adyen.document(payment)["amount_disputed"] == 10_000
 
 
-async def test_a_letter_backs_off_eight_times_and_is_then_dead_until_its_predecessor_comes(adyen):
+async def test_a_webhook_backs_off_eight_times_and_is_then_dead_until_its_predecessor_comes(adyen):
     payment = adyen.ask()
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     adyen.on_charge("refund", amount=400)
     _, capture, refund = adyen.post()
     await adyen.deliver(refund)
@@ -146,7 +146,7 @@ async def test_a_letter_backs_off_eight_times_and_is_then_dead_until_its_predece
 
 async def test_being_roused_by_other_events_spends_no_try(adyen):
     adyen.ask()
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     adyen.on_charge("refund", amount=400)
     authorization, _, refund = adyen.post()
     await adyen.deliver(refund)
@@ -179,7 +179,7 @@ async def test_an_object_that_cannot_be_read_for_days_becomes_a_dead_letter(stri
 
 
 @pytest.mark.parametrize("change", [dict.clear, lambda refund: refund.update(id="re_elsewhere")])
-async def test_poison_is_dead_at_once_and_harms_no_other_letter(stripe, change):
+async def test_poison_is_dead_at_once_and_harms_no_other_webhook(stripe, change):
     payment, notice = await dashboard_refund(stripe)
     await stripe.deliver(altered(notice, change)._replace(id="poison"), notice)
     assert stripe.states() == ["done", "dead", "done"]
@@ -187,7 +187,7 @@ async def test_poison_is_dead_at_once_and_harms_no_other_letter(stripe, change):
     assert stripe.document(payment)["amount_refunded"] == 400
 
 
-async def test_a_crash_on_one_letter_is_retried(stripe, monkeypatch):
+async def test_a_crash_on_one_webhook_is_retried(stripe, monkeypatch):
     payment, notice = await dashboard_refund(stripe)
     with monkeypatch.context() as patch:
         patch.setattr(ApplyProviderEvent, "decide", lambda *_: 1 // 0)
@@ -225,7 +225,7 @@ async def test_a_payment_of_our_merchant_that_the_log_lacks_becomes_a_dead_lette
 
 async def test_a_refund_of_a_payment_still_unknown_to_us_is_booked_once_that_is_resolved(stripe):
     payment = stripe.ask()
-    await stripe.run_errands(lose_answer=True)
+    await stripe.run_provider_calls(lose_answer=True)
     stripe.on_charge("refund", amount=400)
     _, refund = stripe.post()
     await stripe.deliver(refund)
@@ -237,7 +237,9 @@ async def test_a_refund_of_a_payment_still_unknown_to_us_is_booked_once_that_is_
 async def test_a_dashboard_refund_is_not_taken_for_an_unanswered_one_of_ours(adyen):
     payment, theirs = await dashboard_refund(adyen, 400)
     adyen.books.refund(payment, 400)
-    adyen.record(adyen.books.errands.pop(), ProviderResponse(outcome="unknown", code="timeout"))
+    adyen.record(
+        adyen.books.provider_calls.pop(), ProviderResponse(outcome="unknown", code="timeout")
+    )
     await adyen.deliver(theirs)
     await adyen.run_for(60, payment)
     assert adyen.document(payment)["amount_refunded"] == adyen.bench.rows()[0]["refunded"] == 800
@@ -259,22 +261,22 @@ async def test_refunds_never_pass_the_capture_while_a_failure_is_unheard(adyen):
 
 async def test_a_lapse_heard_before_a_partial_captures_failure_still_counts(adyen):
     payment = adyen.ask(capture="manual")
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     adyen.books.capture(payment, 4_000)
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     adyen.on_charge("fail_capture")
     adyen.on_charge("expire")
     *earlier, failure, lapse = adyen.post()
     await adyen.deliver(*earlier, lapse)
     await adyen.deliver(failure)
-    await adyen.run_errands()
+    await adyen.run_provider_calls()
     await adyen.deliver(*adyen.post())
     assert adyen.books.payment_state(payment).status == "failed"
 
 
 async def test_a_charge_known_by_its_alias_alone_is_not_taken_for_a_second_one(stripe):
     payment = stripe.ask()
-    await stripe.run_errands(lose_answer=True)
+    await stripe.run_provider_calls(lose_answer=True)
     attempt_id, (charge,) = stripe.books.payment_state(payment).attempts[0].id, stripe.bench.rows()
     answer = ProviderResponse(outcome="approved", provider_ref=charge["id"], captured=10_000)
     line = AttemptEvent(action="authorize", answer=answer, amount=10_000, currency="USD")
@@ -282,7 +284,7 @@ async def test_a_charge_known_by_its_alias_alone_is_not_taken_for_a_second_one(s
     stripe.on_charge("refund", amount=400)
     await stripe.deliver(*stripe.post())
     assert entry_kinds(stripe) == ["capture", "refund_requested", "refund"]
-    assert stripe.books.errands == []
+    assert stripe.books.provider_calls == []
 
 
 async def test_a_slow_read_holds_up_only_its_own_subject(stripe, monkeypatch):

@@ -149,7 +149,7 @@ def test_when_the_window_ends_the_order_is_free_once_the_hold_is_voided():
     books, payment, capture = captured()
     fail(books, capture, "first")
     books.wait(WINDOW - 1, payment)
-    assert (books.status(payment), books.errands, is_taken(books)) == ("pending", [], True)
+    assert (books.status(payment), books.provider_calls, is_taken(books)) == ("pending", [], True)
     books.wait(1, payment)
     assert is_taken(books)
     assert books.answer("approved").attempt.action == "void"
@@ -183,7 +183,7 @@ def test_a_queued_refund_waits_for_the_retry_of_its_capture():
     fail(books, capture, "first")
     books.traffic.down = set()
     books.wait(DAY, payment)
-    assert (books.errands, books.open_cases()) == ([], [])
+    assert (books.provider_calls, books.open_cases()) == ([], [])
     books.report(capture, "approved", provider_ref="second")
     assert books.answer("approved").attempt.id == refund
     assert books.balance() == (3_920, 0, 0)

@@ -154,13 +154,13 @@ async def test_a_shard_that_is_down_gets_its_webhooks_from_the_others_afterwards
 
     delivery = [event("again", 0), event("a", 0), event("b", 1), event("dispute", subject="pi_1")]
     await router.store("alpha", [*delivery, event("unknown")])
-    assert await router.hand_over(1) + await router.hand_over(2) == 3
+    assert await router.empty_spool(1) + await router.empty_spool(2) == 3
     first.is_down = False
     assert await shards.places() == [("again", 0), ("b", 1), ("dispute", 1)]
     assert [each.webhooks for each in await unfinished(shards.databases)] == [6]
 
     shards.refs["unknown"] = attempt_in(0)
-    assert await router.hand_over(1) + await router.hand_over(2) == 0
+    assert await router.empty_spool(1) + await router.empty_spool(2) == 0
     assert await shards.places() == [
         ("a", 0),
         ("again", 0),

@@ -7,7 +7,10 @@ import io
 import pytest
 from openpyxl import Workbook
 
-from reconciliation.readers import ReadOptions, SettlementFileError, inspect, read
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
+from reconciliation.readers.options import ReadOptions
+from reconciliation.readers.summary import summarize
 
 
 def table(text):
@@ -101,8 +104,8 @@ class PaymentContext:
         """The lines without their places in the file."""
         return [line._replace(number=0) for line in self.lines(content, **options)]
 
-    def inspect(self, content, **options):
-        return inspect(self.save(content), ReadOptions(**options))
+    def summarize(self, content, **options):
+        return summarize(self.save(content), ReadOptions(**options))
 
     def refusal(self, content, **options):
         with pytest.raises(SettlementFileError) as caught:

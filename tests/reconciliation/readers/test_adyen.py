@@ -3,7 +3,7 @@ import re
 import pytest
 
 from domain.settlement.lines import Line
-from reconciliation.readers import BatchRemainder
+from reconciliation.readers.summary import BatchRemainder
 from tests.reconciliation.readers.samples import ADYEN, edited, respelled, without
 
 FEES = ("Commission (NC)", "Markup (NC)", "Scheme Fees (NC)", "Interchange (NC)")

@@ -4,7 +4,9 @@ import pytest
 from typer.testing import CliRunner
 
 from api.cli.settlement import app
-from reconciliation.readers import SettlementFileError, inspect, read
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
+from reconciliation.readers.summary import summarize
 from tests.reconciliation.readers.samples import ADYEN, ITEMIZED, edited, to_csv
 from tests.shared import SHARED, needs_shared
 
@@ -82,6 +84,6 @@ def test_the_options_reach_the_reader(context):
 def test_progress_rises_to_the_files_size(context):
     reports = []
     path = context.save(ADYEN + ADYEN[4:5] * 2500)
-    inspect(path, progress=lambda done, total: reports.append(done / total))
+    summarize(path, progress=lambda done, total: reports.append(done / total))
     assert reports == sorted(reports)
     assert 0 < reports[1] < reports[-1] == 1

@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciliation.readers import SettlementFileError, archives, inspect, read, tables, workbooks
+from reconciliation.readers import archives, tables, workbooks
+from reconciliation.readers.errors import SettlementFileError
+from reconciliation.readers.files import read
+from reconciliation.readers.summary import summarize
 from tests.reconciliation.readers.samples import (
     ADYEN,
     HISTORY,
@@ -78,7 +81,7 @@ def test_only_a_regular_file_is_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, cause in (("pipe", "regular"), (".", "regular"), ("absent", "No such file")):
         with pytest.raises(SettlementFileError, match=cause):
-            inspect(tmp_path / name)
+            summarize(tmp_path / name)
 
 
 def test_files_past_the_limits_of_size_lines_or_types_are_refused(context, monkeypatch):
@@ -98,7 +101,7 @@ def test_a_file_that_grows_while_it_is_read_is_refused(context):
                 file.write(to_csv(ITEMIZED[1:2]))
 
     with pytest.raises(SettlementFileError, match="changed while"):
-        inspect(context.save(ITEMIZED), progress=append_at_the_end)
+        summarize(context.save(ITEMIZED), progress=append_at_the_end)
 
 
 def ending_in(rows, column):

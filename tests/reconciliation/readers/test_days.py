@@ -8,7 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from reconciliation.readers import ReadOptions, inspect, read
+from reconciliation.readers.files import read
+from reconciliation.readers.options import ReadOptions
+from reconciliation.readers.summary import summarize
 from tests.reconciliation.readers.samples import ADYEN, HISTORY, ITEMIZED, edited, to_xlsx, without
 from tests.shared import SHARED, needs_shared
 
@@ -95,6 +97,6 @@ def test_real_exports_of_one_account_agree_on_each_lines_day():
 
 
 def test_a_payment_whose_reference_a_spreadsheet_spoiled_is_still_dated_by_its_batch(context):
-    summary = inspect(context.save(edited(ADYEN, 2, {"Psp Reference": "8,816,000,000,000,011"})))
+    summary = summarize(context.save(edited(ADYEN, 2, {"Psp Reference": "8,816,000,000,000,011"})))
     assert "spreadsheet" in summary.unbookable
     assert summary.first_day == "2024-03-14"

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from reconciliation.readers import DateOrder, DecimalMark
+from reconciliation.readers.options import DateOrder, DecimalMark
 from tests.reconciliation.readers.samples import (
     ADYEN,
     ITEMIZED,

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciliation.readers import DateOrder, DecimalMark, dates, numbers
+from reconciliation.readers import dates, numbers
+from reconciliation.readers.options import DateOrder, DecimalMark
 
 QUICK = settings(max_examples=300, deadline=None, derandomize=True)
 MARKS = [("", "."), (",", "."), ("'", "."), ("", ","), (".", ","), (" ", ","), ("\u202f", ",")]

@@ -3,7 +3,8 @@ from hashlib import sha256
 import pytest
 
 from domain.settlement.lines import Line
-from reconciliation.readers import BatchRemainder, read
+from reconciliation.readers.files import read
+from reconciliation.readers.summary import BatchRemainder
 from tests.reconciliation.readers.samples import HISTORY, ITEMIZED, edited, without
 
 

@@ -1,8 +1,9 @@
 import pytest
 
 from domain.bank.statements import Entry
-from reconciliation.readers import SettlementFileError
-from reconciliation.readers.bank import inspect_bank_file, read_bank_file
+from reconciliation.readers.bank.files import read_bank_file
+from reconciliation.readers.bank.summary import inspect_bank_file
+from reconciliation.readers.errors import SettlementFileError
 
 
 class Files:

@@ -1,6 +1,6 @@
 import pytest
 
-from reconciliation.readers.bank import read_bank_file
+from reconciliation.readers.bank.files import read_bank_file
 from tests.reconciliation.readers.bank.samples import nacha, pain002
 from tests.shared import SHARED, needs_shared
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from api.cli.bank import app
-from reconciliation.readers import SettlementFileError
-from reconciliation.readers.bank import is_bank_file, text
+from reconciliation.readers.bank import text
+from reconciliation.readers.bank.files import is_bank_file
+from reconciliation.readers.errors import SettlementFileError
 from tests.reconciliation.readers import samples as settlement
 from tests.reconciliation.readers.bank import samples
 from tests.shared import SHARED, needs_shared

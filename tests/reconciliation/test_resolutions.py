@@ -181,7 +181,7 @@ def test_a_second_charge_is_written_off_only_once_its_refund_has_failed(books):
     books.answer("rejected")
     books.remedy("write_off", "duplicate_charge")
     assert (books.total(SUSPENSE), books.total(WRITE_OFFS)) == (0, -10_000)
-    assert (books.open_cases(), books.errands) == ([], [])
+    assert (books.open_cases(), books.provider_calls) == ([], [])
 
 
 def test_a_case_that_holds_no_money_is_adjusted_by_a_stated_amount(books):

@@ -91,7 +91,7 @@ async def test_a_paused_type_waits_with_the_comparisons_finds_while_others_go_on
     assert len(await stored.due("a", 100, 500, ())) == 252
 
 
-async def test_a_canceled_letter_stays_so_and_a_refused_action_is_not_kept(stored, controls):
+async def test_a_canceled_webhook_stays_so_and_a_refused_action_is_not_kept(stored, controls):
     await stored.store("a", [notice("x")], 1)
     number = (await due(stored))["x"].number
     with pytest.raises(RefusalError, match="not a dead letter"):

@@ -19,6 +19,7 @@ from projections.paging import PageRequest
 from projections.payment_queries import Lookup, PaymentFilter
 from projections.stored_documents import document_columns, document_of
 from tests.infra.event_store.commands import Credit
+from tests.infra.event_store.conftest import rig as rig
 from tests.memory import SHOP, MemoryBooks
 
 _BYTES = """SELECT sum(pg_total_relation_size(format('%%I.%%I', schemaname, tablename)))::bigint

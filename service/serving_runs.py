@@ -25,7 +25,7 @@ _SMALLEST_POOL = 2
 _SMALLEST_DEFAULT_POOL = 4
 
 # Only the parent writes these.
-_ORDERS = SharedNumbers(5)
+_CONTROL = SharedNumbers(5)
 _RUN, _IS_OVER, _IS_LEAVING, _COUNT, _POOL = range(5)
 _TAKING_REQUESTS = SharedNumbers(MAX_PROCESSES)
 """For each process, the run in which it has requests, or may get some."""
@@ -47,12 +47,12 @@ class Run:
     def is_over(self) -> bool:
         if self._is_over or PROCESSES.is_parent:
             return self._is_over
-        return bool(_ORDERS.cells[_IS_OVER] or _ORDERS.cells[_RUN] != self.number)
+        return bool(_CONTROL.cells[_IS_OVER] or _CONTROL.cells[_RUN] != self.number)
 
     def end(self) -> None:
         self._is_over = True
         if PROCESSES.is_parent:
-            _ORDERS.cells[_IS_OVER] = 1
+            _CONTROL.cells[_IS_OVER] = 1
 
     def take_requests(self) -> None:
         _TAKING_REQUESTS.cells[PROCESSES.number] = self.number
@@ -94,38 +94,38 @@ async def fit_to_the_database(installation: Installation, *, was_chosen: bool) -
         log.warning("fewer_processes_than_cores", why=why)
     PROCESSES.count = count
     if count > 1:
-        PROCESSES.most_pooled = room // count
+        PROCESSES.max_pool_size = room // count
 
 
 def begin_run() -> Run:
-    orders = _ORDERS.cells
-    orders[_COUNT], orders[_POOL] = PROCESSES.count, PROCESSES.most_pooled
-    orders[_RUN] += 1
-    orders[_IS_OVER] = 0
-    return Run(orders[_RUN])
+    control = _CONTROL.cells
+    control[_COUNT], control[_POOL] = PROCESSES.count, PROCESSES.max_pool_size
+    control[_RUN] += 1
+    control[_IS_OVER] = 0
+    return Run(control[_RUN])
 
 
 async def next_run(last: Run | None) -> Run | None:
     """Wait for the parent to serve. Returns None if this process should end instead."""
-    orders, served = _ORDERS.cells, last.number if last else 0
+    control, served = _CONTROL.cells, last.number if last else 0
 
     def has_orders() -> bool:
-        return is_leaving() or (not orders[_IS_OVER] and orders[_RUN] > served)
+        return is_leaving() or (not control[_IS_OVER] and control[_RUN] > served)
 
     await _until(has_orders, _POLL_SECONDS / 4)
-    if is_leaving() or PROCESSES.number >= orders[_COUNT]:
+    if is_leaving() or PROCESSES.number >= control[_COUNT]:
         return None
-    PROCESSES.count, PROCESSES.most_pooled = int(orders[_COUNT]), int(orders[_POOL])
-    return Run(orders[_RUN])
+    PROCESSES.count, PROCESSES.max_pool_size = int(control[_COUNT]), int(control[_POOL])
+    return Run(control[_RUN])
 
 
 def leave() -> None:
     """Tell the children to finish and end."""
-    _ORDERS.cells[_IS_LEAVING] = _ORDERS.cells[_IS_OVER] = 1
+    _CONTROL.cells[_IS_LEAVING] = _CONTROL.cells[_IS_OVER] = 1
 
 
 def is_leaving() -> bool:
-    return bool(_ORDERS.cells[_IS_LEAVING])
+    return bool(_CONTROL.cells[_IS_LEAVING])
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:
