@@ -87,6 +87,6 @@ def test_neither_a_refunded_surplus_nor_another_merchants_order_is_taken(undone)
     lost = books.new_id("pay")
     order = masked(books, lost) if undone else order_stream("mer_00000000f00d", "1")
 
-    assert recall(books, lost, held=True, order=order, undone=undone)
+    assert recall(books, lost, held=True, checked=True, order=order, undone=undone)
 
     assert not list(books.all(Order))

@@ -104,7 +104,7 @@ class PaymentContext:
         """The lines without their places in the file."""
         return [line._replace(number=0) for line in self.lines(content, **options)]
 
-    def summarize(self, content, **options):
+    def inspect(self, content, **options):
         return summarize(self.save(content), ReadOptions(**options))
 
     def refusal(self, content, **options):
