@@ -4,7 +4,10 @@ A refund draws on its own payment's pending or held money and then on the availa
 Anything else draws on the available balance. A request is refused if that does not cover it, or if
 pending, held and available together would fall below zero. A payout also counts the debts of the
 merchant's other books, since each sub-account has a book of its own. What has already happened at
-a provider, such as a chargeback, is booked whatever the balance.
+a provider, such as a chargeback, is booked whatever the balance. So is a refund for which the
+platform says `allow_negative`.
+
+Held money is in the merchant's reserve. Reserved money is set aside for refunds and payouts.
 """
 
 from collections.abc import Collection, Mapping

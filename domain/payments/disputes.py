@@ -109,6 +109,7 @@ def move_funds(
         at=context.effective_at,
     )
     context.record(moved)
+    # If the payment was split, its sellers bear their parts.
     follow_chargebacks(context)
     context.post(f"{dispute_id}/{movement.key}", entry)
     if fee := dispute_fee_for(context.payment, moved):

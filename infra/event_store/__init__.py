@@ -12,8 +12,9 @@ The fence stops a writer that has been replaced from appending. It is in the dat
   every insert into `event_log`. It rejects the whole batch unless its term, epoch and position
   are the shard's current ones. The term rises whenever a process takes the lease, and the epoch
   whenever another region or a restored copy takes over.
-- The trigger `region_fence`, in `0007_regions.sql`, also rejects it if the region's lease has
-  expired or the region is no longer the home.
+- The trigger `region_fence`, in `0007_regions.sql`, also rejects it if the region is no longer
+  the home, which is the one of a pair that takes payments, or if its lease on that role has
+  expired.
 - `PostgresLease.append`, in `postgres.py` here, turns either rejection into `FencedError`, which
   stops the writer.
 """

@@ -31,6 +31,13 @@ class Books(LossyBooks):
         self.lose({0: cut})
         self.recover()
 
+    def lose_and_repeat(self, cut, payment, refund, repeat):
+        self.lose(dict.fromkeys(range(3), cut))
+        authorization = self.state(payment).attempts[0]
+        self.refund_comes_back(payment, refund, repeat.amount, attempt_id=authorization)
+        self.do(repeat)
+        self.deliver(payment)
+
     def come_back(self, *order):
         listed = tuple(self.reports[place] for place in order)
         total = sum(each.amount for each in listed)
@@ -128,7 +135,6 @@ def test_a_lost_refund_of_the_only_capture_takes_what_an_earlier_refund_had_left
 def test_a_lost_refund_of_one_capture_takes_what_a_kept_refund_had_left(books, kept, names_it):
     books.policy = Policy(providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0)
     payment = books.take(10_000, (NEAR, 6_000), capture="manual", multiple_captures=True)
-    authorization = books.state(payment).attempts[0]
     books.answer("approved", provider_ref=f"ref-{payment}")
     for _ in range(2):
         capture = books.split_capture(payment, 5_000, keeps_hold=True)
@@ -142,11 +148,8 @@ def test_a_lost_refund_of_one_capture_takes_what_a_kept_refund_had_left(books, k
         books.deliver(payment)
         books.answer("approved", provider_ref=f"re-{refund}")
     due = books.worth()
-    books.lose(dict.fromkeys(range(3), cut))
-    books.refund_comes_back(payment, refund, 2_000, attempt_id=authorization)
 
-    books.do(repeat)
-    books.deliver(payment)
+    books.lose_and_repeat(cut, payment, refund, repeat)
 
     assert books.worth() == due
     books.check_recovered()
@@ -155,23 +158,20 @@ def test_a_lost_refund_of_one_capture_takes_what_a_kept_refund_had_left(books, k
 def test_a_lost_refund_of_one_capture_takes_what_a_refund_at_the_provider_had_left(books):
     books.policy = Policy(providers={"a": provider_terms("a", multiple_captures=True)}, warm_ppm=0)
     payment = books.take(10_000, capture="manual", multiple_captures=True)
-    authorization, captures = books.state(payment).attempts[0], []
+    captures = []
     books.answer("approved", provider_ref=f"ref-{payment}")
     for parts in ([(NEAR, 2_500)], []):
         captures.append(books.split_capture(payment, 5_000, *parts, keeps_hold=True))
         books.answer("approved", provider_ref=f"ref-{payment}")
     books.deliver(payment)
-    books.refund_comes_back(payment, None, 6_000, attempt_id=authorization)
+    books.refund_comes_back(payment, None, 6_000, attempt_id=books.state(payment).attempts[0])
     cut = len(books.log)
     refund = books.split_refund(payment, 2_000, capture_id=captures[0])
     repeat = books.last_command
     books.deliver(payment)
     books.answer("approved", provider_ref=f"re-{refund}")
     due = books.worth()
-    books.lose(dict.fromkeys(range(3), cut))
-    books.refund_comes_back(payment, refund, 2_000, attempt_id=authorization)
 
-    books.do(repeat)
-    books.deliver(payment)
+    books.lose_and_repeat(cut, payment, refund, repeat)
 
     assert books.worth() == due == [1_571, 429, 0, 0]
