@@ -129,9 +129,7 @@ def splits_of_lost_refund(state: PaymentState, lost: Attempt, capture: Capture) 
     Other lost refunds do not count, since they may have been made after it.
     """
     division, shares = division_of(state.payment), capture.shares
-    of_capture = Counter(shares)
-    of_payment = Counter({who: part.split.amount for who, part in division.parts.items()})
-    of_payment[OWN] = division.amount - division.sent
+    of_capture, of_payment = Counter(shares), Counter(division.shares)
     for refund in takewhile(lambda each: each.id != lost.id, state.active_refunds):
         if not was_lost(refund):
             paid = Counter(division.counted_for(refund.id))

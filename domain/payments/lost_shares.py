@@ -345,8 +345,7 @@ def divide_refunds(context: PaymentContext, named: dict[str, dict[str, int]]) ->
         return False
     cases = {each: case_id(context.book, REFUND_SHARES_UNKNOWN, each) for each in refunds}
     waiting = [r for r in refunds if (c := context.decision.find(cases[r], Case)) and c.is_open]
-    room = {seller: part.split.amount for seller, part in division.parts.items()}
-    room[OWN] = division.amount - division.sent
+    room = division.shares
     known = evidence_of(context.decision, payment.id)
     pro_rata = {
         refund_id

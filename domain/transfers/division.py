@@ -55,6 +55,12 @@ class Division(NamedTuple):
         return sum(part.split.amount for part in self.parts.values())
 
     @property
+    def shares(self) -> dict[str, int]:
+        """What each seller, and `OWN`, had before any refund."""
+        sellers = {seller: part.split.amount for seller, part in self.parts.items()}
+        return {**sellers, OWN: self.amount - self.sent}
+
+    @property
     def refunded(self) -> int:
         return sum(part.refunded for part in self.parts.values())
 
